@@ -1,6 +1,7 @@
 """The gateway as a Ray Serve deployment. This is the only module of `serve_app` that imports Ray."""
 
 import asyncio
+import logging
 import socket
 import time
 from collections.abc import Callable
@@ -8,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from filelock import AsyncFileLock
 from ray import serve
 
 from cluster.common import logs
@@ -20,7 +20,9 @@ from cluster.deploy.node_identity import NodeIdentity
 from cluster.ledger.stores import open_run_store
 
 _JOIN_WITHIN_S = 20
-_STOP_WITHIN_S = 60
+_ROLLOUT_WITHIN_S = 600
+_SURGE_PERCENT = 10
+"""An upgrade replaces this share of the gateways at a time, and at least one."""
 
 
 class _Ingress(ray_internals.BuildsAppInReplica):
@@ -39,23 +41,31 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         """Waits until this node may have a gateway, and builds it. Only replicas need the imports below."""
         from serve_app.api.app import App
         from serve_app.gateway.gateway import Gateway
+        from serve_app.gateway.node_lock import NodeLock
 
         identity, ledger = self._find_identity(), actors.find(actors.LEDGER)
         async with asyncio.timeout(_JOIN_WITHIN_S if self._has_peers else None):
             # Serve puts a gateway wherever there is none, and that may be a node which Slotbook does not use.
             while self._has_peers and not await _is_used(ledger, identity):
                 await asyncio.sleep(0.2)
-            # Slots are exact because a node has one gateway at a time, even if the last is not quite dead.
-            self._lock = AsyncFileLock(identity.paths.run / "gateway.lock")
+            # Slots are exact because one gateway at a time grants a node's, even if the last is not quite dead.
+            self._lock = NodeLock(identity.paths.run)
             await self._lock.acquire()
-        logs.write_to(identity.paths, "gateway")  # This waits for the lock, since two processes cannot rotate one file.
+        self._paths, self._log = identity.paths, logs.write_to(identity.paths, "gateway")
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
         app = App(
             self._gateway, actors.NodeActors(), open_run_store(self._config.ledger, identity.paths.background_runs)
         )
+        if self._has_peers:
+            self._yielding = asyncio.create_task(self._lock.yield_to_successors(self._gateway, self._change_log_file))
         freeze_loaded_objects()
         return app
+
+    def _change_log_file(self) -> None:
+        """Two processes cannot rotate one file, so the node's log goes with its lock."""
+        logging.getLogger().removeHandler(self._log)
+        self._log = logs.write_to(self._paths, "gateway-retired" if self._gateway.directory.is_retired else "gateway")
 
     async def check_health(self) -> None:
         """Raises if the gateway has failed or its node was given back. Serve stops it after three failures in a row.
@@ -76,9 +86,17 @@ class _Ingress(ray_internals.BuildsAppInReplica):
                 raise SlotbookError("Slotbook has given this node back.")
 
     async def __del__(self) -> None:
-        # Serve bounds this. A gateway that has failed may never ship its journal, so it leaves that to the next.
-        while self._gateway and self._gateway.unfinished and not self._failure:
-            await self._gateway.flush_own_usage()
+        """Serve calls this once the requests that came through the gateway have ended, and kills it afterwards."""
+        gateway, until_s = self._gateway, time.monotonic() + serving.STOP_WITHIN_S
+        # A gateway that has failed may never ship its journal, so it leaves that to the next.
+        while gateway and not (self._failure or gateway.fault):
+            # Serve may stop an outdated gateway before it starts one on the same node, whose engines still need it.
+            if not (gateway.unfinished or (gateway.is_outdated and not gateway.directory.is_retired)):
+                await gateway.leave()
+                break
+            if time.monotonic() > until_s and not (gateway.is_outdated or gateway.directory.is_retired):
+                break
+            await gateway.flush_own_usage()
             await asyncio.sleep(0.1)
 
 
@@ -102,17 +120,20 @@ def application(find_identity: Callable[[], NodeIdentity], config: Config, gatew
     """Returns the application for Serve to run. With no count of `gateways` there is one, which has no peers."""
     options: dict[str, Any] = {"num_cpus": 0}
     if gateways:
-        options["runtime_env"] = {"env_vars": ray_internals.INLINE_REPLIES}
+        of_job = ray.get_runtime_context().runtime_env  # It may name the environment in which this build is installed.
+        options["runtime_env"] = {**of_job, "env_vars": {**of_job.env_vars(), **ray_internals.INLINE_REPLIES}}
+        options["resources"] = serving.one_per_node()
         if config.cluster.node_labels:
             options["label_selector"] = config.cluster.node_labels
+    upgrade_s = config.gateway.run_timeout.total_seconds() + _ROLLOUT_WITHIN_S
     deployment: Any = serve.deployment(
         serve.ingress()(_Ingress),
         name=serving.DEPLOYMENT,
         num_replicas=gateways or 1,
-        max_replicas_per_node=1,
+        max_surge_percent=_SURGE_PERCENT,
         max_ongoing_requests=100_000,  # The gateway's own slots and queues are the bounds.
         ray_actor_options=options,
         health_check_period_s=1,
-        graceful_shutdown_timeout_s=_STOP_WITHIN_S,
+        graceful_shutdown_timeout_s=upgrade_s if gateways else serving.STOP_WITHIN_S,
     )
     return deployment.bind(find_identity, config, gateways is not None)

@@ -10,7 +10,7 @@ from cluster.common.errors import Superseded
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.config.secrets import require_secrets
-from cluster.deploy import deployed, preflight, serving, state_dir
+from cluster.deploy import deployed, node_actors, preflight, serving, state_dir
 from cluster.protocol.callers import sha256
 
 
@@ -51,7 +51,7 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
         operator_key, key_source = state_dir.operator_key(paths, make=not has_key)
         server = LocalServer(url, str(paths.state), cluster.identity.raylet_pid)
         boot = server.register(paths.run, operator_key, node=cluster.identity.node, dashboard=dashboard)
-        deployed.start_ledger(cluster, config, boot)
+        node_actors.start_ledger(config, boot, cluster.identity)
     greeting = (
         f"Slotbook is ready.\n\n  Endpoint        {url}/v1, and that port on each of its nodes\n"
         f"  Console         {url}/console\n  Operator's key  {key_source}\n\n"

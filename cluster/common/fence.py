@@ -5,12 +5,14 @@ calls take no term, so a driver checks its term just before it removes an actor 
 in that instant, the new driver undoes what it does.
 """
 
+import pickle
 import time
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 from cluster.common import files
+from cluster.common.build import BUILD, encode
 from cluster.common.errors import Superseded
 from cluster.common.paths import Paths
 
@@ -26,6 +28,19 @@ class Fenced:
         self._term = 0
         with suppress(FileNotFoundError):
             self._term = int(self._term_file.read_bytes())
+
+    async def receive(self, sender: str, is_for_any_build: bool, call: bytes) -> bytes | None:
+        """Carries out an encoded call. Processes of every build call this, so its name and arguments must stay.
+
+        It returns None, and does nothing, if the call must be encoded for any build.
+        """
+        if sender != BUILD and not is_for_any_build:
+            return None
+        term, method, arguments, keywords = pickle.loads(call)
+        return encode(await self.call_fenced(term, method, *arguments, **keywords), for_any_build=sender != BUILD)
+
+    async def build(self) -> str:
+        return BUILD
 
     async def call_fenced(self, term: int | None, method: str, *arguments: object, **keywords: object) -> Any:
         """Calls `method`, which may be a dotted name, unless a driver with a higher term has called before.

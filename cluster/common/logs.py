@@ -15,6 +15,7 @@ from logging.handlers import RotatingFileHandler
 from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
+from cluster.common.build import PACKAGES
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
 
@@ -23,7 +24,6 @@ T = TypeVar("T")
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 """The id of the request that the current task serves, which is added to each line that it logs."""
 
-_OUR_PACKAGES = ("cluster", "serve_app")
 _MAX_FILE_BYTES = 16 * MIB
 _BACKUP_COUNT = 2
 
@@ -32,7 +32,7 @@ class JsonLines(logging.Formatter):
     """Formats a record as one line of JSON. A caller adds fields to it with `extra={"fields": ...}`."""
 
     def format(self, record: logging.LogRecord) -> str:
-        is_ours, request_id = record.name.partition(".")[0] in _OUR_PACKAGES, REQUEST_ID.get()
+        is_ours, request_id = record.name.partition(".")[0] in PACKAGES, REQUEST_ID.get()
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -57,7 +57,7 @@ def write_to(paths: Paths, name: str) -> logging.Handler:
     handler = RotatingFileHandler(file, maxBytes=_MAX_FILE_BYTES, backupCount=_BACKUP_COUNT, delay=True)
     handler.setFormatter(JsonLines())
     logging.getLogger().addHandler(handler)
-    for package in _OUR_PACKAGES:
+    for package in PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
     return handler
 

@@ -5,17 +5,25 @@ errors. An actor's name says which node it is on, so that any driver can find or
 """
 
 import asyncio
+import pickle
+import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.common.errors import Unavailable
+from cluster.common.build import BUILD, encode
+from cluster.common.errors import SlotbookError, Unavailable
+from cluster.deploy import ray_internals
 
 NAMESPACE = "slotbook"
 LEDGER = "ledger"
+
+_REPLACED_WITHIN_S = 2
+_POLL_EVERY_S = 0.02
 
 T = TypeVar("T")
 
@@ -55,18 +63,20 @@ def start(
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": num_gpus, "max_restarts": -1, "max_concurrency": 10_000}
     # Ray would otherwise keep a record of every poll, at a cost in three processes.
     options["enable_task_events"] = False
+    if node_id and is_owner(name):
+        options["runtime_env"] = {"env_vars": ray_internals.CHILDREN_OUTLIVE}
     if node_id and num_gpus:
         options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(_reserve_gpu(name, node_id))
     elif node_id:
         options["label_selector"] = on_node(node_id)
     remote: Any = ray.remote(actor_class)
     remote = remote.options(name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True, **options)
-    return cast(T, _ActorProxy(name, remote.remote(*arguments), term))
+    return cast(T, _ActorProxy(_Connection(name, remote.remote(*arguments)), term))
 
 
 def find(name: str, term: int | None = None) -> Any:
     """Returns a proxy of the named actor, or raises ValueError. With a `term`, its calls are fenced by that term."""
-    return _ActorProxy(name, ray.get_actor(name, namespace=NAMESPACE), term)
+    return _ActorProxy(_Connection(name, ray.get_actor(name, namespace=NAMESPACE)), term)
 
 
 def names() -> set[str]:
@@ -85,6 +95,15 @@ def remove(name: str) -> None:
         ray.kill(ray.get_actor(name, namespace=NAMESPACE))
     with suppress(ValueError):
         ray.util.remove_placement_group(ray.util.get_placement_group(name))
+
+
+async def kill(name: str) -> None:
+    """Kills the named actor, and waits until a replacement can have its name. Its GPU stays reserved for that one."""
+    with suppress(ValueError):
+        ray.kill(await asyncio.to_thread(ray.get_actor, name, NAMESPACE))
+        while True:
+            await asyncio.to_thread(ray.get_actor, name, NAMESPACE)
+            await asyncio.sleep(_POLL_EVERY_S)
 
 
 def _reserve_gpu(name: str, node_id: str) -> Any:
@@ -111,30 +130,64 @@ async def _find_on_node(name: str) -> Any:
         raise Unavailable("node_unreachable", "That node has left the cluster, or has not joined yet.") from None
 
 
+@dataclass
+class _Connection:
+    """Carries calls to whichever actor has a name, since an upgrade replaces each actor with one of another build."""
+
+    name: str
+    handle: Any
+    is_other_build: bool = False
+
+    async def call(self, *call: object) -> Any:
+        if not hasattr(self.handle, "receive"):
+            raise SlotbookError("A release before 0.4 is deployed here. To upgrade, first run its `slotbook undeploy`.")
+        while True:
+            handle, for_any_build = self.handle, self.is_other_build
+            try:
+                reply = await handle.receive.remote(BUILD, for_any_build, encode(call, for_any_build=for_any_build))
+            except ActorDiedError:
+                # A ledger is replaced only once it takes no more calls, and the others' calls can be repeated.
+                if not await self._follow_replacement(handle):
+                    raise
+            else:
+                if reply is not None:
+                    return pickle.loads(reply)
+                self.is_other_build = True
+
+    async def _follow_replacement(self, dead: Any) -> bool:
+        """Switches to the actor that has taken over the name, and says whether there is one. A restart is none."""
+        until_s = time.monotonic() + _REPLACED_WITHIN_S
+        while time.monotonic() < until_s:
+            with suppress(ValueError):
+                if (found := await asyncio.to_thread(ray.get_actor, self.name, NAMESPACE)) == dead:
+                    return False
+                self.handle, self.is_other_build = found, False
+                return True
+            await asyncio.sleep(5 * _POLL_EVERY_S)
+        return False
+
+
 class _ActorProxy:
     """Makes an actor look like the plain async object that it wraps, so that `ledger.services.keys.find()` is one call.
 
-    An error that the method raises arrives as itself, and the actor's death arrives as Unavailable. With a term, each
-    call goes through the actor's `call_fenced`, which refuses a driver that has been superseded.
+    An error that the method raises arrives as itself, and the actor's death arrives as Unavailable. With a term, the
+    actor refuses the calls of a driver that has been superseded.
     """
 
-    def __init__(self, name: str, handle: Any, term: int | None, *path: str) -> None:
-        self._name, self._handle, self._term, self._path = name, handle, term, path
+    def __init__(self, connection: _Connection, term: int | None, *path: str) -> None:
+        self._connection, self._term, self._path = connection, term, path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ActorProxy, (self._name, self._handle, self._term, *self._path)
+        return _ActorProxy, (self._connection, self._term, *self._path)
 
     def __getattr__(self, name: str) -> "_ActorProxy":
-        return _ActorProxy(self._name, self._handle, self._term, *self._path, name)
+        return _ActorProxy(self._connection, self._term, *self._path, name)
 
     async def __call__(self, *arguments: object, **keywords: object) -> Any:
-        method = ".".join(self._path)
-        if self._term is not None or "." in method:  # Ray itself reaches only the actor's own methods.
-            method, arguments = "call_fenced", (self._term, method, *arguments)
         try:
-            return await getattr(self._handle, method).remote(*arguments, **keywords)
+            return await self._connection.call(self._term, ".".join(self._path), arguments, keywords)
         except RayTaskError as error:
             raise error.cause from error
         except RayError as error:  # The call may or may not have run.
-            what = self._name.partition(":")[0]
+            what = self._connection.name.partition(":")[0]
             raise Unavailable("restarting", f"Slotbook's {what} is restarting. Try again shortly.") from error

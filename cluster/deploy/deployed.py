@@ -1,6 +1,6 @@
 """The driver of `slotbook deploy`, which runs as a job on an existing Ray cluster.
 
-The command calls `connect`, `inspect`, `start_ledger` and `drive`, in that order. Everything that the driver starts
+The command calls `connect`, `inspect` and `drive`, in that order. Everything that the driver starts
 outlives it, so serving goes on without it and the next driver takes over where it stopped.
 """
 
@@ -10,34 +10,32 @@ import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import ray
 
 from cluster.common import files
+from cluster.common.build import BUILD
 from cluster.common.errors import SlotbookError, Superseded, Unavailable, explain
-from cluster.common.logs import logged
 from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.source import HubSource, parse_source
 from cluster.control.plane.actor import Ledger
-from cluster.deploy import actors, node_actors, ray_internals, ray_nodes, requirements, serving
+from cluster.deploy import actors, node_actors, ray_nodes, requirements, serving, upgrade
 from cluster.deploy.driver import Driver
+from cluster.deploy.gateway_keeper import GatewayKeeper
 from cluster.deploy.node_agent import sample_devices
 from cluster.deploy.node_identity import NodeIdentity, register_node, unregister_node
 from cluster.deploy.node_manager import NodeManager
 from cluster.deploy.ray_nodes import RayNode
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
-from cluster.protocol.callers import BootInfo
 
 logger = logging.getLogger(__name__)
 
 _NODES_EVERY_S = 0.5
 _GATEWAYS_EVERY_S = 1
-_SCALE_DOWN_POLL_S = 0.05
 _LEDGER_WITHIN_S = 120
 
 
@@ -87,13 +85,13 @@ async def inspect(config: Config) -> InspectedCluster:
     prefixes = await serving.applications()
     if rival := next((name for name, prefix in prefixes.items() if prefix == "/" and name != serving.NAME), None):
         raise SlotbookError(f"The Serve application {rival!r} has the route prefix /, which Slotbook needs. Move it.")
-    known = await (await _ledger_of_this_release()).session.models_before(config) if is_deployed() else ()
+    known = await (await _ledger()).session.models_before(config) if is_deployed() else ()
     probe = _write_probe(config) if config.cluster.state_dir and not config.ledger.url else None
     usable = [node for node in nodes if node.has(labels)]
     reports = await asyncio.gather(*(ray_nodes.inspect_node(node, probe) for node in usable), return_exceptions=True)
     # A node that does not answer may be dying. It is inspected again when it joins.
     answered = [report for report in reports if isinstance(report, requirements.NodeReport)]
-    if missing := requirements.missing(answered, ray_nodes.release(), config):
+    if missing := requirements.missing(answered, BUILD, config):
         raise SlotbookError(" ".join(["The cluster lacks what Slotbook needs.", *missing]))
     identity = await ray_nodes.run_on(head, register_node, config.cluster)
     has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in usable)
@@ -122,11 +120,6 @@ def is_deployed() -> bool:
     return actors.LEDGER in actors.names()
 
 
-def start_ledger(cluster: InspectedCluster, config: Config, boot: BootInfo) -> None:
-    ledger = logged(node_actors.Ledger, cluster.identity.paths, "ledger")
-    actors.start(ledger, actors.LEDGER, config, cluster.identity.paths, boot, node_id=cluster.head.id)
-
-
 async def drive(
     cluster: InspectedCluster, config: Config, operator_sha256: str | None, on_ready: Callable[[], None]
 ) -> None:
@@ -134,6 +127,7 @@ async def drive(
 
     It ends only by raising Superseded, or the reason why Slotbook must stop.
     """
+    await upgrade.replace_ledger(await _ledger(), config.ledger, cluster.identity)
     handover = await (await _ledger()).session.take_over(config, operator_sha256)
     ledger: Ledger = actors.find(actors.LEDGER, handover.term)
     manager = NodeManager(ledger, handover, config, cluster.probe)
@@ -141,12 +135,14 @@ async def drive(
     if handover.was_autoscaling and not config.cluster.autoscale:
         await ray_nodes.request_gpus([], {})
     driver = Driver(config, ledger, manager.clients, handover.observed)
+    gateways = GatewayKeeper(ledger, config, manager)
 
     async def serve() -> None:
         await manager.until_settled()
-        if serving.NAME not in await serving.applications():
-            await _start_gateways(ledger, config, manager.size, wait=True)
-        tasks.create_task(_repeat(partial(_keep_gateways, ledger, config, manager), _GATEWAYS_EVERY_S))
+        await manager.upgrade()
+        await gateways.deploy()
+        tasks.create_task(_repeat(gateways.step, _GATEWAYS_EVERY_S))
+        await gateways.until_upgraded()
         await driver.until_ready()
         on_ready()
         while not driver.fatal:
@@ -167,28 +163,6 @@ async def _reconcile(driver: Driver, manager: NodeManager, *, at_once: bool) -> 
     if not at_once:
         await manager.until_settled()
     await driver.reconciler.run()
-
-
-async def _start_gateways(ledger: Ledger, config: Config, count: int, *, wait: bool) -> None:
-    await ledger.check_term()
-    cluster = config.cluster
-    await serving.start(partial(register_node, cluster), config, cluster.host, cluster.port, count, wait=wait)
-
-
-async def _keep_gateways(ledger: Ledger, config: Config, manager: NodeManager) -> None:
-    """Keeps one gateway for each node in use, and deploys them again if Serve has lost them."""
-    # The number is not lowered while too many run, because Serve would pick which to stop. The gateway on a node that
-    # was given back stops itself instead. Serve replaces it at once, and when the number falls it picks that
-    # replacement. An autoscaler that sees the replacement launches a node for it, so this polls quickly.
-    while (gateways := await serving.gateways()) and manager.size < min(gateways.wanted, gateways.running):
-        await asyncio.sleep(_SCALE_DOWN_POLL_S)
-    if not gateways:
-        logger.warning("Ray Serve runs no gateway, so they are deployed again")
-        await _start_gateways(ledger, config, manager.size, wait=False)
-    elif gateways.wanted != (size := manager.size):
-        await ledger.check_term()
-        await ray_internals.scale_deployment(serving.NAME, serving.DEPLOYMENT, size)
-        await serving.kill_unplaced(gateways.unplaced if size < gateways.wanted else [])
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], every_s: float) -> None:
@@ -231,21 +205,14 @@ async def _wind_down(config: Config) -> None:
     await driver.stop()
 
 
-async def _ledger_of_this_release() -> Ledger:
-    """Returns the ledger, or raises if another release of Slotbook deployed it."""
-    if (running := await (ledger := await _ledger()).release()) != ray_nodes.release():
-        raise SlotbookError(f"Slotbook {running} is deployed here. To upgrade, first run its `slotbook undeploy`.")
-    return ledger
-
-
-async def _ledger() -> Ledger:
+async def _ledger() -> node_actors.Ledger:
     """Returns the ledger once it answers, since Ray may be restarting it."""
-    ledger: Ledger = actors.find(actors.LEDGER)
+    ledger: node_actors.Ledger = actors.find(actors.LEDGER)
     with suppress(TimeoutError):
         async with asyncio.timeout(_LEDGER_WITHIN_S):
             while is_deployed():
                 with suppress(Unavailable):
-                    await ledger.release()
+                    await ledger.build()
                     return ledger
                 await asyncio.sleep(0.2)
     raise SlotbookError("The ledger does not answer. The head's logs/ledger.jsonl, or Ray's dashboard, says why.")

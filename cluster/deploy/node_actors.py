@@ -3,6 +3,7 @@
 Each subclass has the name of its base class, because Ray's dashboard shows that name.
 """
 
+import asyncio
 import logging
 import os
 import time
@@ -12,14 +13,17 @@ from typing import Any
 import ray
 
 from cluster.common.errors import SlotbookError, explain
+from cluster.common.logs import logged
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.control.plane import actor as ledger
+from cluster.control.plane.deployment import RestartCheckpoint
 from cluster.deploy import actors, reaper
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.devices.nvidia import find_gpus
 from cluster.devices.simulated import simulated_gpu
 from cluster.ledger.reader import Reader
+from cluster.protocol.callers import BootInfo
 from cluster.protocol.devices import Device
 from cluster.runtime import owner
 
@@ -27,9 +31,52 @@ logger = logging.getLogger(__name__)
 
 TYPE_LABEL = "ray.io/accelerator-type"
 
+_KILLED_WITHIN_S = 20
+_REPEATABLE = ("watch", "report", "retire")
+"""These calls may be made twice, so a ledger need not hold them back or see them end before it is replaced."""
+
+
+def start_ledger(config: Config, boot: BootInfo, head: NodeIdentity) -> None:
+    actors.start(logged(Ledger, head.paths, "ledger"), actors.LEDGER, config, head.paths, boot, node_id=head.ray_id)
+
 
 class Ledger(ledger.Ledger):
-    """A ledger that waits for its log, since Ray never restarts an actor whose constructor has failed."""
+    """A ledger that another build's can replace.
+
+    It also waits for its log, since Ray never restarts an actor whose constructor has failed.
+    """
+
+    _calls_running = 0
+    _retirement: asyncio.Task[None] | None = None
+
+    async def call_fenced(self, term: int | None, method: str, *arguments: object, **keywords: object) -> Any:
+        while (is_counted := method not in _REPEATABLE) and self._retirement:
+            await asyncio.wait([self._retirement])
+        self._calls_running += is_counted
+        try:
+            return await super().call_fenced(term, method, *arguments, **keywords)
+        finally:
+            self._calls_running -= is_counted
+
+    async def retire(self) -> RestartCheckpoint:
+        """Ends its work so that it can be killed, and returns what its replacement must start from.
+
+        Calls that come from now on wait, and go to the replacement. If it is not killed soon, it carries on itself.
+        """
+        self.plane.publisher.publish(is_ledger_retiring=True)
+        await self.plane.publisher.until_known()
+        self._retirement = asyncio.create_task(self._stand_still(is_still := asyncio.Event()))
+        await is_still.wait()
+        return self.session.checkpoint()
+
+    async def _stand_still(self, is_still: asyncio.Event) -> None:
+        while self._calls_running:
+            await asyncio.sleep(0.02)
+        async with self.plane.writer.lock:
+            is_still.set()
+            await asyncio.sleep(_KILLED_WITHIN_S)
+        self._retirement = None
+        self.plane.publisher.publish(is_ledger_retiring=False)
 
     def _read(self, config: Config, paths: Paths) -> Reader:
         """Reads the log, and tries again for as long as its bucket or folder is away."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 
+from cluster.common.build import BUILD
 from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.common.event_loop import within
 from cluster.common.logs import logged
@@ -108,6 +109,18 @@ class NodeAgent:
         if self._cache_name not in existing and time.monotonic() >= self._cache_again_s:
             await self._start_cache()
 
+    async def upgrade(self) -> None:
+        """Replaces those of the node's actors that another build runs. The new owners adopt the engines."""
+        cache = {self._cache_name: self._clients.caches[self._identity.node]}
+        owners = {name: self._clients.owners[device] for name, device in self.devices.items()}
+        outdated = [name for name, actor in (cache | owners).items() if await actor.build() != BUILD]
+        for name in outdated:
+            await actors.kill(name)
+            await self._start_cache() if name in cache else self._start(name)
+        if outdated:
+            await asyncio.gather(*self._starting.values())
+            logger.info("The actors on %s are upgraded", self.name)
+
     async def give_back(self, device_ids: set[str]) -> None:
         """Removes the owners of those of these devices that are on this node, which frees the GPUs for others."""
         for name in [name for name, device in self.devices.items() if device.id in device_ids]:
@@ -132,6 +145,8 @@ class NodeAgent:
         self._clients.caches[identity.node] = cache
 
     def _start(self, name: str) -> None:
+        if name in self._starting:
+            return
         self._starting[name] = asyncio.create_task(self._start_owner(name))
         self._starting[name].add_done_callback(lambda _: self._starting.pop(name))
 

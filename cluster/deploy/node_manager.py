@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path
 
+from cluster.common.build import BUILD
 from cluster.common.clock import utc_now
-from cluster.common.errors import SlotbookError, explain
+from cluster.common.errors import SlotbookError, Unavailable, explain
+from cluster.common.event_loop import within
 from cluster.config.schema import Config
 from cluster.control.plane.actor import Ledger
 from cluster.control.plane.deployment import Handover
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 _AWAITED_S = 300
 """A new cluster's nodes have this long to join before their bookings move or fail."""
 _JOIN_AGAIN_S = 30
+_UPGRADED_WITHIN_S = 150
 _SUPPLIED_WITHIN_S = 600
 _NOT_SUPPLIED = "Ray's autoscaler has not added the GPUs that were asked for ten minutes ago. See `ray status`."
 
@@ -74,6 +77,17 @@ class NodeManager:
         # The owners of these reservations never started.
         await self._remove(await asyncio.to_thread(actors.reservations) - existing)
 
+    async def upgrade(self) -> None:
+        """Has each node in turn replace its actors of another build, and returns to a node that does not answer."""
+        waiting = deque(self._agents)
+        while waiting:
+            try:
+                if (agent := self._agents.get(node := waiting.popleft())) and agent.is_open:
+                    await within(_UPGRADED_WITHIN_S, agent.upgrade())
+            except (Unavailable, TimeoutError):
+                waiting.append(node)
+                await asyncio.sleep(1)
+
     async def step(self) -> None:
         """Follows Ray's list of nodes, resizes the cluster, removes stray actors and starts missing ones."""
         faults = tuple(filter(None, (agent.fault for agent in self._agents.values())))
@@ -123,7 +137,7 @@ class NodeManager:
         while True:
             try:
                 report = await ray_nodes.inspect_node(agent.node, self._probe)
-                if reason := requirements.why_unusable(report, ray_nodes.release(), self._config):
+                if reason := requirements.why_unusable(report, BUILD, self._config):
                     raise SlotbookError(reason)
                 self._claim_name(agent, await agent.register())
                 await agent.open(book_cpu=book_cpu if chosen is None else chosen)

@@ -35,6 +35,8 @@ INLINE_REPLIES = {"RAY_max_direct_call_object_size": str(1 << 20)}
 A replica's first reply to Serve is over Ray's limit of 100 KB, so it would lie in its node's store until the controller
 next collects garbage, and Ray's autoscaler ends no node that holds an object.
 """
+CHILDREN_OUTLIVE = {"RAY_kill_child_processes_on_worker_exit": "0"}
+"""This setting of an owner keeps Ray from ending its engines with it, so that its replacement can adopt them."""
 LOOPBACK_WORKER = """
 import json, signal, sys
 from ray._private.node import Node
@@ -233,6 +235,13 @@ async def scale_deployment(application: str, deployment: str, count: int) -> Non
     with suppress(ValueError, DeploymentIsBeingDeletedError):
         controller = _serve_client()._controller
         await controller.update_deployment_replicas.remote(DeploymentID(deployment, application), count)
+
+
+def resource_of_every_node(name: str) -> str:
+    """Returns the name of a resource of which every node has one, without having been started with it."""
+    from ray._raylet import IMPLICIT_RESOURCE_PREFIX  # type: ignore[attr-defined]
+
+    return f"{IMPLICIT_RESOURCE_PREFIX}{name}"
 
 
 def kill_replica(actor_name: str) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -74,11 +73,15 @@ async def inspect_node(node: RayNode, probe: Path | None) -> NodeReport:
         """Ray sends a nested function whole, so this one runs even where Slotbook is not installed."""
         import importlib.metadata
         import os
+        import pkgutil
         import socket
 
-        found = next(iter(importlib.metadata.distributions(name="slotbook")), None)
+        try:
+            build = pkgutil.resolve_name("cluster.common.build:BUILD")
+        except ImportError:
+            build = next((found.version for found in importlib.metadata.distributions(name="slotbook")), None)
         settings = {name: os.environ[name] for name in names if name in os.environ}
-        return socket.gethostname(), found.version if found else None, settings, bool(probe and probe.exists())
+        return socket.gethostname(), build, settings, bool(probe and probe.exists())
 
     host, installed, settings, sees_probe = await run_on(node, read_node)
     return NodeReport(f"{host} ({node.address})", installed, settings, sees_probe)
@@ -94,11 +97,6 @@ def cluster_warnings(reports: Sequence[NodeReport], config: Config) -> Iterator[
             yield f"{text} on {', '.join(hosts[:5])}{more}."
     if not config.ledger.url and len({report.host for report in reports}) == 1:
         yield f"The log is in {config.cluster.state_dir}, and lasts only as long as that folder does."
-
-
-def release() -> str:
-    """Returns the version of Slotbook that this process runs."""
-    return version("slotbook")
 
 
 async def request_gpus(bundles: list[int], labels: Mapping[str, str]) -> None:

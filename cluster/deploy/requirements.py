@@ -12,7 +12,7 @@ class NodeReport:
 
     host: str
     release: str | None
-    """The node has this version of Slotbook, or None if it has none."""
+    """The node has this build of Slotbook, or None if it has none."""
     settings: Mapping[str, str]
     """Slotbook has advice about these environment variables."""
     sees_state_dir: bool

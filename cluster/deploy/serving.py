@@ -3,12 +3,15 @@
 import asyncio
 import importlib
 import logging
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ray import serve
 from ray.exceptions import RayError
 
+from cluster.common.build import BUILD
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import Config
 from cluster.deploy import proxy_limits, ray_internals
@@ -16,6 +19,8 @@ from cluster.deploy.node_identity import NodeIdentity
 
 NAME = "slotbook"
 DEPLOYMENT = "Gateway"
+STOP_WITHIN_S = 60
+"""A gateway has this long to stop, unless an upgrade replaces it, which lets it finish its streams."""
 
 _APPLICATION = "serve_app.deployment"
 """This module is imported by its name, because `cluster` lies below `serve_app` and may not depend on it."""
@@ -29,6 +34,23 @@ class GatewayReplicas(NamedTuple):
     running: int
     unplaced: list[str]
     """The gateways with these actor names have no process yet."""
+    stopping: list[str]
+    """These are being stopped for any other reason than an upgrade."""
+    outdated: int
+    """This many gateways have yet to be replaced by this build's, or to finish their streams."""
+    is_this_build: bool
+    """Serve has been told to run this build."""
+    failure: str | None
+    """Serve has given up replacing the gateways for this reason, and keeps those that it has."""
+
+
+def one_per_node() -> dict[str, float]:
+    """Returns the resources with which each node gets one gateway of a deployment.
+
+    Serve's `max_replicas_per_node` would also keep a gateway from starting beside the one that it is to replace. The
+    resource's name also records which build was deployed, and when, since Serve does not.
+    """
+    return {ray_internals.resource_of_every_node(f"{NAME}:{BUILD}:{time.time()}"): 1}
 
 
 def quiet_logs() -> None:
@@ -53,11 +75,23 @@ async def gateways() -> GatewayReplicas | None:
     if not application:
         return None
     deployment = application["deployments"].get(DEPLOYMENT, {"target_num_replicas": 0, "replicas": []})
-    running = sum(replica["state"] in ("RUNNING", "RECOVERING") for replica in deployment["replicas"])
-    has_failed = application["status"] == "DEPLOY_FAILED" and not running
+    replicas, has_failed = deployment["replicas"], application["status"] == "DEPLOY_FAILED"
+    if not (running := sum(replica["state"] in ("RUNNING", "RECOVERING") for replica in replicas)) and has_failed:
+        return None
     # Serve leaves out what it has not set.
-    unplaced = [r["actor_name"] for r in deployment["replicas"] if r["state"] == "STARTING" and not r.get("pid")]
-    return None if has_failed else GatewayReplicas(deployment["target_num_replicas"], running, unplaced)
+    unplaced = [r["actor_name"] for r in replicas if r["state"] == "STARTING" and not r.get("pid")]
+    resources = deployment.get("deployment_config", {}).get("ray_actor_options", {}).get("resources", {})
+    deployed_s = max((float(name.rpartition(":")[2]) for name in resources if f":{BUILD}:" in name), default=math.inf)
+    current = [replica for replica in replicas if replica["start_time_s"] >= deployed_s]
+    return GatewayReplicas(
+        deployment["target_num_replicas"],
+        running,
+        unplaced,
+        stopping=[replica["actor_name"] for replica in current if replica["state"] == "STOPPING"],
+        outdated=len(replicas) - len(current),
+        is_this_build=math.isfinite(deployed_s),
+        failure=deployment.get("message", "").strip().rpartition("\n")[2] if has_failed else None,
+    )
 
 
 async def start(
@@ -95,18 +129,23 @@ async def start(
         ) from error
 
 
-async def kill_unplaced(unplaced: list[str]) -> None:
-    """Kills surplus gateways that never started.
-
-    Serve would wait a minute for each to stop gracefully, and Ray's autoscaler would launch a node for it meanwhile.
-    """
-    for name in unplaced:
+async def kill(actor_names: Iterable[str]) -> None:
+    for name in actor_names:
         await asyncio.to_thread(ray_internals.kill_replica, name)
 
 
 async def remove() -> None:
     """Deletes the gateways, and shuts Serve down too if no other application uses it."""
     if NAME in (found := await applications()):
-        await asyncio.to_thread(serve.delete, NAME)
+        deleting, until_s = asyncio.create_task(asyncio.to_thread(serve.delete, NAME)), time.monotonic() + 45
+        while not deleting.done():  # Serve gives up after a minute, though it lets a gateway take far longer to stop.
+            await asyncio.wait([deleting], timeout=1)
+            await kill(await _actor_names() if time.monotonic() > until_s else ())
+        await deleting
         if len(found) == 1:
             await asyncio.to_thread(serve.shutdown)
+
+
+async def _actor_names() -> list[str]:
+    deployments = (await asyncio.to_thread(ray_internals.serve_applications)).get(NAME, {}).get("deployments", {})
+    return [replica["actor_name"] for deployment in deployments.values() for replica in deployment["replicas"]]

@@ -36,6 +36,11 @@ _SQL = """
 """
 
 
+def _copy_saved(folder: Path, target: sqlite3.Connection) -> None:
+    with closing(sqlite3.connect(f"{(folder / _FILE).as_uri()}?mode=ro", uri=True)) as saved:
+        saved.backup(target)
+
+
 class Projection:
     db: sqlite3.Connection
 
@@ -52,13 +57,19 @@ class Projection:
         try:
             self._open()
             if read_only and folder:
-                with closing(sqlite3.connect(f"{(folder / _FILE).as_uri()}?mode=ro", uri=True)) as saved:
-                    saved.backup(self.db)
+                _copy_saved(folder, self.db)
             if self.db.execute("PRAGMA quick_check").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("the projection is damaged")
             self.position = Position(*self.db.execute("SELECT number, checksum FROM position").fetchone() or ())
         except (sqlite3.Error, OSError):
             self.reset()
+
+    @staticmethod
+    def copy(source: Path, target: Path) -> None:
+        """Copies the projection in one folder to another while a ledger writes to it, if it is of this version."""
+        target.mkdir(mode=0o700)
+        with suppress(sqlite3.Error), closing(sqlite3.connect(target / _FILE)) as db:
+            _copy_saved(source, db)
 
     @property
     def last_known(self) -> int:

@@ -35,6 +35,10 @@ class SlotCapacity(NamedTuple):
         return 1 - self.free / max(self.slots, 1)
 
 
+HeldSlots = Mapping[str, Mapping[str | None, int]]
+"""Maps replicas to the slots in use under each of their bookings, with those of spot work under None."""
+
+
 @dataclass(frozen=True)
 class Peer:
     """A gateway as the other gateways know it, so that they can send it requests for its replicas."""
@@ -47,6 +51,10 @@ class Peer:
     """These models' conversations run here in place of the node that gateways would choose, so their prefix is here."""
     overdue: bool = False
     """The ledger has not heard from the gateway lately. It may be dead, or still be serving within its leases."""
+    retired_from: str | None = None
+    """The gateway has left this node to a successor, and `node` is a name of its own. It only finishes its streams."""
+    held: HeldSlots = field(default_factory=dict)
+    """A retired gateway's streams still use these slots, which its successor must not grant."""
 
 
 @dataclass(frozen=True)

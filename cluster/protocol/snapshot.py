@@ -212,6 +212,10 @@ class Snapshot:
     stopping: bool = False
     """The grace period for running requests is over."""
     read_only: bool = False
+    ledger_build: str = ""
+    """A gateway of another build than this is about to be replaced."""
+    is_ledger_retiring: bool = False
+    """The ledger is being replaced, so what needs it should wait rather than fail."""
     handovers: int = 0
     """Raising this forces a new version, by which the ledger tells a node's new gateway from its old one."""
     sign_ins: Mapping[str, SignIn] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 
+from cluster.common.build import BUILD
 from cluster.common.clock import Clock, LedgerClock, utc_now
 from cluster.common.errors import Refusal, Unavailable
 from cluster.common.event_loop import within
@@ -124,6 +125,7 @@ class Gateway:
         self._heartbeat_numbers = itertools.count(1)
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
+        self._is_leaving = False
 
         self.loops = LoopSupervisor()
         # A replacement would get no snapshot from an absent ledger either, so only time in contact counts.
@@ -191,7 +193,8 @@ class Gateway:
         """Returns the other gateway whose id matches. It returns None only if there is known to be no such gateway."""
         if self._server and not (self.directory.knows_peers or matches(self.id)):
             raise Unavailable(*_NO_LEDGER)
-        return next((peer for peer in self.directory.peers.values() if matches(peer.gateway)), None)
+        others = (peer for peer in self.directory.peers.values() if peer.gateway != self.id)
+        return next((peer for peer in others if matches(peer.gateway)), None)
 
     async def flush_usage(self) -> None:
         """Has every gateway ship its usage, so that a report asked for here includes the runs that have just ended."""
@@ -200,9 +203,7 @@ class Gateway:
     async def flush_own_usage(self) -> None:
         """Returns once a heartbeat has shipped the next batch of this gateway's usage, or has failed to."""
         if self.journal.unshipped:
-            self._flushes.append(flushed := asyncio.Event())
-            self._heartbeat_now.set()
-            await flushed.wait()
+            await self._next_heartbeat()
 
     async def add_to_poison_list(self, identity: bytes) -> None:
         """Has every gateway refuse this request, since its client's retries would cost each of them four crashes."""
@@ -238,6 +239,30 @@ class Gateway:
     def unfinished(self) -> int:
         """Counts what a stop must wait for: requests in flight, including peers', and usage not yet shipped."""
         return self.runs_in_flight + len(self._peer_handler.leases) + self.journal.unshipped
+
+    @property
+    def is_outdated(self) -> bool:
+        """An upgrade is under way, and has yet to end this gateway."""
+        if (snapshot := self._snapshot) is None or self._is_cut_off or self.is_node_released:
+            return False
+        return snapshot.ledger_build != BUILD and not snapshot.draining
+
+    async def retire(self) -> None:
+        """Leaves the node's slots to its next gateway, and returns once the ledger has heard which are still held."""
+        self.dispatcher.retire()
+        self.directory.rename(self._as_peer())
+        await self._next_heartbeat()
+
+    def reinstate(self) -> None:
+        """Takes the node's slots back from a successor that has died."""
+        self.dispatcher.is_retired = False
+        self.directory.rename(self._as_peer())
+        self.journal.adopt_abandoned()
+
+    async def leave(self) -> None:
+        """Gives back its leases and has its peers forget it, which they would otherwise do only after a while."""
+        self._is_leaving = True
+        await self._next_heartbeat()
 
     def run_housekeeping(self, body: LoopBody) -> None:
         """Repeats work that may fail for as long as a disk or a bucket does, which no new gateway would cure."""
@@ -293,6 +318,12 @@ class Gateway:
         self._heartbeat_now.set()
         await self.upstreams.keep_only(replica for route in local.values() for replica in route.replicas)
 
+    async def _next_heartbeat(self) -> None:
+        """Returns once a heartbeat that was composed after this call has been answered, or has failed."""
+        self._flushes.append(flushed := asyncio.Event())
+        self._heartbeat_now.set()
+        await flushed.wait()
+
     async def _send_heartbeat(self) -> None:
         """Sends the next heartbeat when it is due, and applies the reply.
 
@@ -313,30 +344,32 @@ class Gateway:
         finally:
             for flushed in flushes:
                 flushed.set()
-        if reply is None:
+        if reply:
+            return self._apply_reply(heartbeat, reply, sent_s)
+        if self._is_cut_off or not (self._snapshot and self._snapshot.is_ledger_retiring):
             self._in_contact = False
             self.lease_pool.top_up({}, time.monotonic(), Unavailable(*_NO_LEDGER))
-            await asyncio.sleep(_RETRY_AFTER_S)
-        else:
-            self._apply_reply(heartbeat, reply, sent_s)
+        return await asyncio.sleep(_RETRY_AFTER_S)
 
     def _compose_heartbeat(self, *, flush: bool) -> Heartbeat:
-        now_s, node = time.monotonic(), self.directory.node
+        now_s = time.monotonic()
         if self._is_cut_off:  # The leases have expired, and may be another gateway's by now.
             self.lease_pool.give_back_all()
             self.dispatcher.refuse_awaiting_load(Unavailable(*_NO_LEDGER))
+        elif self._is_leaving:
+            self.lease_pool.give_back_all()
         elif self._snapshot:
             self.lease_pool.give_back(self._snapshot.recalled)
         usage, unspent = None, self.lease_pool.unspent()
         if flush or now_s - self._shipped_s >= _SHIP_USAGE_EVERY_S or self.journal.is_behind or not self.is_ready:
             usage, self._shipped_s = self.journal.next_batch(), now_s
-        capacities, conversations = self.dispatcher.capacities(), self.dispatcher.new_conversations(node)
+        loads = {} if self.dispatcher.is_retired else self.dispatcher.loads()
         return Heartbeat(
             gateway=self.id,
             version=self._applied,
             number=next(self._heartbeat_numbers),
-            node=node or None,
-            peer=Peer(self.id, node, self._server.url, capacities, conversations) if self._server else None,
+            node=self.directory.name or None,
+            peer=self._as_peer() if self._server and not self._is_leaving else None,
             usage=usage,
             leased=unspent + self.journal.charges(),
             unspent=unspent,
@@ -344,7 +377,7 @@ class Gateway:
             verification_records=tuple(self._verifier.unsent_records),
             loads={
                 replica: replace(load, checks=self._verifier.results(replica, load.generation))
-                for replica, load in self.dispatcher.loads().items()
+                for replica, load in loads.items()
             },
             waiting_s=self.dispatcher.waiting_s(),
             provider_faults=dict(self.prober.provider_faults),
@@ -353,12 +386,22 @@ class Gateway:
             faults=(*self.journal.faults(), *filter(None, [self.fault])),
         )
 
+    def _as_peer(self) -> Peer:
+        node, url, dispatcher = self.directory.node, self._server.url if self._server else "", self.dispatcher
+        if dispatcher.is_retired:
+            return Peer(self.id, f"{node}~{self.id}", url, retired_from=node, held=dispatcher.held_slots())
+        return Peer(self.id, node, url, dispatcher.capacities(), dispatcher.new_conversations(node))
+
     def _apply_reply(self, heartbeat: Heartbeat, reply: HeartbeatReply, sent_s: float) -> None:
         # A slow reply excuses a clock that seems ahead, but only if the clocks have been compared before.
         self.clock.follow(reply.now, time.monotonic() - sent_s if math.isfinite(self._answered_s) else 0)
         self._in_contact, self._answered_s = True, sent_s
         if reply.peers is not None:
+            predecessors = len(self.directory.predecessors)
             self.directory.update(reply.peers)
+            self.dispatcher.inherit([peer.held for peer in self.directory.predecessors])
+            if len(self.directory.predecessors) < predecessors:  # It may have died with usage unshipped.
+                self.journal.adopt_abandoned()
         if reply.recorded:
             del self._verifier.unsent_records[: len(heartbeat.verification_records)]
             if heartbeat.usage:

@@ -93,15 +93,19 @@ class Journal:
             path: journal_file.damage_message(path) for path in folder.glob(f"*{journal_file.DAMAGED_SUFFIX}")
         }
         """What is wrong with each damaged file. It is reported until the operator takes the file away."""
-        for path in sorted(folder.glob(f"*{journal_file.SUFFIX}")):
-            self._adopt(path)
-        self._charges = debits_of_runs(run for segment in self._segments for run in segment.unshipped.values())
+        self._charges: Counter[QuotaKey] = Counter()
         self._unsummed: list[UsageRecord] = []
         """These runs are not yet among the charges. Adding them up together takes that work off each request."""
         self._tallies: dict[tuple[object, ...], UsageRecord] = {}
         self._current: _Segment | None = None
         self._unsynced: set[Path] = set()
         self._disk_fault: str | None = None
+        self.adopt_abandoned()
+
+    def adopt_abandoned(self) -> None:
+        """Takes over the files that no living gateway has."""
+        for path in sorted(set(self._folder.glob(f"*{journal_file.SUFFIX}")) - {s.path for s in self._segments}):
+            self._adopt(path)
         self._discard_finished()
 
     @property
@@ -266,6 +270,7 @@ class Journal:
             self._damage[path] = journal_file.unreadable_message(error)
             return
         self._segments.append(_Segment(path, file, runs, adopted=True))
+        self._unsummed += runs.values()
         if is_damaged:
             logger.error("%s", message := journal_file.damage_message(path))
             self._damage |= dict.fromkeys((path, path.with_suffix(journal_file.DAMAGED_SUFFIX)), message)

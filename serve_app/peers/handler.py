@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import aiohttp
 from aiohttp import web
 
-from cluster.common.errors import Refusal
+from cluster.common.errors import Moved, Refusal
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
 from serve_app.common.streams import EventReader, TokenBounds, TokenCounter
 from serve_app.peers import messages
@@ -22,6 +22,7 @@ from serve_app.routing.router import LocalSlotLease
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.request import ScheduledRequest
 
+_ASK_AGAIN_AFTER_S = 0.1
 _RELEASE_WITHIN_S = 1
 """The other gateway has this long to end an interrupted run with the right error, before its lease is cut off."""
 
@@ -43,6 +44,10 @@ class PeerHandler:
         """Holds a place in a pool for the peer's request, until the peer releases it or the channel breaks."""
         opening = await anext(incoming := aiter(channel), None)
         if not isinstance(opening, messages.AcquireSlots) or opening.model not in self._dispatcher.models():
+            return
+        if self._dispatcher.is_retired:  # The peer asks again at once, and has yet to hear of this gateway's successor.
+            await asyncio.sleep(_ASK_AGAIN_AFTER_S)
+            channel.send(messages.PeerRefusal.of(Moved.away()))
             return
         fields = {name: value for name, value in opening if name not in ("type", "model", "waited_s", "in_background")}
         request = ScheduledRequest(arrived_s=time.monotonic() - opening.waited_s, **fields)

@@ -6,7 +6,8 @@ The pools are pure, so the clock, the timeouts and the callbacks into runs are a
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from cluster.common.errors import Busy, Moved, NotFound, Refusal, Unauthenticate
 from cluster.common.event_loop import within
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.callers import Caller
-from cluster.protocol.heartbeat import SlotCapacity
+from cluster.protocol.heartbeat import HeldSlots, SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.snapshot import Replica, Route, RouteOutage
 from serve_app.routing.request_handle import RequestHandle
@@ -67,6 +68,9 @@ class Dispatcher:
         """Slotbook's own running requests that give way to tenants. Each one's event is set once it has ended."""
         self._has_timer: set[Pool] = set()
         self._is_draining = False
+        self.is_retired = False
+        """The node's next gateway grants its slots now."""
+        self._inherited: Sequence[HeldSlots] = ()
 
     def models(self) -> list[str]:
         return [name for name, pool in self.pools.items() if not pool.route.removed]
@@ -85,6 +89,8 @@ class Dispatcher:
         self._handles[request] = handle
         if self._best_effort and request.tenant != INTERNAL_TENANT:
             await self._end_best_effort_work({d for r in pool.replicas_for(request) for d in r.info.devices})
+        if self.is_retired:
+            raise Moved.away()
         if route := self._unapplied.get(pool):
             self._apply(pool, route)  # If this fails again, it refuses this request too.
         if not request.refusal:
@@ -140,7 +146,7 @@ class Dispatcher:
     ) -> AsyncIterator[None]:
         """Holds slots for Slotbook's own requests. Best-effort work gets GaveWay once a tenant wants the device."""
         request = ScheduledRequest(INTERNAL_TENANT, slots, time.monotonic(), only_replica=replica.id)
-        if self._is_draining or (best_effort and self.idle_s(replica) is None):
+        if self._is_draining or self.is_retired or (best_effort and self.idle_s(replica) is None):
             raise GaveWay
         try:
             async with asyncio.timeout(self.config.run_timeout.total_seconds()) as deadline:
@@ -201,6 +207,28 @@ class Dispatcher:
             if running_too or request.replica is None or request.tenant == INTERNAL_TENANT:
                 handle.interrupt(refusal)
 
+    def retire(self) -> None:
+        """Sends the waiting requests to the node's next gateway, and the borrowers too, which it could not preempt."""
+        self.is_retired = True
+        for request, handle in self._handles.items():
+            if request.tenant == INTERNAL_TENANT:
+                handle.interrupt(GaveWay())
+            self.withdraw(request)
+        for request in [one for pool in self.pools.values() for replica in pool.replicas for one in replica.borrowers]:
+            self.preempt(request, "drain")
+
+    def held_slots(self) -> HeldSlots:
+        replicas = (replica for pool in self.pools.values() for replica in pool.replicas)
+        return {replica.info.id: held for replica in replicas if (held := replica.held_slots())}
+
+    def inherit(self, held: Sequence[HeldSlots]) -> None:
+        """Keeps the slots that the node's retired gateways still hold from being granted again."""
+        if held != self._inherited:
+            self._inherited = held
+            for pool in self.pools.values():
+                self._count_inherited(pool)
+                self._schedule(pool)
+
     def refuse_awaiting_load(self, refusal: Refusal) -> None:
         """Ends the requests that wait for a replica to load, for when no snapshot can come to announce one."""
         for request, handle in self._handles.items():
@@ -242,11 +270,16 @@ class Dispatcher:
         self._unapplied[pool] = route
         with self._isolated(pool):
             pool.update(route, self.config, time.monotonic())
+            self._count_inherited(pool)
             del self._unapplied[pool]
             self._evict_victims(pool)
             for request in pool.past_their_booking():
                 self._handles[request].note_booking_end()
         self._schedule(pool)
+
+    def _count_inherited(self, pool: Pool) -> None:
+        for replica in pool.replicas:
+            replica.inherit(sum((Counter(held.get(replica.info.id)) for held in self._inherited), Counter()))
 
     async def _end_best_effort_work(self, devices: set[str]) -> None:
         """Ends the best-effort work on these devices, and waits for its slots, which takes no round trip."""

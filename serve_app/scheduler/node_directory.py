@@ -32,9 +32,13 @@ class NodeDirectory:
     def __init__(self, node: str | None) -> None:
         """A gateway that is given no node is the only one, and holds every replica."""
         self.node = node or ""
+        self.name = self.node
+        """The others know this gateway by its node's name until it retires. That node is then a peer like any other."""
         self.ledger_node = self.node
         self.peers: Mapping[str, Peer] = {}
         """The other gateways, keyed by their nodes."""
+        self.predecessors: list[Peer] = []
+        """These gateways have retired from this node, and are finishing their streams."""
         self.knows_peers = False
         """The ledger has listed the other gateways at least once."""
         self._requested: Counter[tuple[str, str]] = Counter()
@@ -44,7 +48,7 @@ class NodeDirectory:
         """The node on which a model's conversation last ran, for those that have left the node of their lot."""
 
     def update(self, peers: Mapping[str, Peer]) -> None:
-        self.peers = {node: peer for node, peer in peers.items() if node != self.node}
+        self.peers = {node: peer for node, peer in peers.items() if node != self.name}
         self._failed_s = {node: at_s for node, at_s in self._failed_s.items() if node in peers}
         self._requested.clear()
         for node, peer in peers.items():
@@ -54,11 +58,21 @@ class NodeDirectory:
         while len(self._homes) > REMEMBERED_PREFIXES:
             self._homes.popitem(last=False)
         self.knows_peers = True
+        self.predecessors = [p for p in peers.values() if p.retired_from == self.node and p.node != self.name]
+
+    def rename(self, own: Peer) -> None:
+        """Takes the name under which this gateway retires or is reinstated."""
+        self.name = own.node
+        self.peers = {node: peer for node, peer in {**self.peers, self.node: own}.items() if node != self.name}
+
+    @property
+    def is_retired(self) -> bool:
+        return self.name != self.node
 
     @property
     def live_peers(self) -> list[Peer]:
         """These peers' heartbeats reach the ledger in time."""
-        return [peer for peer in self.peers.values() if not peer.overdue]
+        return [peer for peer in self.peers.values() if not peer.overdue and peer.node != self.name]
 
     def note_requested(self, node: str, model: str, slots: int) -> None:
         self._requested[node, model] += slots
@@ -97,7 +111,8 @@ class NodeDirectory:
 
     def home_of(self, key: str, now_s: float) -> str:
         """Returns the one node that counts a key's requests against its rate limits."""
-        nodes = (node for node in self._reachable_peers(now_s) if not self.peers[node].overdue)
+        peers = (self.peers[node] for node in self._reachable_peers(now_s))
+        nodes = (peer.node for peer in peers if not (peer.overdue or peer.retired_from))
         return max([self.node, *nodes], key=lambda node: _rendezvous_hash(key, node))
 
     def ranked(self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float) -> list[str]:
@@ -179,7 +194,7 @@ class NodeDirectory:
     def _capacity(
         self, node: str, model: str, replica: Replica, queue_id: QueueId, own: Capacities
     ) -> SlotCapacity | None:
-        reported = own if node == self.node else self.peers[node].capacities
+        reported = self.peers[node].capacities if node in self.peers else own
         names = [booking.id for booking in queue_id if booking in replica.bookings] or [model]
         capacity = max((reported[name] for name in names if name in reported), default=None)
         return capacity and capacity._replace(free=capacity.free - self._requested[node, model])

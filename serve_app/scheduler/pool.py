@@ -202,7 +202,7 @@ class Pool:
         """Returns how long this model has left these devices alone, or None while it needs them."""
         replicas = [replica for replica in self.replicas if replica.info.devices & devices]
         awaited = [queue_id for queue_id, queue in (*self._booked.queues.items(), (SPOT_QUEUE, self._spot)) if queue]
-        if any(r.running or r.info.is_changing or any(map(r.serves, awaited)) for r in replicas):
+        if any(r.used_slots or r.info.is_changing or any(map(r.serves, awaited)) for r in replicas):
             return None
         return min((now_s - replica.idle_since_s for replica in replicas), default=math.inf)
 

@@ -52,6 +52,8 @@ class ReplicaState:
         """At its last reading the replica held this many more tokens than counted here. Shared prefixes lower it."""
         self._slots_by_booking: Counter[str | None] = Counter()
         """The slots that tenants use, with spot work under None. Slotbook's own requests are left out."""
+        self._inherited: Counter[str | None] = Counter()
+        """This part of those slots is used by the streams of the node's earlier gateway."""
         self._busy_counted_until_s = now_s
         self.update(info, now_s)
 
@@ -113,6 +115,16 @@ class ReplicaState:
 
     def used_under(self, booking: PublishedBooking) -> int:
         return self._slots_by_booking[booking.id]
+
+    def held_slots(self) -> Counter[str | None]:
+        """Returns the slots that this gateway's own requests use under each booking."""
+        return self._slots_by_booking - self._inherited
+
+    def inherit(self, held: Mapping[str | None, int]) -> None:
+        """Counts these slots as in use, in place of those that the node's earlier gateway held before."""
+        own, self.used_slots = self.held_slots(), self.used_slots - self._inherited.total() + sum(held.values())
+        self._inherited = Counter(held)
+        self._slots_by_booking = own + self._inherited
 
     def kept_seats(self, lent: Collection[str]) -> list[Seat]:
         return [booking.seat for booking in self.info.bookings if booking.seat and booking.id not in lent]

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import tomllib
 from configparser import ConfigParser
 from pathlib import Path
 
@@ -10,11 +11,12 @@ import pytest
 from ruamel.yaml import YAML
 
 from cluster.config.file import load_config
-from cluster.deploy import ray_nodes, requirements
+from cluster.deploy import requirements
 from cluster.deploy.ray_internals import HOOK, PROXY_HOOK
 from cluster.deploy.ray_nodes import cluster_warnings
 from tests.support.locations import CONFIGS
 
+PROJECT = tomllib.loads((CONFIGS.parent / "pyproject.toml").read_text())["project"]
 DOCKERFILE = (CONFIGS / "kuberay/Dockerfile").read_text()
 MANIFEST = {
     (document["kind"], document["metadata"]["name"]): document
@@ -103,7 +105,7 @@ def test_a_pod_has_that_file_from_the_image(pod):
 def test_the_manifest_names_the_releases_that_the_image_holds():
     assert f'"ray[serve]=={CLUSTER["rayVersion"]}"' in (CONFIGS.parent / "pyproject.toml").read_text()
     images = {container["image"] for pod in PODS for container in pod["containers"]}
-    assert images == {f"slotbook:{ray_nodes.release()}"}
+    assert images == {f"slotbook:{PROJECT['version']}"}
 
 
 @pytest.mark.parametrize("outcomes", ["succeeded", "stopped", "away failed running succeeded"])

@@ -95,7 +95,10 @@ class GatewayRegistry:
         return [known.heartbeat for known in self._known.values() if now - known.heard_at < _LIVE_FOR]
 
     def peers(self, now: datetime, nodes_in_use: Collection[str]) -> dict[str, Peer]:
-        """Returns each node's gateway. An overdue one stays while its lease lasts, as others may still reach it."""
+        """Returns each node's gateway. An overdue one stays while its lease lasts, as others may still reach it.
+
+        A retired one stands in for its successor until that has started, so that the node never seems to be gone.
+        """
         found: dict[str, Peer] = {}
         for known in sorted(self._known.values(), key=lambda known: known.heard_at):
             if (peer := known.heartbeat.peer) and known.heartbeat.version:
@@ -103,6 +106,9 @@ class GatewayRegistry:
                     found[peer.node] = peer
                 elif age.total_seconds() < LEASE_S and peer.node in nodes_in_use:
                     found[peer.node] = replace(peer, overdue=True)
+        for name, peer in list(found.items()):
+            if peer.retired_from and peer.retired_from not in found:
+                found[peer.retired_from] = found.pop(name)
         return found
 
     def all_know(self, version: SnapshotVersion, now: datetime, *, besides: str | None = None) -> bool:
@@ -142,7 +148,8 @@ class GatewayRegistry:
         which heartbeats arrive proves nothing, since that of a dead gateway may come last.
         """
         names = self._on_node.get(heartbeat.node, set()) - {heartbeat.gateway}
-        rivals = [self._known[name].heartbeat for name in names if name in self._known]
+        known = (self._known[name].heartbeat for name in names if name in self._known)
+        rivals = [other for other in known if other.node == heartbeat.node]  # A retired gateway has another name.
         if heartbeat.version and any(self._recency(rival) > self._recency(heartbeat) for rival in rivals):
             return False
         for rival in rivals:  # If the rival is dead, this gateway has its journal, and so all that it spent.

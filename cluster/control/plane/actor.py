@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
-from importlib.metadata import version
 from itertools import islice
 
 from cluster.booking.calendar import Calendar
@@ -173,15 +172,11 @@ class Ledger(Fenced):
 
     # Only a deployed driver calls these.
 
-    async def release(self) -> str:
-        """Returns the version of Slotbook that this ledger runs. Drivers of every release call it by this name."""
-        return version("slotbook")
-
     async def check_term(self) -> None:
         """Does nothing, but is refused to a superseded driver like every call. Ray's own calls have no such fence."""
 
     async def begin_removal(self) -> Handover:
-        """Supersedes the driver for good. The `undeploy` of another release may call it, so it keeps this name."""
+        """Supersedes the driver for good."""
         return self.session.begin_removal()
 
     # The ledger does these by itself.

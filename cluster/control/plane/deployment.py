@@ -59,10 +59,13 @@ class RestartCheckpoint:
 
     @classmethod
     def find(cls, paths: Paths, boot: BootInfo) -> "RestartCheckpoint | None":
-        with suppress(FileNotFoundError):  # Pickle is safe here: the run folder is private, and outlasts no release.
+        with suppress(FileNotFoundError):  # The run folder is private, and an upgrade saves the checkpoint anew.
             found: RestartCheckpoint = pickle.loads((paths.run / _CHECKPOINT_FILE).read_bytes())
             return found if found.boot.id == boot.id else None
         return None
+
+    def save(self, paths: Paths) -> None:
+        files.replace(paths.run / _CHECKPOINT_FILE, pickle.dumps(self))
 
 
 class DriverSession:
@@ -98,7 +101,7 @@ class DriverSession:
 
         await plane.commit(LEDGER, adopt)
         if not plane.is_deployed or (boot, config) != (plane.boot, plane.config):
-            self._save_checkpoint(boot, config)
+            replace(self.checkpoint(), boot=boot, config=config).save(self._paths)
         was_autoscaling = plane.config.cluster.autoscale is not None
         plane.config, plane.boot, plane.is_deployed = config, boot, True
         return Handover(self._begin_term(), plane.cluster.actual or _booked_devices(plane.state), was_autoscaling)
@@ -136,13 +139,13 @@ class DriverSession:
         if (running, status.settled) != self._saved:
             self._saved = (running, status.settled)
             try:
-                self._save_checkpoint(self._plane.boot, self._plane.config)
+                self.checkpoint().save(self._paths)
             except OSError as error:
                 logger.error("The ledger could not note what runs. %s", explain(error))
 
-    def _save_checkpoint(self, boot: BootInfo, config: Config) -> None:
-        checkpoint = RestartCheckpoint(boot, config, self._plane.cluster.actual, self._plane.cluster.status)
-        files.replace(self._paths.run / _CHECKPOINT_FILE, pickle.dumps(checkpoint))
+    def checkpoint(self) -> RestartCheckpoint:
+        plane = self._plane
+        return RestartCheckpoint(plane.boot, plane.config, plane.cluster.actual, plane.cluster.status)
 
 
 def _booked_devices(state: LedgerState) -> ActualState:

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cluster.common.build import BUILD
 from cluster.common.clock import Clock
 from cluster.common.event_loop import within
 from cluster.config.schema import GatewayConfig
@@ -27,7 +28,7 @@ _FIRST_HEARTBEAT_WITHIN_S = 15
 
 class Publisher:
     def __init__(self, limits: GatewayConfig, gateways: GatewayRegistry, clock: Clock) -> None:
-        self.snapshot = Snapshot(SnapshotVersion(gateways.epoch, 0), {}, {}, limits)
+        self.snapshot = Snapshot(SnapshotVersion(gateways.epoch, 0), {}, {}, limits, ledger_build=BUILD)
         self._gateways = gateways
         self._clock = clock
         self._published = _Signal()

@@ -74,6 +74,7 @@ async def _ledger_samples(gateway: Gateway) -> list[MetricSample]:
 
 def _own_samples(gateway: Gateway) -> list[MetricSample]:
     journal, models, now_s = gateway.journal, gateway.dispatcher.models(), time.monotonic()
+    pools = () if gateway.directory.is_retired else map(gateway.dispatcher.pool, models)
     samples = (
         MetricSample("gateway_up", (), 1),
         MetricSample("gateway_uptime_seconds", (), now_s - gateway.started_s),
@@ -82,9 +83,9 @@ def _own_samples(gateway: Gateway) -> list[MetricSample]:
         MetricSample("usage_unshipped_seconds", (), journal.waited_s),
         MetricSample("journal_writable", (), int(journal.is_writable)),
         *gateway.metrics.samples(models),
-        *(sample for model in models for sample in _pool_samples(gateway.dispatcher.pool(model), now_s)),
+        *(sample for pool in pools for sample in _pool_samples(pool, now_s)),
     )
-    return [MetricSample(name, (gateway.directory.node, *labels), value) for name, labels, value in samples]
+    return [MetricSample(name, (gateway.directory.name, *labels), value) for name, labels, value in samples]
 
 
 def _pool_samples(pool: Pool, now_s: float) -> Iterator[MetricSample]:

@@ -146,11 +146,11 @@ def test_serves_client_gives_its_address_and_its_details():
     for model, fields in [
         (schema.ServeInstanceDetails, {"applications"}),
         (schema.ApplicationDetails, {"route_prefix", "status", "deployments"}),
-        (schema.DeploymentDetails, {"target_num_replicas", "replicas"}),
-        (schema.ReplicaDetails, {"state", "actor_name", "pid"}),
+        (schema.DeploymentDetails, {"target_num_replicas", "replicas", "deployment_config", "message"}),
+        (schema.ReplicaDetails, {"state", "actor_name", "pid", "start_time_s"}),
     ]:
         assert fields <= model.model_fields.keys()
-    assert {"STARTING", "RECOVERING", "RUNNING"} <= {one.value for one in common.ReplicaState}
+    assert {"STARTING", "RECOVERING", "RUNNING", "STOPPING"} <= {one.value for one in common.ReplicaState}
     assert schema.ApplicationStatus.DEPLOY_FAILED.value == "DEPLOY_FAILED"
 
 
