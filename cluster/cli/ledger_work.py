@@ -14,6 +14,7 @@ from cluster.config.schema import Config, LedgerConfig
 from cluster.control.bookings.history import booking_ids, look_up_booking
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
+from cluster.control.invoices.checks import invoice_violations
 from cluster.control.plane.integrity import LedgerRepair, violations
 from cluster.control.registry import SCHEMA
 from cluster.deploy import state_dir
@@ -47,7 +48,8 @@ def verify(config_file: Path | None, state: Path | None) -> None:
     whole = Reader(store, Projection(SCHEMA))
     whole.catch_up(known)
     ended = booking_ids(db := whole.projection.db, live=False)
-    if wrong := violations(whole.state, filter(None, (look_up_booking(whole.state, db, name) for name in ended))):
+    bookings = filter(None, (look_up_booking(whole.state, db, name) for name in ended))
+    if wrong := [*violations(whole.state, bookings), *invoice_violations(whole.state, db)]:
         raise SlotbookError(f"The ledger is not sound: {'; '.join(wrong[:10])}.")
     _require_true_checkpoint(whole, paths)
     counts = f"{len(whole.state[TENANTS])} tenants, {len(ended) + len(whole.state[LIVE_BOOKINGS])} bookings"

@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli import bookings, capacity, drain, ledger, models, reports, status, tenants
+from cluster.cli import bookings, capacity, drain, invoices, ledger, models, reports, status, tenants
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.common.errors import SlotbookError, explain
@@ -153,6 +153,7 @@ for name, group in {
     "device": models.device,
     "capacity": capacity.capacity,
     "maintenance": capacity.maintenance,
+    "invoice": invoices.invoice,
     "ledger": ledger.ledger,
 }.items():
     app.add_typer(group, name=name)

@@ -27,7 +27,7 @@ def statement(
 
     $ slotbook statement bk_0123456789abcdef
     """
-    if not (report := _fetch_or_export(("bookings", booking_id, "statement"), {}, as_csv, as_json)):
+    if not (report := fetch_or_export(("bookings", booking_id, "statement"), {}, as_csv, as_json)):
         return
     zone, promised, delivered = times.zone_named(timezone), report["promised"], report["delivered"]
     what = (
@@ -91,7 +91,7 @@ def usage(
     by = _lowered(by) or ["tenant", "model", "tier"]
     query: dict[str, object] = {"tenant": tenant, "model": model, "key": key, "user": user, "tag": tag}
     query |= {"group_by": by, **_read_days(first, last)}
-    if not (report := _fetch_or_export(("usage",), query, as_csv, as_json)):
+    if not (report := fetch_or_export(("usage",), query, as_csv, as_json)):
         return
 
     def columns(part: Any) -> tuple[object, ...]:
@@ -118,21 +118,23 @@ def earnings(
     as_csv: AsCsv = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what the hardware earned, and how busy it was.
+    """Show what the hardware earned, how busy it was, and what providers cost.
 
     $ slotbook earnings --by node
     """
 
     def columns(part: Any) -> tuple[object, ...]:
-        amounts = (format_nanos(part[f"{name}_nanos"]) for name in ("booking", "spot", "earned"))
+        names = ("booking", "spot", "earned", "provider_charged", "provider_cost")
+        amounts = (format_nanos(part[f"{name}_nanos"]) for name in names)
         shares = (f"{part[f'{name}_percent']:.1f}%" if part["known_s"] else None for name in ("booked", "busy"))
         return *shares, part["requests"], *amounts
 
     by = _lowered(by) or ["node", "device"]
-    if report := _fetch_or_export(
+    if report := fetch_or_export(
         ("earnings",), {"node": node, "group_by": by, **_read_days(first, last)}, as_csv, as_json
     ):
-        _show_groups(report, by, ("booked", "busy", "requests", "bookings", "spot", "earned"), columns)
+        headings = ("booked", "busy", "requests", "bookings", "spot", "earned", "charged on provider", "provider cost")
+        _show_groups(report, by, headings, columns)
 
 
 def accounts(tenant: OnlyTenant = None, as_csv: AsCsv = False, as_json: AsJson = False) -> None:
@@ -142,7 +144,7 @@ def accounts(tenant: OnlyTenant = None, as_csv: AsCsv = False, as_json: AsJson =
 
     $ slotbook accounts --tenant search
     """
-    if report := _fetch_or_export(("accounts",), {"tenant": tenant}, as_csv, as_json):
+    if report := fetch_or_export(("accounts",), {"tenant": tenant}, as_csv, as_json):
         amounts: dict[str, dict[str, str]] = {}
         for account in report["data"]:
             amounts.setdefault(account["tenant"], {})[account["account"]] = format_nanos(account["nanos"])
@@ -173,7 +175,7 @@ def _lowered(names: list[str] | None) -> list[str]:
     return [name.lower() for name in listed(names) or ()]
 
 
-def _fetch_or_export(path: Sequence[str], query: dict[str, Any], as_csv: bool, as_json: bool) -> Any:
+def fetch_or_export(path: Sequence[str], query: dict[str, Any], as_csv: bool, as_json: bool) -> Any:
     """Returns a report for the caller to print as a table. With --csv or --json it prints it and returns None."""
     if as_csv and as_json:
         raise typer.BadParameter("Choose one of --csv and --json.")

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationInfo, field_validator, model_validator
 
-from cluster.common.units import GIB, MIB, Amount, Duration, format_duration
+from cluster.common.units import GIB, MIB, Amount, Duration, Zone, format_duration
 from cluster.config.models import ModelConfig
 from cluster.config.names import name_problems
 from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url
@@ -87,6 +87,14 @@ class CapacityConfig(Section):
         if is_duration and info.context and isinstance(value, int | float):  # In a file, 90 hardly means seconds.
             raise ValueError(f"{value} has no unit. Write one, as in {value}d or {value}h")
         return value
+
+
+class InvoicesConfig(Section):
+    """Says when months end, and what invoices say besides their amounts. A closed month keeps what it had."""
+
+    timezone: Zone = "UTC"
+    currency: str | None = Field(default=None, min_length=1, max_length=16)
+    issuer: str | None = Field(default=None, min_length=1, max_length=500)
 
 
 class LedgerConfig(Section):
@@ -259,6 +267,7 @@ class Config(Section):
 
     prices: PricesConfig = PricesConfig()
     capacity: Annotated[CapacityConfig, AfterValidator(CapacityConfig.require_consistent)] = CapacityConfig()
+    invoices: InvoicesConfig = InvoicesConfig()
     ledger: LedgerConfig = LedgerConfig()
     gateway: GatewayConfig = GatewayConfig()
     cache: CacheConfig = CacheConfig()

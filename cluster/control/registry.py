@@ -17,6 +17,8 @@ from cluster.control.bookings import feature as bookings
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import idempotency
 from cluster.control.common.service import ServiceContext
+from cluster.control.invoices import records as invoices
+from cluster.control.invoices.service import InvoiceService
 from cluster.control.keys import records as keys
 from cluster.control.keys.service import KeyService
 from cluster.control.models import records as models
@@ -34,6 +36,7 @@ SCHEMA = Schema(
     models.FEATURE,
     usage.FEATURE,
     bookings.FEATURE,
+    invoices.FEATURE,
     maintenance.FEATURE,
     nodes.FEATURE,
     idempotency.FEATURE,
@@ -57,5 +60,6 @@ class Services:
         self.nodes = nodes.NodeService(context)
         self.calendar = calendar.CalendarService(context)
         self.reports = ReportService(context, self.bookings)
+        self.invoices = InvoiceService(context)
         self.audit = audit.AuditService(context, SCHEMA)
         self.metrics = metrics.MetricsService(context)

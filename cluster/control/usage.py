@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from cluster.booking.seat_demand import SeatDemand
 from cluster.booking.usage import SpeedHistory, spend_of_runs
-from cluster.control.common import label_bounds, sums
+from cluster.control.common import label_bounds, sums, uninvoiced
 from cluster.control.common.accounts import TENANTS, account_nanos, transfer
 from cluster.control.common.indexes import grouped, summed
 from cluster.control.keys.records import count_spending
@@ -68,6 +68,7 @@ def _apply(state: LedgerState, batch: UsageShipped, at: datetime, author: str) -
 def _project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
     for batch in (event for event in events if isinstance(event, UsageShipped)):
         sums.add(db, sums.of_runs(list(label_bounds.within_bounds(db, batch.runs))))
+        uninvoiced.add_runs(db, batch.runs)
         for booking, runs in grouped((name, run) for run in batch.runs if (name := run.statement_of)).items():
             history, demand = trace_of(db, booking)
             trace = history.with_runs(runs), demand.with_runs(run for run in runs if run.tier != "gpu")

@@ -55,7 +55,7 @@ class UsageRecord(Stored):
     key: str
     model: str
     replica: str
-    """It is empty if no replica answered. Such a run is recorded only for the statement of its tenant's booking."""
+    """It is empty if no replica answered. Such a run is recorded only for a booking's statement or for its cost."""
     tier: Tier
     booking: str | None = None
     input_tokens: int
@@ -86,6 +86,8 @@ class UsageRecord(Stored):
     """The tenant's program said that it made the request for this user of its own."""
     tags: tuple[str, ...] = ()
     """The tags of the request and of its key, in order."""
+    cost_nanos: dict[str, int] = {}
+    """What each provider that took an attempt charges the operator for it, by the provider's id as a device."""
 
     @property
     def statement_of(self) -> str | None:

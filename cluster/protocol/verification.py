@@ -106,6 +106,10 @@ def provider_profile_key(model: ModelConfig, provider: ProviderConfig) -> str:
     return stable_hash(provider.url, provider.served_name or model.name, provider.slots, model.context)
 
 
+PROVIDER_PREFIX = "provider-"
+"""The id by which a provider stands for a device begins with this."""
+
+
 def provider_replica(model: str, number: int) -> str:
     """Returns the replica id of a model's provider, given its position in the model's list."""
     return f"{model}@provider-{number}"
@@ -113,7 +117,7 @@ def provider_replica(model: str, number: int) -> str:
 
 def provider_device(provider: ProviderConfig) -> str:
     """Returns the id that stands for a provider in the calendar. Tenants see it, so it is not the URL."""
-    return f"provider-{stable_hash(provider.url)[:12]}"
+    return f"{PROVIDER_PREFIX}{stable_hash(provider.url)[:12]}"
 
 
 def distance(one: Sequence[Mapping[str, float]], other: Sequence[Mapping[str, float]]) -> float | None:

@@ -143,6 +143,10 @@ class GenerationHandler:
             count = count._replace(held_tokens=max(0, count.output_tokens - transcript.so_far.tokens))
         return count
 
+    def attempt_count(self) -> TokenCount:
+        assert self._counter is not None
+        return self._counter.count(delivered=self.reply.has_delivered)
+
     def usage(self) -> Json:
         if not (count := self.count()):
             return {}

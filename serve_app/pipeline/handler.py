@@ -86,5 +86,8 @@ class Handler(Protocol):
     def count(self) -> TokenCount | None:
         """Returns the tokens of all attempts so far, or None if no replica has produced anything."""
 
+    def attempt_count(self) -> TokenCount:
+        """Returns what the replica read and generated in the attempt that was last relayed, however that ended."""
+
     def usage(self) -> Json:
         """Returns the `usage` that the client is shown, which is empty if no replica has produced anything."""

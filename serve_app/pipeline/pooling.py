@@ -122,6 +122,9 @@ class PoolingHandler(ABC):
     def count(self) -> TokenCount | None:
         return self._count
 
+    def attempt_count(self) -> TokenCount:
+        return self._count or TokenCount(self._request.input_tokens, 0, estimated=True, delivered=False)
+
     def usage(self) -> Json:
         return dict.fromkeys(("prompt_tokens", "total_tokens"), self._count.input_tokens) if self._count else {}
 

@@ -171,7 +171,11 @@ class Relay:
                 request.stall_detector.note_output(request, time.monotonic())
             after_write = partial(self._after_write, request, answer)
             attempt = Attempt(request, self.headers(), run.route.pace_seats, after_write, lease.note_cannot_continue)
-            await run.handler.relay(answer, attempt)
+            try:
+                await run.handler.relay(answer, attempt)
+            finally:
+                if answer.ok and request.granted_replica.cost:
+                    self._meter.add_cost(request.granted_replica, run.handler.attempt_count())
 
     def _after_write(self, request: ScheduledRequest, answer: aiohttp.ClientResponse) -> None:
         gateway, progress = self._run.gateway, request.progress

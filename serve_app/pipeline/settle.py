@@ -12,7 +12,7 @@ from typing import Any
 
 from cluster.common.errors import Busy, Refusal
 from cluster.protocol.records import MissReason, TermsRecord, UsageRecord
-from cluster.protocol.snapshot import PublishedBooking, TokenPrices
+from cluster.protocol.snapshot import PublishedBooking, Replica, TokenPrices
 from serve_app.common.errors import status_of
 from serve_app.common.streams import TokenCount
 from serve_app.metrics.request_metrics import Ending
@@ -44,6 +44,8 @@ class Meter:
         """The time between attempts, in which the client heard nothing of the answer."""
         self.outlived_bookings: set[ScheduledRequest] = set()
         """The attempts whose booking ended while they ran."""
+        self.cost_nanos: dict[str, int] = {}
+        """What each provider charges the operator for the run."""
 
     def add_attempt(self, request: ScheduledRequest, count: TokenCount | None) -> None:
         """Adds an attempt that has given back its slots. `count` is of the whole answer so far."""
@@ -58,6 +60,13 @@ class Meter:
         self.add_attempt(request, None)
         self.busy_s = self.missed_s = self.paused_s = 0.0
         self.outlived_bookings.clear()
+
+    def add_cost(self, provider: Replica, count: TokenCount) -> None:
+        """A provider charges for each attempt that it took, whoever pays for the run and whatever the client got."""
+        assert provider.cost is not None
+        (device,) = provider.devices
+        nanos = provider.cost.charge(count.input_tokens, count.output_tokens, count.cached_tokens)
+        self.cost_nanos[device] = self.cost_nanos.get(device, 0) + nanos
 
     def note_booking_end(self, request: ScheduledRequest, count: TokenCount | None) -> None:
         """The tokens in `count` are free, and the rest of this attempt is paid for."""
@@ -96,7 +105,7 @@ async def settle(run: RunContext, reservation: Reservation, meter: Meter, last_r
         gateway.runs_in_flight -= 1
         if run.caller.tenant and (record := _usage_record(run, meter, request, charged, ended_s)):
             is_quick_refusal = not record.replica and record.terms and record.terms.stream_ms < _AT_ONCE_MS
-            (gateway.journal.tally if is_quick_refusal else gateway.journal.append)(record)
+            (gateway.journal.tally if is_quick_refusal and not record.cost_nanos else gateway.journal.append)(record)
             if record.terms and record.terms.overflow:
                 gateway.metrics.note_overflow(record.model, record.terms.overflow)
             elif record.tier == "seat" and not meter.outlived_bookings and (record.replica or record.missed_ms):
@@ -133,7 +142,7 @@ def _log_failure(run: RunContext) -> None:
 def _usage_record(
     run: RunContext, meter: Meter, request: ScheduledRequest, nanos: int, now_s: float
 ) -> UsageRecord | None:
-    """A run that no replica answered is recorded only if a booking's statement counts it."""
+    """A run that no replica answered is recorded only if a booking's statement counts it, or if it had a cost."""
     count, (terms, credit_s) = meter.count, _terms_record(run, meter, request, now_s)
     booking = _booking_for(run, request) if terms and not terms.overflow else None
     record: dict[str, Any] = {
@@ -148,9 +157,11 @@ def _usage_record(
         "outcome": run.outcome,
         "missed_ms": max(1, math.ceil(1000 * credit_s)) if terms and terms.miss else math.ceil(1000 * credit_s),
         "terms": terms,
+        "cost_nanos": meter.cost_nanos,
     }
     if not count:
-        is_recorded = terms and run.gateway.journal.is_writable  # The space that is left is for runs that are served.
+        # The space that is left in a full journal is for runs that are served.
+        is_recorded = (terms or meter.cost_nanos) and run.gateway.journal.is_writable
         return UsageRecord(**record, replica="", input_tokens=0, output_tokens=0) if is_recorded else None
     speed, replica = request.progress.tokens_per_s if request.seat else None, request.granted_replica
     return UsageRecord(

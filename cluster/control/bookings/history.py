@@ -14,7 +14,7 @@ from cluster.booking.usage import usage_change
 from cluster.config.schema import LONGEST_GRACE
 from cluster.control.bookings import records
 from cluster.control.bookings.records import ENDED_BOOKINGS, LATE_MISSES, LIVE_BOOKINGS, BookingMade, MissesCredited
-from cluster.control.common import sums
+from cluster.control.common import sums, uninvoiced
 from cluster.ledger.records import Event
 from cluster.ledger.state import ChangedRows, Events, LedgerState
 from cluster.protocol.booking import Assignment, Booking, BookingState
@@ -113,6 +113,7 @@ def _save_ended(db: sqlite3.Connection, booking: Booking) -> None:
         for row, measures in sums.of_booking(earlier, earlier.end).items():
             rows[row].subtract(measures)
     sums.add(db, rows)
+    uninvoiced.add_booking(db, booking, earlier)
     db.execute("UPDATE bookings SET ended = ? WHERE id = ?", (_BOOKING.dump_json(booking), booking.id))
     for assignment in booking.assignments:
         if assignment.start < assignment.end:

@@ -4,7 +4,8 @@ Money only ever moves from one of a tenant's accounts to another, so they sum to
 
     credit --> available --> held --> bookings
                    |   ^-------'
-                   '--> spot
+                   +--> spot
+                   '<-> adjustments
 
 A metered tenant has no `credit`, so its `available` falls below zero by what it owes and holds. The feature
 `tenants.py` has the events that create and change tenants.
@@ -22,7 +23,7 @@ from cluster.common.errors import NotFound
 from cluster.ledger.state import LedgerState, TableSpec
 from cluster.protocol.callers import QuotaKey
 
-AccountKind = Literal["credit", "available", "held", "bookings", "spot"]
+AccountKind = Literal["credit", "available", "held", "bookings", "spot", "adjustments"]
 
 
 @dataclass(frozen=True)

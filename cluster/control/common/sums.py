@@ -42,7 +42,9 @@ USAGE = SumTable(
 )
 """`tags` holds all of a run's tags with commas between them, so that the run counts once."""
 EARNINGS = SumTable(
-    "earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us", _CACHED)
+    "earnings",
+    ("day", "device"),
+    (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us", _CACHED, "provider_cost_nanos"),
 )
 _TERMS = (
     *("served", "failed", "missed", "interrupted", "paused_ms"),
@@ -76,6 +78,8 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
     for run in runs:
         if booking := run.statement_of:
             rows[DELIVERED, (booking,)].update(_delivered(run))
+        for provider, nanos in run.cost_nanos.items():
+            rows[EARNINGS, (str(run.day), provider)].update(provider_cost_nanos=nanos)
     for batch in grouped((dimensions(run), run) for run in runs if run.replica).values():
         run, day = batch[0], str(batch[0].day)
         tokens = {

@@ -60,7 +60,7 @@ class ReportService(Service):
         return await bodies.as_csv(columns, rows if query.by else [dict(report)])
 
     async def earnings(self, query: sums.ReportQuery) -> views.EarningsView:
-        whole, parts = await _add_up(self._earnings(query), (*sums.EARNINGS.measures, "known_us"))
+        whole, parts = await _add_up(self._earnings(query), views.EARNINGS_MEASURES)
         groups = [views.earnings_group(query, part) async for part in in_slices(parts)]
         return views.EarningsView.model_construct(**views.earnings(whole), groups=groups)
 

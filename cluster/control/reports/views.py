@@ -15,10 +15,12 @@ from cluster.control.common.accounts import AccountKind, account_nanos
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
+from cluster.protocol.verification import PROVIDER_PREFIX
 
 UsageDimension = Literal["tenant", "key", "model", "tier", "day", "user", "tag", "tags"]
 EarningsDimension = Literal["node", "device", "day"]
 CachedInputTokens = Annotated[int, Field(description="The part of input_tokens that a tenant's own cache held")]
+EARNINGS_MEASURES = (*sums.EARNINGS.measures, "known_us", "provider_charged_nanos")
 
 
 class UsageGroup(TypedDict):
@@ -44,7 +46,7 @@ class UsageView(BaseModel):
 
 
 class Earnings(BaseModel):
-    earned_nanos: int
+    earned_nanos: int = Field(description="By devices, as are the next two. A provider earns nothing")
     booking_nanos: int
     spot_nanos: int
     requests: int
@@ -56,6 +58,8 @@ class Earnings(BaseModel):
     booked_percent: float | None = Field(description="Null for a provider, whose time is not Slotbook's to count")
     busy_percent: float | None
     cached_input_tokens: CachedInputTokens
+    provider_charged_nanos: int = Field(description="What tenants were charged for bookings and tokens on providers")
+    provider_cost_nanos: int = Field(description="What providers charge for every attempt, at their `cost` prices")
 
 
 class EarningsGroup(Earnings):
@@ -89,7 +93,9 @@ def earnings_part(state: LedgerState, query: sums.ReportQuery, part: sums.Part) 
     named = {"day": "".join(day), "device": device, "node": seen.value.node if seen else ""}
     if not query.only.items() <= named.items():
         return None
-    counted = measures if seen else {name: value for name, value in measures.items() if not name.endswith("_us")}
+    counted = {name: value for name, value in measures.items() if seen or not name.endswith("_us")}
+    if device.startswith(PROVIDER_PREFIX):
+        counted["provider_charged_nanos"] = counted.pop("booking_nanos", 0) + counted.pop("spot_nanos", 0)
     return tuple(map(named.__getitem__, query.by)), counted
 
 
@@ -130,7 +136,7 @@ def earnings(measures: Mapping[str, int]) -> dict[str, Any]:
         return min(100, round(100 * measures[name] / measures["known_us"], 2)) if measures["known_us"] else None
 
     return {
-        **{name: measures[name] for name in sums.EARNINGS.measures if not name.endswith("_us")},
+        **{name: measures[name] for name in EARNINGS_MEASURES if not name.endswith("_us")},
         **{f"{name}_s": measures[f"{name}_us"] / 1e6 for name in ("known", "booked", "busy")},
         **{f"{name}_percent": percent(f"{name}_us") for name in ("booked", "busy")},
         "earned_nanos": measures["booking_nanos"] + measures["spot_nanos"],

@@ -52,7 +52,7 @@ def test_every_event_changes_a_table_but_for_those_that_only_tell_of_something()
 def test_the_audit_log_leaves_out_only_routine_events():
     assert names(SCHEMA.feature_of) - names(SCHEMA.audited) == {
         *("usage_shipped", "request_remembered", "still_serving", "booking_advanced", "booking_checked"),
-        *("fingerprint_recorded", "profile_measured"),
+        *("fingerprint_recorded", "profile_measured", "invoice_issued"),
     }
 
 

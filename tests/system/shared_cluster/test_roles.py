@@ -41,6 +41,12 @@ WHO = {
     "GET /api/v1/keys": OWNER,
     "GET /api/v1/usage": OWNER,
     "GET /api/v1/accounts": OWNER,
+    "GET /api/v1/months": EVERY_KEY,
+    "GET /api/v1/invoices": OWNER,
+    "GET /api/v1/tenants/{name}/invoices/{month}": OWNER,
+    "POST /api/v1/tenants/{name}/adjustments": STAFF,
+    "POST /api/v1/months/{month}/close": STAFF,
+    "POST /api/v1/months/{month}/close/preview": STAFF,
     "POST /api/v1/quotes": OWNER,
     "POST /api/v1/bookings": OWNER,
     "GET /api/v1/bookings": OWNER,
@@ -109,7 +115,7 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
         subject = {"bookings": booking, "keys": key, "tenants": tenant.name}.get(
             path.split("/")[3] if path.count("/") > 3 else ""
         )
-        path = path.format(id=subject or "none", name=subject or "none", model="sim", secret="none")
+        path = path.format(id=subject or "none", name=subject or "none", model="sim", secret="none", month="none")
         body = later | {"tenant": tenant.name} if path.endswith(("/bookings", "/quotes")) else {}
         body = {"duration": "1m"} if "/extend" in path else body
         answer = client.request(method, path, params={"tenant": tenant.name} if "{" not in route else None, json=body)

@@ -1,4 +1,5 @@
-// The Earnings page shows what each device earned, and its booked time beside the time that it was used.
+// The Earnings page shows what each device earned, and its booked time beside the time that it was used. It shows
+// providers apart, since they earn nothing and have a cost.
 
 import { api, url } from "../lib/api.js";
 import { lastDays, periodSwitcher, showUtcDay } from "../lib/days.js";
@@ -11,6 +12,7 @@ import { card, empty, meter, page, stack, stats, twoLines } from "../lib/widgets
 
 const ROWS = 50;
 
+const kindOf = ({ group }) => (group.device.startsWith("provider-") ? "providers" : "devices");
 const hours = (seconds) => `${number(seconds / 3600)} h`;
 const share = (percent) => (percent == null ? "–" : `${Math.round(percent)}%`);
 
@@ -26,10 +28,11 @@ async function load({ days: period }) {
   const [daily, devices] = await Promise.all(
     ["day", "node,device"].map((group_by) => api.get("/earnings", { from: days[0], group_by })),
   );
-  return { days, daily, devices: devices.groups };
+  const parts = Object.groupBy(devices.groups, kindOf);
+  return { days, daily, devices: [], ...parts };
 }
 
-function draw({ days, daily, devices }, first, turn) {
+function draw({ days, daily, devices, providers }, first, turn) {
   const byDay = new Map(daily.groups.map((group) => [group.group.day, group]));
   const series = [
     ["Bookings", "booking_nanos"],
@@ -45,6 +48,7 @@ function draw({ days, daily, devices }, first, turn) {
       ["Device time", hours(daily.known_s), `in ${days.length} days`],
       ["Booked", share(daily.booked_percent), hours(daily.booked_s)],
       ["Used", share(daily.busy_percent), `${hours(daily.busy_s)} with a request running`],
+      providers && ["Provider cost", money(daily.provider_cost_nanos), `${money(daily.provider_charged_nanos)} charged`],
     ),
     card("By day", {}, daily.earned_nanos ? bars(plot) : empty("Nothing was earned in these days.")),
     card(
@@ -56,6 +60,12 @@ function draw({ days, daily, devices }, first, turn) {
       }),
       pager({ first: first > 0 && turn(""), next: first + ROWS < devices.length && turn(first + ROWS) }),
     ),
+    providers &&
+      card(
+        "By provider",
+        { about: "A cost counts every attempt, at the provider's cost prices in the configuration." },
+        table(providers, PROVIDER_COLUMNS, { key: ({ group }) => group.device }),
+      ),
   );
 }
 
@@ -70,4 +80,11 @@ const COLUMNS = [
   numeric("Bookings", (device) => money(device.booking_nanos)),
   numeric("Spot", (device) => money(device.spot_nanos)),
   numeric("Earned", (device) => money(device.earned_nanos)),
+];
+
+const PROVIDER_COLUMNS = [
+  column("Provider", ({ group }) => group.device),
+  numeric("Requests", (provider) => number(provider.requests)),
+  numeric("Charged to tenants", (provider) => money(provider.provider_charged_nanos)),
+  numeric("Cost", (provider) => money(provider.provider_cost_nanos)),
 ];

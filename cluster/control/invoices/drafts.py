@@ -1,0 +1,120 @@
+"""A draft is the invoice that a tenant would get for an open month, if that were closed now."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from cluster.booking.calendar import Calendar
+from cluster.config.schema import InvoicesConfig
+from cluster.control.bookings.history import look_up_booking
+from cluster.control.common import uninvoiced
+from cluster.control.common.accounts import Tenant
+from cluster.control.invoices.records import ADJUSTMENTS, INVOICED_BALANCES, Invoice, InvoiceLine, Period
+from cluster.ledger.state import LedgerState
+from cluster.protocol.booking import Booking
+
+CENT = 10_000_000
+"""An invoice is printed to this many nanos."""
+
+_BOOKING_ITEMS = {
+    "booking": ("booking", "{}"),
+    "late_start": ("credit", "Late start: {}"),
+    "downtime": ("credit", "Downtime: {}"),
+    "misses": ("credit", "Missed requests: {}"),
+    "cancellation_fee": ("fee", "Cancellation fee: {}"),
+}
+"""Each has the kind and the text of its line. A booking's lines come in this order."""
+
+
+def rounded(nanos: int) -> int:
+    """Rounds to the nearest cent. A half goes away from zero, so that a charge and its refund cancel."""
+    return (abs(nanos) + CENT // 2) // CENT * CENT * (1 if nanos > 0 else -1)
+
+
+@dataclass(frozen=True)
+class Drafter:
+    state: LedgerState
+    db: Callable[[], sqlite3.Connection]
+    config: InvoicesConfig
+    now: datetime
+
+    def drafts(self, tenant: Tenant, periods: Sequence[Period]) -> Iterator[Invoice | None]:
+        """Yields the tenant's draft for each month, from the first that is open, or None if it has none there."""
+        balance = self.state[INVOICED_BALANCES].get(tenant.name, 0)
+        for period in periods:
+            lines, added = self._lines(tenant.name, period, is_first=period is periods[0])
+            total = sum(line.nanos for line in lines)
+            if rest := rounded(total) - sum(line.rounded_nanos for line in lines):
+                rounding = {"kind": "rounding", "item": "rounding", "subject": "", "text": "Rounding"}
+                lines.append(InvoiceLine.model_validate(rounding | {"nanos": 0, "rounded_nanos": rest}))
+            balance += added - total
+            invoice = Invoice(
+                **dict(period),
+                tenant=tenant.name,
+                cost_centre=tenant.cost_centre,
+                prepaid=tenant.prepaid,
+                issuer=self.config.issuer,
+                currency=self.config.currency,
+                lines=tuple(lines),
+                total_nanos=total,
+                rounded_nanos=rounded(total),
+                credit_added_nanos=added,
+                balance_nanos=balance if tenant.prepaid else None,
+            )
+            yield invoice if lines or added or _existed_in(tenant, period) else None
+
+    def _lines(self, tenant: str, period: Period, *, is_first: bool) -> tuple[list[InvoiceLine], int]:
+        """Returns a month's lines and the credit that was added. The first open month takes all that came late.
+
+        A booking that runs past the month's end is charged up to there, and what it had come to at the month's start is
+        the earlier months'.
+        """
+        db = self.db()
+        ended = (look_up_booking(self.state, db, name) for name in uninvoiced.bookings_since(db, tenant, period.start))
+        live = (booking for booking in self.state[Calendar].due(self.now) if booking.tenant == tenant)
+        bookings = [*filter(None, ended), *live]
+        at_start, at_end = (uninvoiced.running_at(bookings, min(at, self.now)) for at in (period.start, period.end))
+        own = uninvoiced.between(db, tenant, period.start, period.end).add(at_end).add(at_start, -1)
+        late = uninvoiced.Charges()
+        if is_first:
+            late = uninvoiced.between(db, tenant, uninvoiced.LONG_AGO, period.start).add(at_start)
+        added = sum(charges.pop(("credit_added", ""), Counter())["nanos"] for charges in (own, late))
+        adjustments = (
+            _line("adjustment", "adjustment", made.adjustment, made.reason, nanos=made.nanos)
+            for made in self.state[ADJUSTMENTS].values()
+            if made.tenant == tenant and (made.month == period.month or (is_first and made.month < period.month))
+        )
+        return [*self._listed(own, late=False), *self._listed(late, late=True), *adjustments], added
+
+    def _listed(self, charges: uninvoiced.Charges, *, late: bool) -> Iterator[InvoiceLine]:
+        """Yields the bookings in order of time, each with its credits and its fee, and then the tokens."""
+        listed = {(item, subject): measures for item, subject, measures in charges.nonzero()}
+        ids = {subject for item, subject in listed if item != "tokens"}
+        bookings = {name: look_up_booking(self.state, self.db(), name) for name in ids}
+        for name in sorted(ids, key=lambda name: (booking.start if (booking := bookings[name]) else self.now, name)):
+            for item, (kind, text) in _BOOKING_ITEMS.items():
+                if measures := listed.get((item, name)):
+                    yield _line(kind, item, name, text.format(self._describe(bookings[name])), late=late, **measures)
+        for model in sorted(subject for item, subject in listed if item == "tokens"):
+            yield _line("tokens", "tokens", model, f"Tokens of {model}", late=late, **listed["tokens", model])
+
+    def _describe(self, booking: Booking | None) -> str:
+        if booking is None:
+            return "A booking that was lost in a repair of the ledger"
+        devices = "1 device" if len(booking.devices) == 1 else f"{len(booking.devices)} devices"
+        what = f"Seat of {seat.streams} x {seat.tokens_per_s:g} tokens/s" if (seat := booking.seat) else devices
+        start = booking.start.astimezone(ZoneInfo(self.config.timezone))
+        return f"{what} for {booking.model}, from {start:%Y-%m-%d %H:%M}"
+
+
+def _line(kind: str, item: str, subject: str, text: str, **fields: Any) -> InvoiceLine:
+    named = {"kind": kind, "item": item, "subject": subject, "text": text}
+    return InvoiceLine.model_validate(named | fields | {"rounded_nanos": rounded(fields["nanos"])})
+
+
+def _existed_in(tenant: Tenant, period: Period) -> bool:
+    return tenant.created_at < period.end
