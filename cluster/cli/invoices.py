@@ -37,7 +37,7 @@ def list_invoices(
             )
             for one in page["data"]
         )
-        show_table(("month", "tenant", "cost centre", "status", "paid", "total"), rows, empty=f"None for {month}.")
+        show_table(("month", "tenant", "cost centre", "status", "billing", "total"), rows, empty=f"None for {month}.")
 
 
 @invoice.command("show")

@@ -6,6 +6,8 @@ import { usagePage } from "./account/usage.js";
 import { bookingsPage } from "./bookings/list.js";
 import { bookingPage } from "./bookings/page.js";
 import { calendarPage } from "./calendar/page.js";
+import { invoicesPage } from "./invoices/list.js";
+import { invoicePage } from "./invoices/page.js";
 import { api, onSignedOut } from "./lib/api.js";
 import { a, button, div, header, img, main, nav, span, strong } from "./lib/dom.js";
 import { toast } from "./lib/dialog.js";
@@ -23,6 +25,7 @@ const COMMON_PAGES = {
   calendar: ["Calendar", calendarPage],
   bookings: ["Bookings", (query, id) => (id ? bookingPage(id) : bookingsPage(query))],
   usage: ["Usage", usagePage],
+  invoices: ["Invoices", (query, tenant) => (tenant ? invoicePage(query, tenant) : invoicesPage(query))],
   keys: ["Keys", keysPage],
 };
 const STAFF_PAGES = {

@@ -48,7 +48,7 @@ function draw({ days, daily, devices, providers }, first, turn) {
       ["Device time", hours(daily.known_s), `in ${days.length} days`],
       ["Booked", share(daily.booked_percent), hours(daily.booked_s)],
       ["Used", share(daily.busy_percent), `${hours(daily.busy_s)} with a request running`],
-      providers && ["Provider cost", money(daily.provider_cost_nanos), `${money(daily.provider_charged_nanos)} charged`],
+      providers && ["Provider cost", money(daily.provider_cost_nanos), "for every attempt"],
     ),
     card("By day", {}, daily.earned_nanos ? bars(plot) : empty("Nothing was earned in these days.")),
     card(
@@ -63,7 +63,7 @@ function draw({ days, daily, devices, providers }, first, turn) {
     providers &&
       card(
         "By provider",
-        { about: "A cost counts every attempt, at the provider's cost prices in the configuration." },
+        { about: "The cost follows from each provider's cost prices in the configuration." },
         table(providers, PROVIDER_COLUMNS, { key: ({ group }) => group.device }),
       ),
   );
