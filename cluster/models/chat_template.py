@@ -15,7 +15,7 @@ from cluster.protocol.models import ModelMetadata
 _TOOLS = re.compile(r"\btools\b")
 """Some templates can show an earlier call, but never tell the model which tools it has."""
 _DATE = re.compile(r"strftime_now|date_string|datetime")
-"""These are the names by which vLLM and llama.cpp give a template today's date."""
+"""These are the names by which vLLM and llama.cpp give a template today's date. vLLM gives gpt-oss one anyway."""
 
 
 class _Rule(NamedTuple):
@@ -82,7 +82,8 @@ _REASONING_RULES = (
     _Rule("nemotron_v3", ("<function=",), "Nemotron", _CLOSES_IF_OFF),
     # Qwen's Instruct models mention <think> too, but only for earlier answers, and never in the assistant's new turn.
     _Rule("qwen3", prompt=_ALWAYS_OPENS),
-    _Rule("qwen3", ("<|im_start|>", "<tool_call>"), prompt=_CLOSES_IF_OFF),
+    _Rule("qwen3", ("<tool_call>",), prompt=_CLOSES_IF_OFF),
+    _Rule("qwen3", architecture="Qwen3", prompt=_CLOSES_IF_OFF),
 )
 
 
@@ -94,7 +95,7 @@ def with_template(metadata: ModelMetadata, template: str) -> ModelMetadata:
         tool_parser=tool_parser,
         reasoning_parser=reasoning_parser,
         template_has_tools=_TOOLS.search(template) is not None,
-        template_has_date=_DATE.search(template) is not None,
+        template_has_date=_DATE.search(template) is not None or tool_parser == "openai",
     )
 
 

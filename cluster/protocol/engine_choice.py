@@ -12,6 +12,7 @@ from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
 from cluster.protocol.models import ModelMetadata
 
+_TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file", "--tokenizer", "--config")
 _SMALL_GRAPH_BYTES = 200 * MIB
 """An embedder this small is fast enough on a CPU, where vLLM would take ten times its size from a GPU."""
 
@@ -40,10 +41,15 @@ def engine_for(model: ModelConfig, device: Device, metadata: ModelMetadata | Non
     return "llamacpp" if device.kind == "cpu" or (metadata and metadata.format == "gguf") else "vllm"
 
 
+def has_own_template(model: ModelConfig) -> bool:
+    """Says whether the engine uses the chat template that came with the model, and not one of the operator's."""
+    is_in_variable = any(name.startswith("LLAMA_ARG_CHAT_TEMPLATE") for name in model.engine_env)
+    return not is_in_variable and flag_value(model.engine_args, *_TEMPLATE_FLAGS) is None
+
+
 def parsers_for(model: ModelConfig, engine: EngineName, metadata: ModelMetadata | None) -> tuple[str | None, ...]:
     """Returns the engine's tool parser and reasoning parser: those that are written, or else the model's own."""
-    has_own_template = flag_value(model.engine_args, "--chat-template", "--tokenizer", "--config") is None
-    own = metadata if engine == "vllm" and has_own_template else None
+    own = metadata if engine == "vllm" and has_own_template(model) else None
     names = (
         flag_value(model.engine_args, "--tool-call-parser") or model.tool_parser or (own and own.tool_parser),
         flag_value(model.engine_args, "--reasoning-parser") or model.reasoning_parser or (own and own.reasoning_parser),

@@ -6,9 +6,11 @@ from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
+from cluster.config.engine_args import flag_value
 from cluster.config.engines import EngineName
 from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device, DeviceTelemetry
+from cluster.protocol.engine_choice import has_own_template
 from cluster.protocol.models import ModelMetadata
 
 EngineState = Literal["loading", "ready", "restarting", "draining", "sleeping", "stopping", "failed"]
@@ -69,6 +71,22 @@ class EngineSpec:
     def id(self) -> str:
         """Returns the replica's id, which stays the same when the engine restarts."""
         return f"{self.model.name}@{self.devices[0].id}"
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Says whether the engine can offer tools to the model and read its calls, as far as that can be told."""
+        if self.engine == "vllm":
+            return bool(self.tool_parser) or flag_value(self.model.engine_args, "--config") is not None
+        if self.engine == "llamacpp" and self.metadata and has_own_template(self.model):
+            return self.metadata.template_has_tools
+        return True
+
+    @cached_property
+    def may_show_date(self) -> bool:
+        """Says whether the engine's chat template may tell the model today's date."""
+        if self.model.is_pooling or self.engine == "simulated":
+            return False
+        return not has_own_template(self.model) or bool(self.metadata and self.metadata.template_has_date)
 
     @cached_property
     def device_ids(self) -> tuple[str, ...]:

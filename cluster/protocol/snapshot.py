@@ -133,6 +133,7 @@ class Replica:
     """A provider charges the operator these prices."""
     is_outside: bool = False
     """The replica is a provider outside the cluster."""
+    takes_tools: bool = True
 
     def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""

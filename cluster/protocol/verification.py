@@ -70,6 +70,8 @@ class VerificationSpec:
     files_intact: bool | None = None
     hashes_suffice: bool = False
     """The files' hashes are the whole check, because an embedder has no tokens to take a fingerprint of."""
+    skips_template: bool = False
+    """The fingerprint is taken of a plain completion, since a chat's prompt may change at midnight."""
 
 
 @dataclass(frozen=True)
@@ -89,14 +91,14 @@ def engine_keys(engine: EngineStatus) -> tuple[str, str]:
     The first hashes whatever can change an answer, and the second also whatever can change the speed.
     """
     spec = engine.spec
-    return _engine_keys(
-        spec.model, spec.context, engine.weights_digest, engine.build, spec.devices[0].type, len(spec.devices)
-    )
+    numerics = (engine.weights_digest, engine.build, spec.devices[0].type, len(spec.devices))
+    fingerprint_key, profile_key = _engine_keys(spec.model, spec.context, spec.reasoning_parser, *numerics)
+    return fingerprint_key + " without a template" * spec.may_show_date, profile_key
 
 
 @lru_cache(maxsize=4096)
-def _engine_keys(model: ModelConfig, context: int, *numerics: str | int | None) -> tuple[str, str]:
-    settings = (model.quantization, model.kv_cache_dtype, model.reasoning_parser, model.engine_args, model.engine_env)
+def _engine_keys(model: ModelConfig, context: int, parser: str | None, *numerics: str | int | None) -> tuple[str, str]:
+    settings = (model.quantization, model.kv_cache_dtype, parser, model.engine_args, model.engine_env)
     answers = (*numerics, model.task, *settings)
     cap = [model.prefill_per_step] if model.prefill_per_step else []  # Without one, stored profiles keep their keys.
     return stable_hash(*answers), stable_hash(*answers, model.slots, context, *cap)

@@ -32,6 +32,7 @@ from serve_app.common.prompts import PromptCounter
 from serve_app.gateway.journal import Journal
 from serve_app.gateway.supervisor import LoopBody, LoopSupervisor
 from serve_app.gateway.tokenizer_pool import TokenizerPool
+from serve_app.health.embedders import watch_embedders
 from serve_app.health.kv_reader import KvReader
 from serve_app.health.prober import Prober
 from serve_app.health.verifier import ReplicaVerifier
@@ -134,6 +135,9 @@ class Gateway:
         self.loops.start("syncing the journal", self.journal.sync_forever, is_endless=True)
         self.loops.start("moving requests", self.router.rebalance)
         self.loops.start("probing replicas", self.prober.probe_forever, is_endless=True)
+        self.loops.start(
+            "watching embedders", partial(watch_embedders, self.dispatcher, self.upstreams), is_endless=True
+        )
         self.loops.start("reading KV use", KvReader(self.dispatcher, self.upstreams).read_forever, is_endless=True)
         self.loops.start("checking replicas", self._verifier.verify_forever, is_endless=True)
         if self._server:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from cluster.common.errors import Refusal
+from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Fingerprint
@@ -17,6 +18,8 @@ from serve_app.routing.upstreams import Upstreams
 
 _FINGERPRINT_PROMPT = "Name one animal, one city and one colour, chosen at random. Give only the three words."
 """Stored fingerprints answer this very prompt. It leaves a model many choices, which shows its weights best."""
+_FINGERPRINT_TEXT = "Here are one animal, one city and one colour, chosen at random:"
+"""This takes the prompt's place where no chat template is used."""
 _FINGERPRINT_TOKENS = 6
 
 
@@ -42,23 +45,26 @@ async def send_canary(
     max_tokens: int,
     result: CanaryResult | None = None,
     /,
+    *,
+    as_chat: bool = True,
     **fields: object,
 ) -> CanaryResult:
     """Streams an answer to the prompt, or raises CanaryFailed. The caller must hold a slot on the replica.
 
     A caller that gives its own `result` can watch that fill.
     """
-    body = DIALECT_ADAPTERS[replica.dialect].own_chat(replica.served_name, prompt, max_tokens, **fields)
+    body = DIALECT_ADAPTERS[replica.dialect].own_request(replica.served_name, prompt, max_tokens, as_chat, **fields)
+    endpoint = "chat/completions" if as_chat else "completions"
     bounds = TokenBounds(1, 1, estimate_tokens(text := prompt.encode()), len(text) + MOST_TEMPLATE_TOKENS, max_tokens)
     counter, result = TokenCounter(bounds, replica), result or CanaryResult(time.monotonic())
     try:
-        async with upstreams.post(replica, "chat/completions", orjson.dumps(body)) as answer:
+        async with upstreams.post(replica, endpoint, orjson.dumps(body)) as answer:
             async for chunks in read_chunks(answer, replica, counter):
                 for chunk in chunks:
                     counter.read(chunk)
                     for choice in chunk.get("choices") or ():
-                        steps = (choice.get("logprobs") or {}).get("content") or ()
-                        result.probabilities += filter(None, (_probabilities(step["top_logprobs"]) for step in steps))
+                        steps = completion_logprobs(choice.get("logprobs") or {}).get("top_logprobs") or ()
+                        result.probabilities += filter(None, map(_probabilities, steps))
                 count = counter.count()
                 result.input_tokens, result.cached_tokens = count.input_tokens, count.cached_tokens
                 if count.output_tokens > (result.counts[-1][1] if result.counts else 0):
@@ -72,17 +78,20 @@ async def send_canary(
 
 async def take_fingerprint(upstreams: Upstreams, replica: Replica) -> Fingerprint:
     """Asks for six tokens of a fixed prompt's answer, with the 20 likeliest candidates for each."""
-    fields = {"logprobs": True, "top_logprobs": 20}
-    result = await send_canary(upstreams, replica, _FINGERPRINT_PROMPT, _FINGERPRINT_TOKENS, **fields)
-    if not result.probabilities:
+    if replica.verification and replica.verification.skips_template:
+        asking = send_canary(upstreams, replica, _FINGERPRINT_TEXT, _FINGERPRINT_TOKENS, as_chat=False, logprobs=20)
+    else:
+        asking = send_canary(
+            upstreams, replica, _FINGERPRINT_PROMPT, _FINGERPRINT_TOKENS, logprobs=True, top_logprobs=20
+        )
+    if not (probabilities := (await asking).probabilities):
         raise CanaryFailed("it gives no log probabilities")
-    return tuple(result.probabilities)
+    return tuple(probabilities)
 
 
-def _probabilities(candidates: list[dict[str, object]]) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for candidate in candidates:  # Parts of characters can share one spelling. The first, and likeliest, is kept.
-        logprob = candidate["logprob"]
-        if isinstance(logprob, int | float):
-            found.setdefault(str(candidate["token"]), round(math.exp(min(logprob, 0)), 4))
-    return found
+def _probabilities(candidates: dict[str, object]) -> dict[str, float]:
+    return {
+        str(token): round(math.exp(min(logprob, 0)), 4)
+        for token, logprob in candidates.items()
+        if isinstance(logprob, int | float)
+    }

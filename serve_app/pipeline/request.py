@@ -73,6 +73,14 @@ A penalty or a sampler with state looks only at generated tokens, and a field th
 `suffix`, would take the answer for prompt.
 """
 _MOST_STOPS, _LONGEST_STOP = 16, 256
+_NO_TOOLS = Invalid(
+    "unsupported_parameter",
+    "tools: this model cannot call tools, since its chat template has none or no tool parser is set for it. Leave "
+    "them out or use another model. Its operator can give it a template with tools in engine_args, and on vLLM a "
+    "tool_parser.",
+    param="tools",
+)
+"""llama.cpp would drop the tools in silence, and vLLM would name flags that the operator does not write."""
 
 
 class DialectFields:
@@ -86,6 +94,7 @@ class DialectFields:
         """No dialect is sent these fields."""
         given = {name: value for name, value in body.items() if name in DEFINED_FIELDS[endpoint] and value is not None}
         encoded = {name: _encoded(value) for name, value in given.items()}
+        self._offers_tools = bool(given.get("tools")) and given.get("tool_choice") != "none"
         self._fields: dict[Dialect, Json] = {}
         self._refusals: dict[Dialect, Invalid] = {}
         for dialect, adapter in DIALECT_ADAPTERS.items():
@@ -105,16 +114,19 @@ class DialectFields:
             raise self._refusals[RICHEST_DIALECT]
 
     def for_replica(self, replica: Replica) -> Json:
-        if replica.dialect in self._refusals:
-            raise copy(self._refusals[replica.dialect])
+        if refusal := self._refusal(replica):
+            raise copy(refusal)
         return self._fields[replica.dialect] | {"model": replica.served_name}
 
     def unsuitable(self, replicas: Sequence[Replica]) -> frozenset[str]:
         """Returns the ids of the replicas that cannot honour the request, and refuses it if that is all of them."""
-        ids = frozenset(replica.id for replica in replicas if replica.dialect in self._refusals)
-        if ids and len(ids) == len(replicas):
-            raise copy(self._refusals[replicas[0].dialect])
-        return ids
+        refusals = {replica.id: refusal for replica in replicas if (refusal := self._refusal(replica))}
+        if refusals and len(refusals) == len(replicas):
+            raise copy(refusals[replicas[0].id])
+        return frozenset(refusals)
+
+    def _refusal(self, replica: Replica) -> Invalid | None:
+        return _NO_TOOLS if self._offers_tools and not replica.takes_tools else self._refusals.get(replica.dialect)
 
 
 @dataclass

@@ -133,6 +133,9 @@ class StallDetector:
     def note_output(self, request: object, now_s: float) -> None:
         """Ends the silence. Until it expects output again, the request waits for its client and not the replica."""
         self._waiting_since_s.pop(request, None)
+        self.note_progress(now_s)
+
+    def note_progress(self, now_s: float) -> None:
         self._since_s, self._earlier_s = now_s, 0
 
     def note_left(self, request: object, now_s: float) -> None:

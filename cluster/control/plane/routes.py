@@ -188,6 +188,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         profiled=is_profiled(state, profile_key),
         files_intact=engine.files_intact,
         hashes_suffice=model.is_pooling,
+        skips_template=spec.may_show_date,
     )
     return Replica(
         id=spec.id,
@@ -207,6 +208,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         devices=frozenset(spec.device_ids),
         verification=verification if engine.build else None,
         weights_id=f"{engine.weights_digest or spec.engine} {model.quantization}",
+        takes_tools=spec.takes_tools,
         tokenizer=engine.tokenizer if model.task == "generate" else None,
     )
 

@@ -2,14 +2,19 @@
 """Parsers follow from a model's architecture and template. Each template here has the outline of its family's own."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
+from cluster.devices.fit import engine_spec
 from cluster.models.chat_template import choose_parsers
 from cluster.models.store import ModelStore
 from cluster.protocol.engine_choice import parsers_for
+from cluster.protocol.verification import engine_keys
+from tests.support.builders import engine, gpu
 from tests.support.reciting_model import write_reciting_model
 
 TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -77,9 +82,11 @@ def folder(tmp_path):
     return write_reciting_model(tmp_path / "model")
 
 
-def parsers(folder, engine="vllm", **keys):
+def parsers(folder, **keys):
     model = ModelConfig(name="m", source=str(folder), **keys)
-    return parsers_for(model, engine, ModelStore(folder.parent / "cache", CacheConfig()).inspect(model))
+    return parsers_for(
+        model, keys.get("engine", "vllm"), ModelStore(folder.parent / "cache", CacheConfig()).inspect(model)
+    )
 
 
 NAMED = [{"name": "default", "template": turn()}, {"name": "tool_use", "template": XML_CALL}]
@@ -117,5 +124,27 @@ def test_the_template_is_found_wherever_transformers_keeps_it(folder, files, enc
     ],
 )
 def test_what_is_written_wins(folder, keys, expected):
-    (folder / "chat_template.jinja").write_text(JSON_CALL + SWITCHED)
     assert parsers(folder, **keys) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "keys", "takes_tools", "may_show_date"),
+    [
+        (JSON_CALL, {"engine": "vllm"}, True, False),
+        (JSON_CALL, {"engine": "vllm", "tool_parser": "none"}, False, False),
+        (TOOLS + "{{ strftime_now('%d') }}", {"engine": "vllm"}, False, True),
+        (TOOLS + "{{ date_string }}", {"engine": "llamacpp"}, True, True),
+        (turn(), {"engine": "llamacpp"}, False, False),
+        (turn(), {"engine": "llamacpp", "engine_args": "--chat-template-file other.jinja"}, True, True),
+        ("{{ date_string }}", {"engine": "simulated"}, True, False),
+    ],
+)
+def test_what_gateways_learn_of_the_template(folder, template, keys, takes_tools, may_show_date):
+    (folder / "chat_template.jinja").write_text(template)
+    model = ModelConfig(name="m", source=str(folder), **keys)
+    metadata = ModelStore(folder.parent / "cache", CacheConfig()).inspect(model)
+    spec = engine_spec(model, metadata, (gpu("a", kind="cpu"),), 8 * GIB)
+    assert (spec.takes_tools, spec.may_show_date) == (takes_tools, may_show_date)
+    # A fingerprint that an earlier release took of a chat must not be compared with that of a completion.
+    fingerprint_key, profile_key = engine_keys(replace(engine(model, gpu("a")), spec=spec))
+    assert ("without a template" in fingerprint_key, " " in profile_key) == (may_show_date, False)

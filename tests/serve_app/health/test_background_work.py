@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from dataclasses import replace
+from itertools import count, cycle, repeat
 from unittest import mock
 
 import pytest
 
 from cluster.config.schema import GatewayConfig
-from cluster.engines.dialects.kv_metrics import KvReading
+from cluster.engines.dialects.kv_metrics import KvReading, parse_kv_metrics
 from cluster.protocol.verification import Profile, VerificationSpec
+from serve_app.health.embedders import watch_embedders
 from serve_app.health.kv_reader import KvReader
 from serve_app.health.verifier import ReplicaVerifier
 from serve_app.routing.dispatcher import Dispatcher
@@ -51,6 +54,26 @@ def test_kv_use_is_read_under_seats_and_seldom_where_it_is_not_reported(served, 
 
     on_virtual_time(work())
     assert (upstreams.read_kv.await_count, noted) == (readings, used)
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_stalled"), [(count(), False), (repeat(7), True), (repeat(0), True), (cycle((7, 0)), True)]
+)
+def test_a_silent_embedder_has_stalled_only_if_it_reads_no_tokens(counts, is_stalled):
+    async def read_kv(served):
+        return parse_kv_metrics(b'vllm:prompt_tokens_total{engine="0"} %e' % (next(counts) * 1e6))
+
+    async def work():
+        dispatcher = Dispatcher("gateway", lambda: None)
+        dispatcher.update({"m": replace(route(replica()), task="embed")}, GatewayConfig(), ())
+        (served,) = dispatcher.pool("m").replicas
+        served.stall_detector.expect_output("a long job", time.monotonic())
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(100):
+                await watch_embedders(dispatcher, mock.Mock(read_kv=read_kv))
+        return served.stall_detector.silent_s(time.monotonic())
+
+    assert (on_virtual_time(work()) > 60) == is_stalled
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,15 @@ def test_llama_cpp_keeps_to_json_and_blames_the_client_for_its_mistakes(tenant):
         assert tenant.chat("llamacpp", **mistake).status_code == 400
 
 
+@pytest.mark.parametrize("model", ["llamacpp", pytest.param("vllm", marks=needs_vllm)])
+def test_tools_are_refused_if_the_template_has_none(tenant, model):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    error = tenant.chat(model, tools=tools).json()["error"]
+    assert (error["code"], error["param"]) == ("unsupported_parameter", "tools")
+    assert "tool_parser" in error["message"]
+    assert tenant.chat(model, tools=tools, tool_choice="none").is_success
+
+
 def log_of(server, model):
     (log,) = [path for path in server.state.glob(f"logs/{model}@*.log") if "previous" not in path.name]
     return log.read_text()

@@ -17,7 +17,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required"
 TOOLS = {"tools": [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]}
 SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "place", "schema": CITY}}}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-_VLLM = {"engine_args": "--dtype float32 --enforce-eager", "reasoning_parser": "qwen3", "tool_parser": "hermes"}
+_VLLM = {"engine_args": "--dtype float32 --enforce-eager"}
 
 
 def engine_at(socket):
