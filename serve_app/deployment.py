@@ -98,6 +98,8 @@ class _Ingress(ray_internals.BuildsAppInReplica):
                 break
             await gateway.flush_own_usage()
             await asyncio.sleep(0.1)
+        if self._gateway:
+            await self._gateway.flush_requests()
 
 
 async def _is_used(ledger: Any, identity: NodeIdentity) -> bool:

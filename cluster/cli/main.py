@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli import bookings, capacity, drain, invoices, ledger, models, reports, status, tenants
+from cluster.cli import bookings, capacity, drain, invoices, ledger, models, reports, requests, status, tenants
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.common.errors import SlotbookError, explain
@@ -142,6 +142,7 @@ def _examples_section(examples: list[str]) -> str:
 for command in (
     *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
     *(reports.statement, reports.usage, reports.earnings, reports.accounts, reports.audit),
+    *(requests.request, requests.requests),
     *(status.status, drain.drain),
 ):
     app.command()(command)

@@ -16,6 +16,9 @@ StateDir = Annotated[
     Path | None, typer.Option(help="Where the ledger is kept.", show_default="~/.local/share/slotbook")
 ]
 OnlyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.", autocompletion=completion.tenants)]
+OnlyKey = Annotated[
+    str | None, typer.Option(help="Only those of the key with this id.", autocompletion=completion.keys)
+]
 OnlyUser = Annotated[str | None, typer.Option(help="Only the requests that named this `user`.")]
 OnlyTag = Annotated[str | None, typer.Option(help="Only the requests with this tag.")]
 Start = Annotated[

@@ -9,7 +9,7 @@ import typer
 
 from cluster.cli import completion, times
 from cluster.cli.client import Client
-from cluster.cli.options import OnlyTag, OnlyTenant, OnlyUser, TimeZone, listed
+from cluster.cli.options import OnlyKey, OnlyTag, OnlyTenant, OnlyUser, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.common.clock import utc_now
 from cluster.common.units import format_duration, format_nanos
@@ -65,9 +65,7 @@ def statement(
 def usage(
     tenant: OnlyTenant = None,
     model: Annotated[str | None, typer.Option(help="Only this model's.", autocompletion=completion.models)] = None,
-    key: Annotated[
-        str | None, typer.Option(help="Only those of the key with this id.", autocompletion=completion.keys)
-    ] = None,
+    key: OnlyKey = None,
     user: OnlyUser = None,
     tag: OnlyTag = None,
     first: FirstDay = None,

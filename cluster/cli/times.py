@@ -30,7 +30,7 @@ def zone_named(name: str | None) -> ZoneInfo:
         raise SlotbookError("This machine's time zone has no name. Give one, as in --timezone Europe/Berlin.") from None
 
 
-def read_time(text: str | None, zone: ZoneInfo, now: datetime) -> datetime | None:
+def read_time(text: str | None, zone: ZoneInfo, now: datetime, prefer: str = "future") -> datetime | None:
     """Returns the instant that the text names, or None if it means now. `zone` applies unless it names its own."""
     text = " ".join((text or "now").split())
     if text.lower() == "now":
@@ -47,7 +47,7 @@ def read_time(text: str | None, zone: ZoneInfo, now: datetime) -> datetime | Non
     words, offset, name = found.groups() if (found := _ZONE_AT_END.fullmatch(text)) else (text, None, None)
     if name and ("/" in name or name.upper() in ("UTC", "GMT")):
         zone, name = zone_named(name), None
-    local = _read_iso(words) or _read_wall_time(words, now.astimezone(zone))
+    local = _read_iso(words) or _read_wall_time(words, now.astimezone(zone), prefer)
     if offset:
         return _read_iso(f"{local.isoformat()}{offset}") or _unreadable(text)
     return _with_abbreviation(local, name, zone) if name else _in_zone(local, zone)
@@ -95,9 +95,9 @@ def _read_iso(text: str) -> datetime | None:
     return None
 
 
-def _read_wall_time(text: str, now: datetime) -> datetime:
+def _read_wall_time(text: str, now: datetime, prefer: str) -> datetime:
     """Reads words such as "tomorrow 14:00" as a time without a zone."""
-    found, period = _parse(text, now, "future")
+    found, period = _parse(text, now, prefer)
     # The library fills in what it does not understand, as in "tomorrow 9", from the present. `_parse` gives the present
     # a microsecond, by which such a guess is recognised.
     if period != "time" or found.microsecond:

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 """The id of the request that the current task serves, which is added to each line that it logs."""
+TRACEPARENT: ContextVar[str] = ContextVar("traceparent", default="")
+"""The header that places an engine's spans under that request's. It is empty while tracing is off."""
 
 _MAX_FILE_BYTES = 16 * MIB
 _BACKUP_COUNT = 2

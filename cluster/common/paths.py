@@ -42,6 +42,7 @@ class Paths:
         self.journals = self._node_state / "journals"
         self.devices = self._node_state / "devices"
         self.logs = self._node_state / "logs"
+        self.requests = self._node_state / "requests.sqlite"
 
         self.models = self.cache / "models"
         self.engines = self.cache / "engines"

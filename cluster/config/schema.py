@@ -171,6 +171,12 @@ def _check_origin(url: str) -> str:
     return url
 
 
+def _check_collector(url: str) -> str:
+    if not is_http_url(url) or urlsplit(url).query:
+        raise ValueError("should be a URL with no key in it, such as http://otel-collector:4318")
+    return url
+
+
 class GatewayConfig(Section):
     """The gateways' limits and timeouts."""
 
@@ -196,6 +202,9 @@ class GatewayConfig(Section):
     stored_responses: Count = Field(default=10_000, ge=0, le=1_000_000)
     stored_bytes: ByteSize = ByteSize(2 * GIB)
     keep_runs_for: Duration = timedelta(hours=24)
+    keep_requests_for: Duration = timedelta(days=7)
+    request_log_size: ByteSize = ByteSize(128 * MIB)
+    otlp_endpoint: Annotated[str, AfterValidator(_check_collector)] | None = None
     made_keys: Count = Field(default=25, ge=0, le=1000)
 
 

@@ -13,11 +13,12 @@ from functools import partial
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from cluster.common.errors import Forbidden, Refusal, Unavailable
 from cluster.common.ids import new_id
-from cluster.common.logs import REQUEST_ID
+from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.common.units import parse_duration
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
@@ -30,9 +31,9 @@ from serve_app.api.protocol import ClientCall
 from serve_app.api.registry import PROTOCOLS, RUN_PATHS
 from serve_app.api.sign_in import routes as sign_in
 from serve_app.common.bodies import SMALL_BYTES, BodyLimiter, RunBody, read_body, require_within_limits, send_body
-from serve_app.common.errors import error_response, invalid_value, status_of
-from serve_app.common.labels import LABEL_HEADERS, labels_in_headers
-from serve_app.common.request_record import RequestRecord
+from serve_app.common.errors import error_response, invalid_value, status_of, unexpected
+from serve_app.common.labels import LABEL_HEADERS, as_label, labels_in_headers
+from serve_app.common.request_record import USABLE_ID, RequestRecord, request_id_for
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import authenticate, keys_in, require_payer
 from serve_app.pipeline.context import RunOptions
@@ -47,7 +48,6 @@ _CONTROL_VALUES = 4096
 """A control request may hold few values, since FastAPI describes every wrong one before the first is refused."""
 _CONTROL_WITHIN_S = 30
 _DOWNLOAD_WITHIN_S = 600
-_UUID = re.compile(rb"[0-9a-f-]{36}")
 _SECONDS = re.compile(r"[0-9]{0,9}\.?[0-9]{1,20}")
 
 
@@ -72,34 +72,50 @@ class App:
         return await self._answer(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers, record = scope["path"], dict(scope["headers"]), None
+        REQUEST_ID.set(request_id := _request_id(headers))
+        if scope["method"] == "POST" and path in RUN_PATHS:
+            record = RequestRecord(request_id, self._gateway.clock(), path, time.monotonic())
+            self._gateway.request_log.recent.append(record)
         try:
-            return await self._serve(scope, receive, send)
+            return await self._serve(scope, receive, send, headers, record)
         except ClientDisconnect:
             return None
-        except Refusal as error:
-            refusal = error
+        except Refusal as refusal:
+            return await self._refusal(refusal, path, record)(scope, receive, send)
         except TimeoutError:
-            refusal = Unavailable("timeout", "The request took too long. Try again shortly.")
+            timeout = Unavailable("timeout", "The request took too long. Try again shortly.")
+            return await self._refusal(timeout, path, record)(scope, receive, send)
         except Exception:
             logger.exception("A request failed")
+            self._refusal(unexpected(), path, record)
             raise
-        if protocol := RUN_PATHS.get(scope["path"]):
-            self._gateway.metrics.errors[status_of(refusal)] += 1
-            return await self._protocols[protocol].error_response(refusal)(scope, receive, send)
-        return await error_response(refusal)(scope, receive, send)
+        finally:
+            if record:
+                _end(record)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, headers = scope["path"], dict(scope["headers"])
-        REQUEST_ID.set(request_id := _request_id(headers))
-        if path.startswith(_KEYLESS_PATHS):
+    def _refusal(self, refusal: Refusal, path: str, record: RequestRecord | None) -> Response:
+        """Counts and records a refusal, and returns the answer that gives it."""
+        if not (protocol := RUN_PATHS.get(path)):
+            return error_response(refusal)
+        self._gateway.metrics.errors[status_of(refusal)] += 1
+        response = self._protocols[protocol].error_response(refusal)
+        if record:
+            record.status, record.error = response.status_code, refusal.code
+            record.requested_model = record.requested_model and as_label(record.requested_model)
+            if record.outcome in ("running", "completed"):
+                record.outcome = "failed" if status_of(refusal) >= 500 else "refused"
+        return response
+
+    async def _serve(
+        self, scope: Scope, receive: Receive, send: Send, headers: Mapping[bytes, bytes], record: RequestRecord | None
+    ) -> None:
+        if (path := scope["path"]).startswith(_KEYLESS_PATHS):
             return await self._serve_with_fastapi(scope, receive, send)
         caller = self._caller(scope["method"], path, headers)  # The key comes first, so no stranger's body is read.
-        if scope["method"] != "POST" or path not in RUN_PATHS:
+        if not record:
             return await self._serve_with_fastapi({**scope, "caller": caller}, receive, send)
-        record = RequestRecord(request_id, self._gateway.clock(), path, time.monotonic(), tags=caller.tags)
-        if not LABEL_HEADERS.isdisjoint(headers):
-            record.user, tags = labels_in_headers(headers)
-            record.tags = tuple(sorted({*caller.tags, *tags}))
+        self._note_caller(record, caller, headers)
         options, size = _run_options(record, headers), int(headers.get(b"content-length", 0))
         require_payer(caller, options)
         body = RunBody(
@@ -110,6 +126,15 @@ class App:
             return await self._protocols[RUN_PATHS[path]].serve(call)
         finally:
             body.release()
+
+    def _note_caller(self, record: RequestRecord, caller: Caller, headers: Mapping[bytes, bytes]) -> None:
+        """Records who sent a request, and gives it its place in a trace."""
+        record.tenant, record.key, record.key_name, record.tags = caller.tenant, caller.key, caller.name, caller.tags
+        record.parent_key, tracer = caller.parent and caller.parent.key, self._gateway.tracer
+        TRACEPARENT.set(tracer.begin(record, headers.get(b"traceparent", b"")) if tracer.url else "")
+        if not LABEL_HEADERS.isdisjoint(headers):
+            record.user, tags = labels_in_headers(headers)
+            record.tags = tuple(sorted({*caller.tags, *tags}))
 
     def _caller(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> Caller:
         """Returns who is calling, and refuses any method but GET if they or this gateway may only read."""
@@ -155,9 +180,19 @@ def _encoding(headers: Mapping[bytes, bytes]) -> str:
 
 
 def _request_id(headers: Mapping[bytes, bytes]) -> str:
-    """Serve makes a UUID unless the client sent an id. A client's own text is not fit for the ledger or a log."""
-    given = headers.get(b"x-request-id", b"")
-    return given.decode() if _UUID.fullmatch(given) else new_id("req")
+    if not (given := headers.get(b"x-request-id")):
+        return new_id("req")
+    return given.decode() if USABLE_ID.fullmatch(given) else request_id_for(given)
+
+
+def _end(record: RequestRecord) -> None:
+    """Closes a request's record, or has that done when its background run ends."""
+    if (task := record._background) and not task.done():
+        return task.add_done_callback(lambda _: _end(record))
+    record.duration_s, record._has_ended = time.monotonic() - record._arrived_s, True
+    record.outcome = "abandoned" if record.outcome == "running" else record.outcome
+    record._so_far = record._background = None  # These would hold on to the prompt.
+    return None
 
 
 def _run_options(record: RequestRecord, headers: Mapping[bytes, bytes]) -> RunOptions:

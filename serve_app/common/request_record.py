@@ -4,7 +4,9 @@ It holds no text of a prompt or an answer. That is why an error is kept without 
 """
 
 import asyncio
-from collections.abc import Sequence
+import hashlib
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -12,6 +14,14 @@ from typing import Literal
 from cluster.protocol.records import Outcome, Tier
 
 RequestOutcome = Literal[Outcome, "refused", "running"]
+
+USABLE_ID = re.compile(rb"[0-9a-f-]{36}|req_[0-9a-f]{16}")
+"""Serve makes a UUID unless the client sent an id. A client's own text is not fit for the ledger or a log."""
+
+
+def request_id_for(given: bytes) -> str:
+    """Returns the id under which a request with this x-request-id is kept."""
+    return given.decode() if USABLE_ID.fullmatch(given) else f"req_{hashlib.sha256(given).hexdigest()[:16]}"
 
 
 @dataclass(slots=True)
@@ -30,7 +40,10 @@ class AttemptRecord:
 
 @dataclass(slots=True)
 class RequestRecord:
-    """The fields are filled in as the request goes on. `RequestView` describes them, and private ones are not kept."""
+    """The fields are filled in as the request goes on. `RequestView` describes them.
+
+    Those that begin with an underscore are the gateway's own, and orjson leaves them out.
+    """
 
     id: str
     at: datetime
@@ -47,13 +60,11 @@ class RequestRecord:
     requested_model: str | None = None
 
     model: str | None = None
-    fallbacks: Sequence[tuple[str, str]] = ()
+    fallbacks: Sequence[dict[str, str]] = ()
     tier: Tier | None = None
     booking: str | None = None
     overflow: str | None = None
     attempts: Sequence[AttemptRecord] = ()
-    queue_s: float | None = None
-    queue_reason: str | None = None
     first_token_s: float | None = None
     tokens_per_s: float | None = None
     paused_s: float = 0
@@ -71,7 +82,10 @@ class RequestRecord:
     duration_s: float = 0
     response_id: str | None = None
     trace_id: str | None = None
-    span_id: str | None = None
+    _span_id: str = ""
     _parent_span_id: str = ""
     _background: asyncio.Task[None] | None = None
     """The task of a run that goes on after its request has been answered."""
+    _so_far: "Callable[[], RequestRecord] | None" = None
+    """While the request is scheduled, this returns a copy that says where it is now."""
+    _has_ended: bool = False

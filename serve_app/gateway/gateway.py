@@ -37,7 +37,9 @@ from serve_app.health.kv_reader import KvReader
 from serve_app.health.prober import Prober
 from serve_app.health.verifier import ReplicaVerifier
 from serve_app.limits.lease_pool import BalanceHold, HoldRequest, LeasePool
+from serve_app.metrics.request_log import RequestLog, RequestQuery
 from serve_app.metrics.request_metrics import RequestMetrics
+from serve_app.metrics.tracing import Tracer
 from serve_app.peers.client import PeerClient
 from serve_app.peers.handler import PeerHandler
 from serve_app.peers.messages import peer_password
@@ -97,12 +99,15 @@ class Gateway:
         self.read_batcher = ReadBatcher()
         self.journal = Journal(paths.journals)
         self.metrics = RequestMetrics()
+        self.tracer = Tracer(self.directory.node)
+        self.request_log = RequestLog(paths.requests, self.clock, self.tracer.add)
         self.runs_in_flight = 0
 
         # These serve the other gateways.
         self.peer_methods: dict[str, PeerMethod] = {
             "flush": lambda _: self.flush_own_usage(),
             "poison": self._note_poison,
+            "requests": lambda query: self.request_log.search(RequestQuery.model_validate_json(query)),
             "tokenizer": self.tokenizers.read_own,
         }
         """Other gateways may call these by name. The API adds its own."""
@@ -140,6 +145,8 @@ class Gateway:
         )
         self.loops.start("reading KV use", KvReader(self.dispatcher, self.upstreams).read_forever, is_endless=True)
         self.loops.start("checking replicas", self._verifier.verify_forever, is_endless=True)
+        self.run_housekeeping(self.request_log.write_when_due)
+        self.run_housekeeping(self.tracer.send_when_due)
         if self._server:
             self.loops.start("serving its peers", self._server.serve_forever, is_endless=True)
 
@@ -276,8 +283,15 @@ class Gateway:
         """Ends every request at once, because the node's next gateway cannot start while this one waits for them."""
         self.dispatcher.drain(Unavailable(*_BROKEN), running_too=True)
 
+    async def flush_requests(self) -> None:
+        """Writes the last requests' records and sends their traces, before the gateway stops."""
+        await self.request_log.write()
+        await self.tracer.send(_PEERS_WITHIN_S)
+
     async def close(self) -> None:
         await self.loops.close()
+        await self.flush_requests()
+        self.request_log.close()
         await self.tokenizers.close()
         await self.upstreams.close()
         await self.peers.close()
@@ -315,6 +329,8 @@ class Gateway:
         self.directory.ledger_node = snapshot.ledger_node or self.directory.node
         local = {model: self.directory.local_route(route) for model, route in snapshot.routes.items()}
         self.dispatcher.update(local, snapshot.config, snapshot.callers.values())
+        self.request_log.config = snapshot.config
+        self.tracer.configure(snapshot.config)
         self.tokenizers.update(snapshot.routes)
         if snapshot.draining:
             self.dispatcher.drain(Unavailable(*_DRAINING), running_too=snapshot.stopping)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import aiohttp
 
 from cluster.common.errors import Unavailable
-from cluster.common.logs import REQUEST_ID
+from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.protocol.heartbeat import Peer
 from serve_app.common.replica_errors import CONNECTION_ERRORS
 from serve_app.peers.messages import PING_AFTER_S, PeerChannel, PeerMessage, PeerRefusal, peer_password
@@ -62,7 +62,8 @@ class PeerClient:
         await self._session.close()
 
     def _headers(self, peer: Peer) -> dict[str, str]:
-        return {"authorization": peer_password(self.secret, peer.gateway), "x-request-id": REQUEST_ID.get()}
+        password = peer_password(self.secret, peer.gateway)
+        return {"authorization": password, "x-request-id": REQUEST_ID.get(), "traceparent": TRACEPARENT.get()}
 
 
 class PeerSession:

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from cluster.common.errors import Refusal
-from cluster.common.logs import REQUEST_ID
+from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.deploy.proxy_limits import IDLE_WITHIN_S
 from serve_app.peers.messages import PING_AFTER_S, PeerChannel, PeerRefusal
 
@@ -66,6 +66,7 @@ class PeerServer:
         if not (given.isascii() and hmac.compare_digest(given, expected)):
             raise web.HTTPUnauthorized
         REQUEST_ID.set(request.headers.get("x-request-id", ""))
+        TRACEPARENT.set(request.headers.get("traceparent", ""))
         return await handler(request)
 
     async def _call_method(self, request: web.Request) -> web.Response:

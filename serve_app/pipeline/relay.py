@@ -113,6 +113,7 @@ class Relay:
         route = fallbacks.after(refusal, scheduler.request)
         overflow_header(run, scheduler.request)  # A seat's statement counts what overflowed, whichever model answers.
         await scheduler.release_early()
+        scheduler.record_attempt()
         self.end_pause()
         self.retries.renew()
         self._failures_in_a_row = 0

@@ -6,12 +6,14 @@ asks the right gateways in turn, and waits.
 
 import asyncio
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from cluster.common.errors import Moved, Refusal, Unavailable
 from cluster.protocol.snapshot import ANY_WEIGHTS
 from serve_app.common.prompts import PromptCount
+from serve_app.common.request_record import AttemptRecord, RequestRecord
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.context import RunContext
 from serve_app.pipeline.fallback import Fallbacks
@@ -21,6 +23,9 @@ from serve_app.routing.dispatcher import device_booked, resume_timeout
 from serve_app.routing.request_handle import Interrupt
 from serve_app.routing.router import SlotLease
 from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
+
+_MOST_RECORDED_ATTEMPTS = 16
+"""A record keeps the first attempts, and the last."""
 
 
 @dataclass
@@ -47,6 +52,7 @@ class RunScheduler:
             run.options.replica or run.options.booking or run.demand.has_token_ids
         )
         self.fallbacks = Fallbacks(run, run.route) if may_fall_back else None
+        run.options.record._so_far = self._record_so_far
 
     def _first_request(self, arrived_s: float) -> ScheduledRequest:
         caller, demand, options = self._run.caller, self._run.demand, self._run.options
@@ -108,6 +114,7 @@ class RunScheduler:
 
     def prepare_next_attempt(self, count: TokenCount | None, *, is_resumed: bool, avoid_replica: bool) -> None:
         """Makes the request for the attempt that follows the tokens in `count`, which become part of its prompt."""
+        self.record_attempt()
         last, demand, generated = self.request, self._run.demand, count.output_tokens if count else 0
         self._earlier_output_tokens, self._was_preempted_by_booking = generated, last.preempted_for == "booking"
         waited_s = last.granted_s - last.arrived_s if last.is_resumed else 0
@@ -139,6 +146,10 @@ class RunScheduler:
         self.request = self._first_request(now_s if self.is_booked else self.request.arrived_s)
         await self.count_prompt()
 
+    def record_attempt(self) -> None:
+        """Adds the present attempt, which has ended, to the request's record."""
+        self._run.options.record.attempts = self._attempts()
+
     def require_time_left(self) -> None:
         """Bounds the wait where no queue does: when a peer is out of reach, or a replica says to try later."""
         run, dispatcher, request = self._run, self._run.gateway.dispatcher, self.request
@@ -162,7 +173,8 @@ class RunScheduler:
         Other gateways know before this returns, and so before the client's next request.
         """
         request, count, has_failed = self.request, self._run.handler.count(), self._run.outcome == "failed"
-        used_tokens = None
+        self.record_attempt()
+        used_tokens, self._run.options.record._so_far = None, None
         if count:
             prefilled = 0 if request.is_resumed else count.input_tokens - count.cached_tokens
             request.used = (prefilled, count.output_tokens - self._earlier_output_tokens)
@@ -223,6 +235,30 @@ class RunScheduler:
         """The booking has ended under the running request, so the rest of it is paid for, or else cut off."""
         self._meter.note_booking_end(self.request, self._run.handler.count())
         self._reservation.hold_after_booking(self._interrupt)
+
+    def _attempts(self) -> Sequence[AttemptRecord]:
+        """Returns the attempts for the request's record, with the present one if it has waited or got slots."""
+        request, record = self.request, self._run.options.record
+        earlier, replica, arrived_s = record.attempts, request.replica, record._arrived_s
+        reason = request.reason if earlier else self.queue_reason
+        if not replica and reason == "none":
+            return earlier
+        present = AttemptRecord(
+            self._run.route.model,
+            replica.id if replica else None,
+            request.tier if replica else None,
+            reason,
+            earlier[-1].ended_s if earlier else request.arrived_s - arrived_s,
+            request.granted_s - arrived_s if replica else None,
+            time.monotonic() - arrived_s,
+            request.preempted_for,
+        )
+        return (*earlier[: _MOST_RECORDED_ATTEMPTS - 1], present)
+
+    def _record_so_far(self) -> RequestRecord:
+        record, count = self._run.options.record, self._run.handler.count()
+        tokens: dict[str, Any] = {"input_tokens": count[0], "output_tokens": count[1]} if count else {}
+        return replace(record, model=self._run.route.model, attempts=self._attempts(), **tokens)
 
     def _close_lease(self) -> asyncio.Task[None] | None:
         lease, self._lease = self._lease, None

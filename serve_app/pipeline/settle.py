@@ -1,4 +1,4 @@
-"""Steps 5 and 6: adds up what a run used, charges it, writes its usage to the journal, and counts it in the metrics.
+"""Steps 5 and 6: adds up what a run used, charges it, writes its usage to the journal, and records how it went.
 
 This happens exactly once for each run that was authorised, whether it completed, failed or was cancelled. The prompt
 counts once and so does each token of the answer, however often they were prefilled. The run is also judged against its
@@ -13,7 +13,7 @@ from typing import Any
 from cluster.common.errors import Busy, Refusal
 from cluster.protocol.records import MissReason, TermsRecord, UsageRecord
 from cluster.protocol.snapshot import PublishedBooking, Replica, TokenPrices
-from serve_app.common.errors import status_of
+from serve_app.common.errors import status_of, unexpected
 from serve_app.common.streams import TokenCount
 from serve_app.metrics.request_metrics import Ending
 from serve_app.pipeline.context import RunContext
@@ -110,7 +110,31 @@ async def settle(run: RunContext, reservation: Reservation, meter: Meter, last_r
                 gateway.metrics.note_overflow(record.model, record.terms.overflow)
             elif record.tier == "seat" and not meter.outlived_bookings and (record.replica or record.missed_ms):
                 gateway.metrics.note_seat(record.model, missed=record.missed_ms > 0)
+        _complete_record(run, meter, last_request, charged)
         note_ending(run, meter.count, request)
+
+
+def _complete_record(run: RunContext, meter: Meter, last: ScheduledRequest, nanos: int) -> None:
+    """Notes what the run came to in its request's record, which has its attempts already."""
+    record, first, ending, error = run.options.record, meter.first_request or last, _ending_of(run), run.error
+    record.model, record.max_tokens, record.charged_nanos = run.route.model, run.demand.max_tokens or None, nanos
+    record.outcome = "refused" if ending == "busy" else ending
+    record.overflow = run.overflow and run.overflow.reason
+    if run.fell_back_from:
+        record.fallbacks = [{"model": model, "error": code} for model, code in run.fell_back_from]
+    if first.replica:
+        record.tier, record.booking = first.tier, first.booking and first.booking.id
+    if error:
+        refusal = error if isinstance(error, Refusal) else unexpected()
+        record.status, record.error = status_of(refusal), refusal.code
+    elif ending == "completed":
+        record.status = 200
+    if count := meter.count:
+        record.input_tokens, record.output_tokens = count.input_tokens, count.output_tokens
+        record.cached_input_tokens, record.estimated = count.billed_cached_tokens or 0, count.estimated
+        record.first_token_s = first.progress.first_s - record._arrived_s if first.progress.first_s else None
+        record.tokens_per_s = last.progress.tokens_per_s or first.progress.tokens_per_s
+        record.paused_s, record.slow_reader_s = meter.paused_s, last.progress.held_s
 
 
 def note_ending(run: RunContext, count: TokenCount | None, request: ScheduledRequest) -> None:

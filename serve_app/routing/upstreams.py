@@ -16,6 +16,7 @@ from io import BytesIO
 import aiohttp
 import orjson
 
+from cluster.common.logs import TRACEPARENT
 from cluster.common.units import MIB
 from cluster.engines.dialects.kv_metrics import KvReading, parse_kv_metrics
 from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
@@ -55,6 +56,8 @@ class Upstreams:
         dialect_headers = DIALECT_ADAPTERS[replica.dialect].headers
         headers = {"content-type": "application/json", **_credentials(replica), **dialect_headers}
         session, url = self._session(replica), f"{replica.url}/{path}"
+        if (traceparent := TRACEPARENT.get()) and not replica.is_outside:
+            headers["traceparent"] = traceparent
         self._in_flight[replica.socket] += 1
         try:
             with self._place(replica, request) as placement:

@@ -163,6 +163,18 @@ def test_a_reader_sees_every_page_and_is_offered_no_change(console, server, tena
     tenant.ask_to_book("chat").raise_for_status()
     console.sign_in(server.api.post("/api/v1/keys", json={"role": "reader"}).json()["key"])
     changes = re.compile("New|Plan|Extend|Cancel|Revoke|Limits|Drain|load|Add|Change")
-    for at in ("calendar", "bookings", "usage", "keys", "devices", "models", "tenants", "limits", "earnings", "audit"):
+    for at in (
+        "calendar",
+        "bookings",
+        "usage",
+        "requests",
+        "keys",
+        "devices",
+        "models",
+        "tenants",
+        "limits",
+        "earnings",
+        "audit",
+    ):
         expect(console.go(at).page.get_by_role("alert")).to_have_count(0)
         expect(console.page.get_by_role("button", name=changes)).to_have_count(0)

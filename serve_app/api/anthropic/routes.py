@@ -49,9 +49,12 @@ class AnthropicProtocol(ApiProtocol):
         form = TokenCountRequest if call.path == _COUNT.path else MessageRequest
         parser = partial(_parse, form=form, media_hosts=self.gateway.snapshot.config.media_hosts)
         request, thinking, headers = await call.body.parse(parser, await call.body.read())
+        call.options.record.requested_model = request.model
         route, headers = self.gateway.router.route(request.model, call.caller), headers | errors.request_id_header()
         if call.path == _COUNT.path:
-            return await send_json(call.send, {"input_tokens": await self._count(call, request, route)}, headers)
+            answer, record = {"input_tokens": await self._count(call, request, route)}, call.options.record
+            record.model, record.outcome, record.status = route.model, "completed", 200
+            return await send_json(call.send, answer, headers)
         builder = MessageBuilder(request.model, thinking, request.max_tokens or 0, route.context)
         reply: ClientReply = WholeMessage(call.send, builder)
         if request.stream:

@@ -46,6 +46,7 @@ class ResponsesProtocol(ApiProtocol):
     async def serve(self, call: ClientCall) -> None:
         gateway = self.gateway
         response_id = new_response_id(now := int(gateway.clock().timestamp()), call.caller, gateway.id)
+        call.options.record.response_id = response_id
         parsed = await read_request(call, response_id, self._retention, gateway.snapshot.config)
         builder = ResponseBuilder(response_id, now, parsed.echo, parsed.form)
         serve = self._start_in_background if parsed.echo["background"] else self._answer
@@ -80,7 +81,8 @@ class ResponsesProtocol(ApiProtocol):
         key, queued = RunKey.for_caller(response_id, call.caller), builder.response
         options = call.options._replace(run_id=response_id, in_background=True)
         run = BackgroundRun(self.gateway, call.caller, parsed.request, options, builder)
-        call.body.keep_until(self.background.start(key, run, parsed.stored_input))
+        options.record._background = task = self.background.start(key, run, parsed.stored_input)
+        call.body.keep_until(task)
         if refusal := await asyncio.shield(run.accepted):
             raise refusal
         headers = run.context.limit_headers | parsed.headers

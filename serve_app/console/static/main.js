@@ -2,6 +2,7 @@
 // page is a function that returns elements. lib/ has what the pages share.
 
 import { keysPage } from "./account/keys.js";
+import { requestPage, requestsPage } from "./account/requests.js";
 import { usagePage } from "./account/usage.js";
 import { bookingsPage } from "./bookings/list.js";
 import { bookingPage } from "./bookings/page.js";
@@ -25,6 +26,7 @@ const COMMON_PAGES = {
   calendar: ["Calendar", calendarPage],
   bookings: ["Bookings", (query, id) => (id ? bookingPage(id) : bookingsPage(query))],
   usage: ["Usage", usagePage],
+  requests: ["Requests", (query, id) => (id ? requestPage(decodeURIComponent(id)) : requestsPage(query))],
   invoices: ["Invoices", (query, tenant) => (tenant ? invoicePage(query, tenant) : invoicesPage(query))],
   keys: ["Keys", keysPage],
 };

@@ -15,6 +15,7 @@ from serve_app.api.responses.background import BackgroundRuns
 from serve_app.api.responses.retention import Retention
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from serve_app.common.errors import error_response
+from serve_app.common.request_record import RequestRecord
 from serve_app.limits import lease_pool
 from serve_app.pipeline.context import RunContext, RunOptions
 from serve_app.pipeline.handler import Demand
@@ -83,7 +84,15 @@ async def test_a_request_gives_up_on_nodes_that_it_cannot_reach_after_the_queue_
     monkeypatch.setattr(LocalSlotLease, "enter", enter)
     async with gateways(await world(), 1) as (gateway,):
         route, demand = gateway.router.routes["m"], Demand(1, 1, 1, 1, 1)
-        context = RunContext(gateway, Caller("key", "acme"), None, RunOptions("run", None), route, demand, NOW)
+        context = RunContext(
+            gateway,
+            Caller("key", "acme"),
+            None,
+            RunOptions("run", RequestRecord("run", NOW, "", 0)),
+            route,
+            demand,
+            NOW,
+        )
         with pytest.raises(Unavailable, match="took this request in 60 s"):
             await RunScheduler(context, Reservation(context), None, None, None).schedule()
     assert len(attempts) == 3

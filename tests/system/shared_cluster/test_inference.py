@@ -42,7 +42,8 @@ def test_streamed_and_whole_answers_agree_and_are_billed_as_counted(tenant):
     assert (counted[-1].choices, counted[-1].usage) == ([], whole.usage)
     assert (raw.headers["x-slotbook-tier"], raw.headers["x-slotbook-queue-reason"]) == ("spot", "none")
     assert "simulated" in raw.headers["x-slotbook-replica"]
-    assert len(raw.headers.get_list("x-request-id")) == 1
+    (request_id,) = raw.headers.get_list("x-request-id")
+    assert tenant.http.get(f"/api/v1/requests/{request_id}").json()["first_token_s"] > 0
     usage = tenant.usage()
     assert (usage["requests"], usage["input_tokens"], usage["output_tokens"]) == (3, 3 * 4, 3 * 7)
     assert usage["charged_nanos"] == 3 * (4 * 1000 + 7 * 2000)

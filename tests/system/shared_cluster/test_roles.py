@@ -40,6 +40,8 @@ WHO = {
     "GET /api/v1/tenants/{name}": OWNER,
     "GET /api/v1/keys": OWNER,
     "GET /api/v1/usage": OWNER,
+    "GET /api/v1/requests": OWNER,
+    "GET /api/v1/requests/{id}": EVERY_KEY,
     "GET /api/v1/accounts": OWNER,
     "GET /api/v1/months": EVERY_KEY,
     "GET /api/v1/invoices": OWNER,

@@ -59,9 +59,9 @@ export function failure(error, retry) {
 }
 
 const TONES = {
-  good: ["active", "ready", "passed"],
-  busy: ["scheduled", "loading", "verifying", "restarting", "changeover"],
-  warn: ["draining", "drained", "stopping", "maintenance", "unreachable", "inconclusive", "at risk"],
+  good: ["active", "ready", "passed", "completed"],
+  busy: ["scheduled", "loading", "verifying", "restarting", "changeover", "running"],
+  warn: ["draining", "drained", "stopping", "maintenance", "unreachable", "inconclusive", "at risk", "refused"],
   bad: ["failed", "lost", "quarantined", "unavailable"],
 };
 

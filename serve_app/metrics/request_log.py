@@ -1,0 +1,217 @@
+"""Keeps the records of a node's recent requests in a SQLite file, within a bound on their age and their size.
+
+A request only adds its record to a list. The records are written once a second, in a thread, and a search writes them
+first. All work is done in a few statements, since the thread must wait for the GIL after each one and after each row.
+"""
+
+import asyncio
+import logging
+import math
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+import orjson
+from pydantic import BaseModel
+
+from cluster.common.clock import Clock
+from cluster.common.event_loop import within
+from cluster.common.units import Instant
+from cluster.config.schema import GatewayConfig
+from serve_app.common.request_record import RequestOutcome, RequestRecord
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_Work = Callable[[sqlite3.Connection, dict[str, str]], T]
+"""It is also given the parameters `records`, of the running requests, and `oldest`, the time of the oldest kept."""
+
+_WRITE_EVERY_S, _WRITE_WITHIN_S = 1, 10
+_TRIM_EVERY_S = 600
+_TRIM_AFTER = 0.05
+"""A trim leaves this share of the size free, and the next comes when that is used up."""
+_UNANSWERED_SHARE = 0.01
+"""One key's requests that got no answer may keep this share of the size."""
+_SIZE_ON_DISK = 1.75
+"""A record takes up to this many times the size of its JSON, with the indexes and the pages that are not full."""
+_MOST_WAITING = 50_000
+"""No more records than this wait for a disk that hangs."""
+
+_SCHEMA = """
+    PRAGMA page_size = 16384;
+    PRAGMA journal_mode = TRUNCATE;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE IF NOT EXISTS requests (at, id, tenant, key, is_answered, size, record);
+    CREATE INDEX IF NOT EXISTS by_time ON requests (at, id);
+    CREATE INDEX IF NOT EXISTS by_key ON requests (tenant, key, is_answered, at, size);
+"""
+_ROWS = f"""
+    SELECT json_extract(value, '$.at'), json_extract(value, '$.id'), json_extract(value, '$.tenant'),
+        json_extract(value, '$.key'), json_extract(value, '$.input_tokens') > 0,
+        CAST({_SIZE_ON_DISK} * length(CAST(value AS BLOB)) AS INTEGER), value
+    FROM json_each(:records)
+"""
+_USED = """
+    SELECT json_group_array(json_array(tenant, key, is_answered, used))
+    FROM (SELECT tenant, key, is_answered, sum(size) AS used FROM requests GROUP BY tenant, key, is_answered)
+"""
+_SHARE = "tenant IS :tenant AND key IS :key AND is_answered = :is_answered"
+_DROP_OLDEST = f"""
+    DELETE FROM requests WHERE rowid IN (SELECT rowid FROM requests WHERE {_SHARE} ORDER BY at LIMIT (
+        SELECT number FROM (
+            SELECT count(*) OVER oldest AS number, sum(size) OVER oldest AS freed FROM requests WHERE {_SHARE}
+            WINDOW oldest AS (ORDER BY at ROWS UNBOUNDED PRECEDING)
+        ) WHERE freed >= :excess LIMIT 1
+    ))
+"""
+_CONDITIONS = {
+    **{name: f"{name} = :{name}" for name in ("id", "tenant", "key")},
+    **{name: f"json_extract(record, '$.{name}') = :{name}" for name in ("member", "user", "outcome", "status")},
+    "owner": ":owner IN (key, json_extract(record, '$.parent_key'))",
+    "model": ":model IN (json_extract(record, '$.model'), json_extract(record, '$.requested_model'))",
+    "tag": ":tag IN (SELECT value FROM json_each(record, '$.tags'))",
+    "slower_than_s": "json_extract(record, '$.duration_s') > :slower_than_s",
+    "first_token_after_s": "json_extract(record, '$.first_token_s') > :first_token_after_s",
+    "since": "at >= :since",
+    "before": "at < :before",
+}
+
+
+class RequestQuery(BaseModel):
+    """Asks for the newest records that meet all of the conditions that are given."""
+
+    limit: int
+    id: str | None = None
+    tenant: str | None = None
+    key: str | None = None
+    owner: str | None = None
+    """The request was made with this key, or with one that this key made."""
+    member: str | None = None
+    model: str | None = None
+    user: str | None = None
+    tag: str | None = None
+    outcome: RequestOutcome | None = None
+    status: int | None = None
+    slower_than_s: float | None = None
+    first_token_after_s: float | None = None
+    since: Instant | None = None
+    before: Instant | None = None
+
+
+class RequestLog:
+    def __init__(self, path: Path, clock: Clock, on_ended: Callable[[list[RequestRecord]], None]) -> None:
+        self.config = GatewayConfig()
+        self.recent: list[RequestRecord] = []
+        """Each request adds its record when it arrives. It stays here until it has ended and is written."""
+        self._path, self._clock, self._on_ended = path, clock, on_ended
+        self._db: sqlite3.Connection | None = None
+        self._lock = asyncio.Lock()
+        self._trimmed_s, self._added_bytes = -math.inf, 0.0
+
+    async def search(self, query: RequestQuery) -> bytes:
+        """Returns a JSON list of records, the newest first. It includes the requests that are still running."""
+        given = {name: value.isoformat() if isinstance(value, datetime) else value for name, value in query}
+        conditions = " AND ".join(condition for name, condition in _CONDITIONS.items() if given[name] is not None)
+        sql = f"""
+            SELECT '[' || coalesce(group_concat(record), '') || ']' FROM (
+                SELECT record FROM (SELECT * FROM requests UNION ALL {_ROWS})
+                WHERE at >= :oldest AND {conditions or "true"} ORDER BY at DESC LIMIT :limit
+            )
+        """
+        found: str = await self._write_and(lambda db, known: db.execute(sql, given | known).fetchone()[0])
+        return found.encode()
+
+    async def write(self) -> None:
+        await self._write_and(lambda *_: None)
+
+    async def write_when_due(self) -> None:
+        await asyncio.sleep(_WRITE_EVERY_S)
+        if self.recent or time.monotonic() - self._trimmed_s > _TRIM_EVERY_S:
+            with suppress(TimeoutError):  # A disk that hangs must not let the records pile up.
+                await within(_WRITE_WITHIN_S, self.write())
+            del self.recent[_MOST_WAITING:]
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+
+    async def _write_and(self, then: _Work[T]) -> T:
+        """Writes the records of the requests that have ended, and calls `then` in the same thread."""
+        await self._lock.acquire()
+        work = asyncio.ensure_future(self._write(then))
+        work.add_done_callback(lambda _: self._lock.release())
+        return await asyncio.shield(work)  # The thread cannot be cancelled, so it keeps the lock until it ends.
+
+    async def _write(self, then: _Work[T]) -> T:
+        ended = [record for record in self.recent if record._has_ended]
+        self.recent = [record for record in self.recent if not record._has_ended]
+        self._on_ended(ended)
+        for record in self.recent:
+            record.duration_s = time.monotonic() - record._arrived_s
+        running = orjson.dumps([record._so_far() if record._so_far else record for record in self.recent])
+        known = {"records": running.decode(), "oldest": (self._clock() - self.config.keep_requests_for).isoformat()}
+
+        def work(db: sqlite3.Connection, records: str = orjson.dumps(ended).decode()) -> T:
+            with db:
+                self._add(db, records, known["oldest"])
+            return then(db, known)
+
+        return await asyncio.to_thread(self._with_db, work)
+
+    def _with_db(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            return work(self._db or self._open_file())
+        except (sqlite3.Error, OSError) as error:
+            logger.error("Requests cannot be kept in %s, so they are kept in memory for now: %s", self._path, error)
+            if type(error) is sqlite3.DatabaseError:  # The file is damaged, and the next gateway begins a new one.
+                with suppress(OSError):
+                    self._path.unlink()
+            return work(self._open(":memory:"))
+
+    def _open_file(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.touch(0o600)
+        return self._open(self._path)
+
+    def _open(self, path: Path | str) -> sqlite3.Connection:
+        self._db = sqlite3.connect(path, check_same_thread=False)
+        self._db.executescript(_SCHEMA)
+        return self._db
+
+    def _add(self, db: sqlite3.Connection, records: str, oldest: str) -> None:
+        if records != "[]":
+            db.execute(f"INSERT INTO requests {_ROWS}", {"records": records})
+            self._added_bytes += _SIZE_ON_DISK * len(records.encode())
+        size_bytes = self.config.request_log_size
+        if self._added_bytes > _TRIM_AFTER * size_bytes or time.monotonic() - self._trimmed_s > _TRIM_EVERY_S:
+            db.execute("DELETE FROM requests WHERE at < ?", (oldest,))
+            _trim(db, size_bytes)
+            self._trimmed_s, self._added_bytes = time.monotonic(), 0
+
+
+def _trim(db: sqlite3.Connection, size_bytes: int) -> None:
+    """Drops the oldest records of the tenants that have the most, and within a tenant of the keys that have."""
+    used: defaultdict[str | None, dict[tuple[str | None, int], int]] = defaultdict(dict)
+    for tenant, key, is_answered, size in orjson.loads(db.execute(_USED).fetchone()[0]):
+        used[tenant][key, is_answered] = size
+    most = (int(_UNANSWERED_SHARE * size_bytes), size_bytes)
+    wanted = {tenant: {part: min(size, most[part[1]]) for part, size in its.items()} for tenant, its in used.items()}
+    totals = {tenant: sum(its.values()) for tenant, its in wanted.items()}
+    for tenant, share in _fair_shares(totals, int((1 - _TRIM_AFTER) * size_bytes)).items():
+        for (key, is_answered), kept in _fair_shares(wanted[tenant], share).items():
+            if excess := used[tenant][key, is_answered] - kept:
+                db.execute(_DROP_OLDEST, {"tenant": tenant, "key": key, "is_answered": is_answered, "excess": excess})
+
+
+def _fair_shares(wanted: Mapping[T, int], total: int) -> dict[T, int]:
+    """Gives each what it wants, up to an equal share of what the more modest ones leave."""
+    shares: dict[T, int] = {}
+    for name in sorted(wanted, key=wanted.__getitem__):
+        shares[name] = min(wanted[name], total // (len(wanted) - len(shares)))
+        total -= shares[name]
+    return shares
