@@ -244,8 +244,16 @@ class OfferCatalog:
                 warm=frozenset([devices]),
                 is_outside=not provider.in_cluster,
             )
-            offers.append(self._with_seats(offer, provider_profile_key(model, provider), provider.slots, model.context))
+            key = provider_profile_key(model, provider)
+            offers.append(self._with_seats(offer, key, provider.slots, self._provider_context(model, key)))
         return offers
+
+    def _provider_context(self, model: ModelConfig, key: str) -> int:
+        """Goes by the profile, which stays as it is under the seats that were sold from it."""
+        if model.written_context or key not in self.profiles:
+            return model.context
+        profile = self.profiles[key].profile
+        return profile.context or max([model.context, *(prompt.tokens for prompt in profile.prompts)])
 
     def _with_seats(self, offer: Offer, key: str, slots: int, context: int, kv_tokens: int | None = None) -> Offer:
         """Adds the profile with this key to the offer, and the capacity for seats if the profile measured prompts."""

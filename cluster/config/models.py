@@ -20,6 +20,7 @@ Task = Literal["generate", "embed", "rerank"]
 AZURE_DEPLOYMENTS = "/openai/deployments/"
 """In Azure's dated API this comes between the resource and the name of a deployment."""
 MOST_FALLBACKS = 8
+_LAST_DATED_AZURE_API = "2024-10-21"
 _POOLING_TASKS = ("embed", "rerank")
 _ENGINE_SETTINGS = (
     *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
@@ -61,6 +62,13 @@ class ModelPrices(MtokPrices):
 
     seat_tok_s_hour: Amount = Decimal(0)
 
+    @property
+    def listed(self) -> dict[str, str | None]:
+        """Returns the prices as tenants are shown them. That of a seat is None if it is derived from the others."""
+        prices = self.model_dump(mode="json")
+        prices["cached_input_mtok"] = prices["cached_input_mtok"] or prices["input_mtok"]
+        return prices if "seat_tok_s_hour" in self.model_fields_set else prices | {"seat_tok_s_hour": None}
+
 
 class ProviderConfig(Section):
     """A server that someone else runs, and that serves as one replica of a model."""
@@ -94,8 +102,8 @@ class ProviderConfig(Section):
             url += f"{AZURE_DEPLOYMENTS}{quote(str(keys['served_name']).strip(), safe='')}"
         elif not parts.path:
             url += "/openai/v1" if version or re.search(r"\.azure\.(com|us|cn)$", parts.hostname or "") else "/v1"
-        elif AZURE_DEPLOYMENTS in url and not version:
-            raise ValueError("is an Azure deployment, which needs an api_version, such as 2024-10-21. Add it")
+        elif AZURE_DEPLOYMENTS in url:
+            version = version or _LAST_DATED_AZURE_API
         return keys | {"url": url} | ({"api_version": str(version)} if version else {})
 
     @field_validator("url")
@@ -165,6 +173,10 @@ class ModelConfig(Section):
     def other_names(self) -> tuple[str, ...]:
         """Returns the names besides its own under which clients reach the model."""
         return self.aliases
+
+    @property
+    def written_context(self) -> int | None:
+        return self.context if "context" in self.model_fields_set else None
 
     @property
     def runs_engines(self) -> bool:

@@ -86,6 +86,8 @@ class Heartbeat:
     ready: bool = False
     faults: tuple[str, ...] = ()
     """Messages that say what is wrong with the gateway itself, or with its journal."""
+    provider_contexts: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """Maps a provider's `address` to the context that it reports."""
 
 
 class HeartbeatReply(NamedTuple):

@@ -107,9 +107,12 @@ class Replica:
     socket: str | None = None
     is_provider: bool = False
     api_key_env: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    """The operator has stored this key under the name in `api_key_env`, and it takes the place of that variable."""
+    api_version: str | None = None
     overflow_only: bool = False
     context: int | None = None
-    """An engine's context, which may be less than its route's. A provider's is not known."""
+    """It may be less than the route's. A provider's is None if it is neither written nor reported."""
     kv_tokens: int | None = None
     """The KV cache holds this many tokens in all. It is None if there is a full context for every slot."""
     prefill_per_step: int | None = None
@@ -134,6 +137,11 @@ class Replica:
     is_outside: bool = False
     """The replica is a provider outside the cluster."""
     takes_tools: bool = True
+
+    @property
+    def address(self) -> tuple[str, str]:
+        """Names the server and its model, by which what was learned of them is kept when the configuration changes."""
+        return self.url, self.served_name
 
     def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""
@@ -188,6 +196,10 @@ class Route:
     """The operator has removed the model, so it takes no new requests."""
     fallbacks: tuple[str, ...] = ()
     """These models may answer in this one's place, in this order."""
+    is_context_assumed: bool = False
+    """The context is that assumed of a provider, since neither it nor the configuration gives one."""
+    listed_prices: Mapping[str, str | None] = field(default_factory=dict)
+    """Tenants are shown these, which are `ModelPrices.listed`."""
 
 
 @dataclass(frozen=True)

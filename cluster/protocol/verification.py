@@ -52,6 +52,8 @@ class Profile:
     """The replica stopped reading a prompt soon after its connection was closed."""
     kv_tokens: int | None = None
     """The replica reported that its KV cache holds this many tokens."""
+    context: int | None = None
+    """A provider was known to have this context when it was measured, and its seats are sold up to it."""
 
 
 @dataclass(frozen=True)

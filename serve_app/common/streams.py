@@ -111,7 +111,7 @@ class TokenCounter:
                 self._advance(index, min(self._output_by_choice.get(index, 0) + tokens, self._most_generated))
                 self._usage |= {"completion_tokens": None, "total_tokens": None}
         if isinstance(usage, dict) and any(usage.values()):
-            self._usage = dict(usage)
+            self._usage = usage | {"prompt_tokens": usage.get("prompt_tokens") or self._usage.get("prompt_tokens")}
             self._note_cached(0, usage.get("prompt_tokens_details"))
 
     @property
@@ -181,7 +181,9 @@ class TokenCounter:
 
     def _note_cached(self, prompt: int, details: object) -> None:
         if isinstance(details, dict) and (cached := details.get("cached_tokens")) is not None:
-            self._cached_by_prompt[prompt] = as_count(cached, self._bounds.most_input_tokens)
+            # Some servers give the hit in their first chunk alone, and 0 in the others.
+            earlier = self._cached_by_prompt.get(prompt, 0)
+            self._cached_by_prompt[prompt] = as_count(cached, self._bounds.most_input_tokens) or earlier
             self.cached_tokens = sum(self._cached_by_prompt.values())
 
     def _advance(self, choice: int, tokens: int) -> None:

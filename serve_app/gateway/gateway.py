@@ -401,6 +401,7 @@ class Gateway:
             },
             waiting_s=self.dispatcher.waiting_s(),
             provider_faults=dict(self.prober.provider_faults),
+            provider_contexts=dict(self.prober.provider_contexts),
             unfinished=self.unfinished,
             ready=self.is_ready,
             faults=(*self.journal.faults(), *filter(None, [self.fault])),

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from cluster.common.errors import Refusal
+from cluster.common.chunks import Json
+from cluster.common.errors import Invalid, Refusal
 from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Fingerprint
 from serve_app.common.prompts import estimate_tokens
+from serve_app.common.refused_fields import leave_out, refused_field
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
 from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds, TokenCounter, read_chunks
 from serve_app.routing.upstreams import Upstreams
@@ -54,26 +56,53 @@ async def send_canary(
     A caller that gives its own `result` can watch that fill.
     """
     body = DIALECT_ADAPTERS[replica.dialect].own_request(replica.served_name, prompt, max_tokens, as_chat, **fields)
-    endpoint = "chat/completions" if as_chat else "completions"
     bounds = TokenBounds(1, 1, estimate_tokens(text := prompt.encode()), len(text) + MOST_TEMPLATE_TOKENS, max_tokens)
     counter, result = TokenCounter(bounds, replica), result or CanaryResult(time.monotonic())
     try:
-        async with upstreams.post(replica, endpoint, orjson.dumps(body)) as answer:
-            async for chunks in read_chunks(answer, replica, counter):
-                for chunk in chunks:
-                    counter.read(chunk)
-                    for choice in chunk.get("choices") or ():
-                        steps = completion_logprobs(choice.get("logprobs") or {}).get("top_logprobs") or ()
-                        result.probabilities += filter(None, map(_probabilities, steps))
-                count = counter.count()
-                result.input_tokens, result.cached_tokens = count.input_tokens, count.cached_tokens
-                if count.output_tokens > (result.counts[-1][1] if result.counts else 0):
-                    result.counts.append((time.monotonic(), count.output_tokens))
-    except (Refusal, *CONNECTION_ERRORS, *FORMAT_ERRORS) as error:
+        await _send_until_taken(upstreams, replica, body, counter, result)
+    except CONNECTION_ERRORS as error:  # Its text may hold the proxy's password.
+        raise CanaryFailed(f"the connection failed with {type(error).__name__}") from error
+    except (Refusal, *FORMAT_ERRORS) as error:
         raise CanaryFailed(str(error)) from error
     if not result.counts or not counter.is_finished:
         raise CanaryFailed("it generated nothing")
     return result
+
+
+async def _send_until_taken(
+    upstreams: Upstreams, replica: Replica, body: Json, counter: TokenCounter, result: CanaryResult
+) -> None:
+    """Leaves out the fields that the replica refuses. None is left out twice, so the attempts are few."""
+    for known in upstreams.refusals.get(replica.address, ()):
+        leave_out(known, body)
+    refused: set[str] = set()
+    while True:
+        try:
+            return await _stream(upstreams, replica, body, counter, result)
+        except Invalid as refusal:
+            if not (name := refused_field(refusal)) or name in refused:
+                raise
+            refused.add(name)
+            upstreams.note_refusal(replica, name, refusal)
+            leave_out(name, body)
+            result.sent_s = time.monotonic()
+
+
+async def _stream(
+    upstreams: Upstreams, replica: Replica, body: Json, counter: TokenCounter, result: CanaryResult
+) -> None:
+    endpoint = "chat/completions" if "messages" in body else "completions"
+    async with upstreams.post(replica, endpoint, orjson.dumps(body)) as answer:
+        async for chunks in read_chunks(answer, replica, counter):
+            for chunk in chunks:
+                counter.read(chunk)
+                for choice in chunk.get("choices") or ():
+                    steps = completion_logprobs(choice.get("logprobs") or {}).get("top_logprobs") or ()
+                    result.probabilities += filter(None, map(_probabilities, steps))
+            count = counter.count()
+            result.input_tokens, result.cached_tokens = count.input_tokens, count.cached_tokens
+            if count.output_tokens > (result.counts[-1][1] if result.counts else 0):
+                result.counts.append((time.monotonic(), count.output_tokens))
 
 
 async def take_fingerprint(upstreams: Upstreams, replica: Replica) -> Fingerprint:

@@ -16,6 +16,7 @@ from serve_app.scheduler.pool import Pool
 _POLL_EVERY_S = 0.1
 _DOWN_EVERY_S = 0.5
 _PROVIDERS_EVERY_S = 5
+_CONTEXT_EVERY_S = 60
 _DEAD_AFTER_S = 30
 """A provider that has failed every probe for this long is taken to be dead."""
 
@@ -24,6 +25,9 @@ class Prober:
     def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams) -> None:
         self.provider_faults: dict[str, str] = {}
         """The message for the operator about each provider that failed its last probe."""
+        self.provider_contexts: dict[tuple[str, str], int] = {}
+        """The context that each provider last reported, by its `address`."""
+        self._context_due_s: dict[tuple[str, str], float] = {}
         self._dispatcher = dispatcher
         self._upstreams = upstreams
         self._probed_s: dict[str, float] = {}
@@ -32,8 +36,13 @@ class Prober:
 
     @property
     def has_probed_providers(self) -> bool:
+        """Says whether each provider has been probed, and the context that it reported has come back in a snapshot."""
         replicas = (replica for pool in self._dispatcher.pools.values() for replica in pool.route.replicas)
-        return all(replica.id in self._probed_s for replica in replicas if replica.is_provider)
+        return all(
+            replica.id in self._probed_s and (replica.context or replica.address not in self.provider_contexts)
+            for replica in replicas
+            if replica.is_provider
+        )
 
     async def probe_forever(self) -> None:
         self._in_flight.clear()  # A failure of this loop cancels the probes that it had begun.
@@ -58,6 +67,10 @@ class Prober:
         failing_since_s = self._failing_since_s.pop(replica.id, time.monotonic())
         try:
             fault = await self._upstreams.probe(replica)
+            if fault:  # It may come back with other flags.
+                self._context_due_s.pop(replica.address, None)
+            elif replica.is_provider:
+                await self._read_context(replica)
         except Exception as error:  # Another gateway would do no better with this replica, so the loop goes on.
             fault = f"{replica.url} cannot be probed ({type(error).__name__}). Check its url and its key."
         self._probed_s[replica.id] = time.monotonic()
@@ -68,6 +81,12 @@ class Prober:
             self.provider_faults[replica.id], self._failing_since_s[replica.id] = fault, failing_since_s
         if replica.is_provider:
             self._abort_stalled_requests(pool, replica, time.monotonic())
+
+    async def _read_context(self, provider: Replica) -> None:
+        if time.monotonic() >= self._context_due_s.get(provider.address, -math.inf):
+            if context := await self._upstreams.read_context(provider):
+                self.provider_contexts[provider.address] = context
+            self._context_due_s[provider.address] = time.monotonic() + _CONTEXT_EVERY_S
 
     def _abort_stalled_requests(self, pool: Pool, provider: Replica, now_s: float) -> None:
         """Breaks off the requests on which a provider has fallen silent, since a host that dies closes no connection.

@@ -40,7 +40,7 @@ class Profiler:
     def __init__(self, upstreams: Upstreams, replica: Replica, context: int) -> None:
         self._upstreams = upstreams
         self._replica = replica
-        self._context = context
+        self.context = context
         self._batches = [*(1 << power for power in range((replica.slots - 1).bit_length())), replica.slots]
         """The batch sizes are the powers of two below the replica's slots, and then all of its slots."""
         self._step_s: dict[int, float] = {}
@@ -78,6 +78,7 @@ class Profiler:
                 self._replica.prefill_per_step or self._beside[0],
                 self._beside[1],
                 kv_tokens,
+                self._replica.context if self._replica.is_provider else None,
             )
         else:
             return await self._with_last_prompt(self._profile)
@@ -89,7 +90,7 @@ class Profiler:
         return None if self._replica.kv_tokens else (await self._upstreams.read_kv(self._replica)).tokens
 
     async def _measure_batch(self, batch: int) -> float:
-        most = min(_MOST_TOKENS, self._context // 2)
+        most = min(_MOST_TOKENS, self.context // 2)
         tokens = _tokens_for(self._step_s[max(self._step_s)]) if self._step_s else _FEWEST_TOKENS
         while True:
             streams = await self._decode([_ENDLESS_PROMPT] * batch, min(tokens, most))
@@ -119,7 +120,7 @@ class Profiler:
 
         # A tenant who comes meanwhile must sit through all of a prompt that the replica cannot abort.
         most_s = min(_PROFILE_S - self._spent_s, math.inf if profile.aborts_prefill else PREFILL_BUDGET_S)
-        most_tokens = min(self._prompts.most_tokens, (profile.kv_tokens or self._context) * 7 // 8)
+        most_tokens = min(self._prompts.most_tokens, (profile.kv_tokens or self.context) * 7 // 8)
         while (
             tokens := bisect_left(range(most_tokens), min(most_s, self._last_prompt_s), key=predicted_s)
         ) > 1.5 * longest.tokens:
@@ -138,7 +139,7 @@ class Profiler:
     async def _measure_prompt_beside_stream(self) -> tuple[int | None, bool]:
         """Watches a stream while one long prompt is read, and again while a second is sent and abandoned."""
         longest, stream = self._prompts.samples[-1], CanaryResult(time.monotonic())
-        tokens = min(_MOST_TOKENS, self._context // 2, max(longest.tokens, 8 * _FEWEST_TOKENS))
+        tokens = min(_MOST_TOKENS, self.context // 2, max(longest.tokens, 8 * _FEWEST_TOKENS))
         async with _running(self._stream(_ENDLESS_PROMPT, tokens, stream)) as (streaming,):
 
             async def next_token() -> None:
@@ -183,7 +184,7 @@ class Profiler:
             # Unless they are cached, the first sequence decodes all the while that the others are being read.
             head_start = (len(texts) - 1) * math.ceil(longest.tokens / (prefill_per_step or longest.tokens))
             tokens = head_start + _tokens_for(self._step_s[1])
-            most = min(_MOST_TOKENS, max(self._context - longest.tokens - 32, _FEWEST_TOKENS // 2))
+            most = min(_MOST_TOKENS, max(self.context - longest.tokens - 32, _FEWEST_TOKENS // 2))
             try:
                 streams = await self._decode([f"{text}\n{_ENDLESS_PROMPT}" for text in texts], min(tokens, most))
             except CanaryFailed as error:

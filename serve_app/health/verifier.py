@@ -161,7 +161,9 @@ class ReplicaVerifier:
 
     async def _profile(self, pool: Pool, replica: Replica, spec: VerificationSpec, state: _VerificationState) -> None:
         """Takes the profile's next measurements."""
-        profiler = state.profiler = state.profiler or Profiler(self._upstreams, replica, spec.context)
+        if not state.profiler or state.profiler.context != spec.context:  # A provider's may have become known.
+            state.profiler = Profiler(self._upstreams, replica, spec.context)
+        profiler = state.profiler
         profile, until_s = None, time.monotonic() + _PROFILE_TURN_S
         try:
             while not profile and time.monotonic() < until_s:

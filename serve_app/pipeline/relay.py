@@ -12,6 +12,7 @@ import aiohttp
 
 from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
 from cluster.protocol.snapshot import Replica
+from serve_app.common.refused_fields import refused_field
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS, ReplicaNotReady, broken_off
 from serve_app.pipeline.authorise import poisoned
 from serve_app.pipeline.context import RunContext
@@ -153,7 +154,10 @@ class Relay:
         handler = self._run.handler
         cap = None if lease.request.booking else self._reservation.token_cap(self._meter.free_output_tokens)
         path, body = handler.upstream_request(lease.request, cap)
-        earlier = handler.count()
+        earlier, replica, upstreams = handler.count(), lease.request.granted_replica, self._run.gateway.upstreams
+        if replica.is_provider:
+            for known in upstreams.refusals.get(replica.address, {}).values():
+                body = await handler.revise(body, known) or body
         for _ in range(_MOST_REVISIONS):
             try:
                 return await self._relay(lease, path, body)
@@ -161,6 +165,9 @@ class Relay:
                 if handler.count() != earlier or not (revised := await handler.revise(body, refusal)):
                     raise
                 body = revised
+                # The message alone is not believed, since it may quote a tenant's request.
+                if refusal.param and refusal.param == refused_field(refusal):
+                    upstreams.note_refusal(replica, refusal.param, refusal)
         return await self._relay(lease, path, body)
 
     async def _relay(self, lease: SlotLease, path: str, body: bytes) -> None:

@@ -233,7 +233,9 @@ class GenerationRequest:
         """Returns the max_tokens to ask for first. If that does not fit beside the prompt, the replica will say so."""
         if not (self.fills_context and self.max_tokens):
             return self.max_tokens
-        if replica.context:  # An engine ends a chat that has no limit just where its context does.
+        if (
+            replica.context and not replica.is_provider
+        ):  # An engine ends a chat that has no limit just where its context does.
             needs_limit = self.endpoint == "completions" or DIALECT_ADAPTERS[replica.dialect].rounds_context_up
             return replica.context if needs_limit else None
         # A provider may have a longer context than the configuration says, so a long prompt is left to its judgement.

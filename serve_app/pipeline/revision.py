@@ -12,6 +12,7 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
+from serve_app.common.refused_fields import leave_out, refused_field
 from serve_app.pipeline import layout
 
 Revision = Callable[[Json], None]
@@ -44,8 +45,8 @@ def revisions_for(refusal: Invalid) -> list[Revision]:
         return [partial(_fit_context, refusal)]
     if _LIMIT_TOO_HIGH.search(refusal.message):
         return [partial(_lower_limit, refusal)]
-    if "max_completion_tokens" in refusal.message and "not supported" in refusal.message:
-        return [_rename_limit]
+    if field := refused_field(refusal):
+        return [] if field == "temperature" else [partial(leave_out, field)]  # That one changes the answer.
     cures = (cure for words, cure in _LAYOUTS.items() if re.search(words, refusal.message, re.IGNORECASE))
     return [partial(_lay_out, cure) for cure in cures]
 
@@ -79,12 +80,6 @@ def _lower_limit(refusal: Invalid, body: Json) -> None:
     name, numbers = _limit_name(body), map(int, re.findall(r"(?<![\w.-])\d{1,9}\b", refusal.message))
     if lower := [number for number in numbers if _LOWEST_OUTPUT_LIMIT <= number < body.get(name, 0)]:
         body[name] = max(lower)
-
-
-def _rename_limit(body: Json) -> None:
-    """OpenAI's reasoning models know only the newer name."""
-    if "max_tokens" in body:
-        body["max_completion_tokens"] = body.pop("max_tokens")
 
 
 def _lay_out(cure: Callable[[list[Json]], list[Json]], body: Json) -> None:

@@ -10,19 +10,26 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
     nullcontext,
+    suppress,
 )
+from functools import cache
 from io import BytesIO
+from typing import Any
 
 import aiohttp
 import orjson
 
+from cluster.common.errors import Invalid
 from cluster.common.logs import TRACEPARENT
+from cluster.common.proxies import proxy_for
 from cluster.common.units import MIB
+from cluster.config.models import AZURE_DEPLOYMENTS
 from cluster.engines.dialects.kv_metrics import KvReading, parse_kv_metrics
+from cluster.engines.dialects.model_lists import context_in, find_model
 from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
-from serve_app.common.replica_errors import CONNECTION_ERRORS
+from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
 PendingResponse = AbstractAsyncContextManager[aiohttp.ClientResponse]
@@ -33,8 +40,11 @@ _KEEP_ALIVE_S = 2
 _CONNECT_WITHIN_S = 5
 _PROBE_WITHIN_S = 5
 _METRICS_WITHIN_S = 2
+_KEY_REFUSED = (401, 403)
 _LARGE_BODY_BYTES = MIB
-_MOST_METRICS_BYTES = 4 * MIB
+_MOST_READ_BYTES = 4 * MIB
+_MOST_PROBED_BYTES = 64 * 1024
+"""A probe needs only the status, and some providers list hundreds of models."""
 
 
 class Upstreams:
@@ -47,15 +57,16 @@ class Upstreams:
         self._sessions: dict[str | None, aiohttp.ClientSession] = {}
         self._in_flight: Counter[str | None] = Counter()
         self._prompt_caches: dict[str | None, PromptCaches] = {}
+        self._proxy_for = cache(proxy_for)
+        self.refusals: dict[tuple[str, str], dict[str, Invalid]] = {}
+        """For each replica's `address`, the fields that it is known to refuse, and how it does. The latest is last."""
 
     @asynccontextmanager
     async def post(
         self, replica: Replica, path: str, body: bytes, request: ScheduledRequest | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Sends a JSON body to the replica. Without a `request`, it is one of Slotbook's own."""
-        dialect_headers = DIALECT_ADAPTERS[replica.dialect].headers
-        headers = {"content-type": "application/json", **_credentials(replica), **dialect_headers}
-        session, url = self._session(replica), f"{replica.url}/{path}"
+        headers = {"content-type": "application/json", **DIALECT_ADAPTERS[replica.dialect].headers}
         if (traceparent := TRACEPARENT.get()) and not replica.is_outside:
             headers["traceparent"] = traceparent
         self._in_flight[replica.socket] += 1
@@ -66,36 +77,57 @@ class Upstreams:
                     body = b"%b,%b" % (body[:-1], orjson.dumps(fields)[1:])
                 # aiohttp writes a file in parts, but bytes all at once, which would stall other streams.
                 data = BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body
-                async with session.post(url, data=data, headers=headers, allow_redirects=False) as answer:
+                async with self._request(replica, "POST", f"{replica.url}/{path}", headers, data=data) as answer:
                     placement.is_answered = answer.ok
                     yield answer
         finally:
             self._in_flight[replica.socket] -= 1
 
+    def note_refusal(self, replica: Replica, field: str, refusal: Invalid) -> None:
+        """Remembers that the replica refuses the field, so that only one request has to be sent twice."""
+        earlier = {name: one for name, one in self.refusals.get(replica.address, {}).items() if name != field}
+        self.refusals[replica.address] = earlier | {field: Invalid(refusal.code, refusal.message)}
+
     async def probe(self, replica: Replica) -> str | None:
         """Asks the replica for its models, and returns a message for the operator if it cannot serve."""
+        url = _models_url(replica)
         try:
-            async with self._get(replica, f"{replica.url}/models", _PROBE_WITHIN_S) as answer:
-                await answer.read()
+            status, _ = await self._get(replica, url, _PROBE_WITHIN_S, _MOST_PROBED_BYTES)
         except CONNECTION_ERRORS as error:
-            return f"{replica.url} does not answer ({type(error).__name__}). Check that it runs, and its url."
-        if answer.status == 200:
+            proxy = ", and the proxy that the environment sets" if self._proxy_for(url) and not replica.socket else ""
+            return f"{replica.url} does not answer ({type(error).__name__}). Check that it runs, and its url{proxy}."
+        if status == 200:
             return None
-        setting = "api_key_env" if answer.status in (401, 403) else "url"
-        return f"{replica.url}/models answers HTTP {answer.status}. Check the provider and its {setting}."
+        setting = "api_key_env" if status in _KEY_REFUSED else "url"
+        return f"{url} answers HTTP {status}. Check the provider and its {setting}."
+
+    async def refuses_key(self, provider: Replica) -> bool:
+        """A provider that does not answer has refused nothing."""
+        with suppress(*CONNECTION_ERRORS):
+            return (await self._get(provider, _models_url(provider), _PROBE_WITHIN_S, 0))[0] in _KEY_REFUSED
+        return False
+
+    async def read_context(self, provider: Replica) -> int | None:
+        """Returns the context that a provider reports for its model, if it reports one."""
+        if AZURE_DEPLOYMENTS in provider.url:  # Azure lists what could be deployed, and not the deployments.
+            return None
+        with suppress(*CONNECTION_ERRORS, *FORMAT_ERRORS):
+            _, listing = await self._get(provider, _models_url(provider), _PROBE_WITHIN_S)
+            entry = find_model(orjson.loads(listing), provider.served_name)
+            if not context_in(entry) and (provider.dialect == "llamacpp" or entry.get("owned_by") == "llamacpp"):
+                _, properties = await self._get(provider, _beside_api(provider, "props"), _PROBE_WITHIN_S)
+                entry = orjson.loads(properties)
+            return context_in(entry)
+        return None
 
     async def read_kv(self, replica: Replica) -> KvReading:
         """Returns what the replica reports of its KV cache, which may be nothing."""
-        if not DIALECT_ADAPTERS[replica.dialect].has_kv_metrics:
-            return KvReading()
-        text = bytearray()
-        try:
-            async with self._get(replica, f"{replica.url.removesuffix('/v1')}/metrics", _METRICS_WITHIN_S) as answer:
-                while answer.ok and len(text) < _MOST_METRICS_BYTES and (data := await answer.content.readany()):
-                    text += data
-        except (*CONNECTION_ERRORS, ValueError):
-            return KvReading()
-        return parse_kv_metrics(bytes(text))
+        if DIALECT_ADAPTERS[replica.dialect].has_kv_metrics:
+            with suppress(*CONNECTION_ERRORS, ValueError):
+                return parse_kv_metrics(
+                    (await self._get(replica, _beside_api(replica, "metrics"), _METRICS_WITHIN_S))[1]
+                )
+        return KvReading()
 
     async def keep_only(self, replicas: Iterable[Replica]) -> None:
         """Closes the sessions of engines that have gone."""
@@ -122,9 +154,23 @@ class Upstreams:
             return caches.place(request.tenant, request.conversation, request.slots)
         return caches.place(INTERNAL_TENANT, None, 1)
 
-    def _get(self, replica: Replica, url: str, within_s: float) -> PendingResponse:
-        headers, timeout = _credentials(replica), aiohttp.ClientTimeout(within_s)
-        return self._session(replica).get(url, headers=headers, timeout=timeout, allow_redirects=False)
+    async def _get(
+        self, replica: Replica, url: str, within_s: float, most_bytes: int = _MOST_READ_BYTES
+    ) -> tuple[int, bytes]:
+        """Returns the status and, unless that is an error, the start of the body."""
+        body = bytearray()
+        async with self._request(replica, "GET", url, {}, timeout=aiohttp.ClientTimeout(within_s)) as answer:
+            while answer.ok and len(body) < most_bytes and (data := await answer.content.readany()):
+                body += data
+        return answer.status, bytes(body)
+
+    def _request(
+        self, replica: Replica, method: str, url: str, headers: dict[str, str], **options: Any
+    ) -> PendingResponse:
+        if not replica.socket:
+            headers, options["proxy"] = headers | _credentials(replica), self._proxy_for(replica.url)
+            url += f"?api-version={replica.api_version}" if replica.api_version else ""
+        return self._session(replica).request(method, url, headers=headers, allow_redirects=False, **options)
 
     def _session(self, replica: Replica) -> aiohttp.ClientSession:
         if replica.socket not in self._sessions:
@@ -147,10 +193,24 @@ def engine_priority(request: ScheduledRequest) -> int:
     return 0 if request.booking else 1 if request.overflow else 2
 
 
-def _credentials(replica: Replica) -> dict[str, str]:
-    if replica.api_key_env is None:
+def _models_url(replica: Replica) -> str:
+    resource, is_deployment, _ = replica.url.partition(AZURE_DEPLOYMENTS)
+    return f"{resource}/openai/models" if is_deployment else f"{replica.url}/models"
+
+
+def _beside_api(replica: Replica, path: str) -> str:
+    return f"{replica.url.removesuffix('/v1')}/{path}"
+
+
+def _credentials(provider: Replica) -> dict[str, str]:
+    """Azure has a header of its own. Its newer API takes either, and has the same path as Groq's, so it gets both."""
+    if provider.api_key_env is None:
         return {}
-    return {"authorization": f"Bearer {os.environ.get(replica.api_key_env, '').strip()}"}
+    key = provider.api_key or os.environ.get(provider.api_key_env, "").strip()
+    if AZURE_DEPLOYMENTS in provider.url:
+        return {"api-key": key}
+    is_like_azure = provider.api_version or provider.url.endswith("/openai/v1")
+    return {"authorization": f"Bearer {key}"} | ({"api-key": key} if is_like_azure else {})
 
 
 class CancelHandle:

@@ -28,7 +28,7 @@ class Replicas:
         self._nodes, self._audit, self._rng, self._reasons = nodes, audit, rng, reasons
         self.abort_share = 0
         """This share of the steps of agents' answers is aborted, since few faults would fall inside a call."""
-        self.streams = []
+        self.streams, self.refusals = [], {}
         self.outages = Counter()
         """This counts the outages that are in progress at each provider's URL."""
 
@@ -70,6 +70,9 @@ class Replicas:
 
     async def probe(self, replica):
         return None if self._is_running(replica) else "It does not answer."
+
+    async def read_context(self, provider):
+        return None
 
     async def read_kv(self, replica):
         return KvReading()

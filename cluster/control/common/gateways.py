@@ -37,6 +37,8 @@ class GatewayRegistry:
         """The epoch is part of every snapshot's version, and differs after each restart of the ledger."""
         self._known: dict[str, _KnownGateway] = {}
         self._on_node: dict[str | None, set[str]] = {}
+        self.provider_contexts: dict[tuple[str, str], int] = {}
+        """The context that each provider last reported outlasts the gateway that heard it."""
         self.handovers = 0
         """The count rises when a node seems to have two gateways, which makes for a new snapshot.
 
@@ -62,6 +64,7 @@ class GatewayRegistry:
         leased, unspent = Counter(heartbeat.leased), Counter(heartbeat.unspent)
         leased += self._toward_parents(leased - unspent)  # A journal knows only the key that spent.
         self._known[heartbeat.gateway] = _KnownGateway(heartbeat, now, leased, unspent)
+        self.provider_contexts |= heartbeat.provider_contexts
         return True
 
     def expire(self, now: datetime) -> None:

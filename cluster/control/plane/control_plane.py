@@ -140,7 +140,9 @@ class ControlPlane:
             sign_ins=self.services.sign_ins.by_cookie(),
             feeds=self.services.feeds.tenants_by_secret(),
             oidc=None if self.snapshot.read_only else self.config.oidc,
-            routes=self._routes.routes(target, actual, self.cluster.status, self.state, limits, now),
+            routes=self._routes.routes(
+                target, actual, self.cluster.status, self.state, limits, now, self.gateways.provider_contexts
+            ),
             model_names=self.model_names,
             config=limits,
             secret=self.boot.secret,

@@ -32,6 +32,9 @@ from cluster.protocol.verification import (
     provider_replica,
 )
 
+ASSUMED_CONTEXT = 131_072
+"""Stands for the context of a provider that reports none. No prompt is refused by it, and no model answers at more."""
+
 
 class _BookingTerms(NamedTuple):
     """A replica's bookings determine these of its fields, which `Replica` documents."""
@@ -101,6 +104,8 @@ class RouteBuilder:
         state: LedgerState,
         limits: GatewayConfig,
         now: datetime,
+        provider_contexts: Mapping[tuple[str, str], int] = {},
+        provider_keys: Mapping[str, str] = {},
     ) -> dict[str, Route]:
         booked = _DueBookings(target, limits.drain_timeout, now)
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
@@ -109,7 +114,9 @@ class RouteBuilder:
         for name, model in models.items():
             for number, provider in enumerate(model.providers):
                 terms = booked.terms(name, (provider_device(provider),))
-                replicas[name].append(_provider(model, number, provider, terms, state))
+                context = model.written_context or provider_contexts.get((provider.url, provider.served_name or name))
+                key = provider_keys.get(provider.api_key_env or "")
+                replicas[name].append(_provider(model, number, provider, context, key, terms, state))
 
         grace = limits.booking_grace
         ended = ended_since(state, now - grace)
@@ -155,13 +162,15 @@ def _route(model: ModelConfig, replicas: list[Replica], target: TargetState, sta
     problem = status.models.get(model.name)
     no_engine = None if model.runs_engines else f"No provider of {model.name} is answering."
     shared = [one.id for one in replicas if not one.is_provider and all(booking.seat for booking in one.bookings)]
+    contexts = [one.context for one in replicas if one.is_provider] + [model.context] * model.runs_engines
+    context = max(one or ASSUMED_CONTEXT for one in contexts)
     return Route(
         model=model.name,
-        context=model.context,
+        context=context,
         slots=max([model.slots if model.runs_engines else 0, *(provider.slots for provider in model.providers)]),
         task=model.task,
         prices=TokenPrices.of(model.prices),
-        long_input=(model.long_input or model.context // 2) if model.task == "generate" else None,
+        long_input=(model.long_input or context // 2) if model.task == "generate" else None,
         long_slots=model.long_slots,
         pace_seats=model.pace_seats,
         stall_s=model.stall_timeout.total_seconds(),
@@ -169,6 +178,8 @@ def _route(model: ModelConfig, replicas: list[Replica], target: TargetState, sta
         surplus=frozenset(shared[max(1, model.min_replicas) :]),
         problem=problem.summary if problem else no_engine,
         removed=model.name not in target.models,
+        is_context_assumed=context not in contexts,
+        listed_prices=model.prices.listed,
     )
 
 
@@ -214,13 +225,19 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
 
 
 def _provider(
-    model: ModelConfig, number: int, provider: ProviderConfig, terms: _BookingTerms, state: LedgerState
+    model: ModelConfig,
+    number: int,
+    provider: ProviderConfig,
+    context: int | None,
+    key: str | None,
+    terms: _BookingTerms,
+    state: LedgerState,
 ) -> Replica:
     profile = _profile(state, profile_key := provider_profile_key(model, provider))
     kv_tokens = profile and profile.kv_tokens
     # On a server that others use a profile means nothing, and its requests may cost money.
     verification = VerificationSpec(
-        None, profile_key, model.context, model.check_tolerance, profiled=is_profiled(state, profile_key)
+        None, profile_key, context or ASSUMED_CONTEXT, model.check_tolerance, profiled=is_profiled(state, profile_key)
     )
     return Replica(
         id=provider_replica(model.name, number),
@@ -230,10 +247,13 @@ def _provider(
         url=provider.url,
         is_provider=True,
         api_key_env=provider.api_key_env,
+        api_key=key,
+        api_version=provider.api_version,
+        context=context,
         overflow_only=provider.overflow_only,
         is_outside=not provider.in_cluster,
         cost=TokenPrices.of(provider.cost) if provider.cost else None,
-        kv_tokens=kv_tokens if kv_tokens and kv_tokens < provider.slots * model.context else None,
+        kv_tokens=kv_tokens if kv_tokens and kv_tokens < provider.slots * verification.context else None,
         profile=profile,
         **terms._asdict(),
         devices=frozenset([provider_device(provider)]),

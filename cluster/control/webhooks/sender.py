@@ -3,10 +3,8 @@
 import asyncio
 import base64
 import hmac
-import ipaddress
 import logging
 import socket
-import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -17,6 +15,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 
 from cluster.common.clock import Clock
 from cluster.common.errors import SlotbookError
+from cluster.common.proxies import proxy_for
 from cluster.config.schema import WebhookConfig
 from cluster.config.secrets import read_secret
 from cluster.control.webhooks.notices import Notice
@@ -150,22 +149,3 @@ def signed_headers(secret: bytes, notice_id: str, body: bytes, now: datetime) ->
         "webhook-timestamp": timestamp,
         "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
-
-
-def proxy_for(url: str) -> str | None:
-    """Returns the proxy that the environment sets for the URL. Loopback addresses never use one.
-
-    aiohttp's `trust_env` is not used, because it would also send the credentials in ~/.netrc.
-    """
-    parts = urlsplit(url)
-    proxy = urllib.request.getproxies_environment().get(parts.scheme)
-    if not proxy or _is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.rstrip(".").rpartition(".")[2] == "localhost"

@@ -186,13 +186,15 @@ async def get_model(gateway: TheGateway, caller: AnyCaller, model: str) -> shape
 
 
 def _describe(gateway: Gateway, model: str, caller: Caller) -> shapes.Model:
-    context = gateway.router.route(model, caller).context
+    route = gateway.router.route(model, caller)
     return shapes.Model(
         id=model,
         object="model",
         created=0,
         owned_by="slotbook",
-        max_model_len=context,
+        max_model_len=route.context,
+        context=None if route.is_context_assumed else route.context,
+        prices=shapes.Prices.model_validate(route.listed_prices) if route.listed_prices else None,
         display_name=model,
-        max_input_tokens=context,
+        max_input_tokens=route.context,
     )

@@ -7,6 +7,13 @@ from pydantic import BaseModel, Field
 from cluster.common.chunks import Json
 
 
+class Prices(BaseModel):
+    input_mtok: str = Field(description="Of a million input tokens of spot requests")
+    cached_input_mtok: str
+    output_mtok: str
+    seat_tok_s_hour: str | None = Field(description="Of one token/s for an hour. If null, a quote derives it")
+
+
 class Model(BaseModel):
     """Anthropic's clients read this route too, so their names follow OpenAI's."""
 
@@ -15,6 +22,8 @@ class Model(BaseModel):
     created: int
     owned_by: str
     max_model_len: int = Field(description="Its context, in tokens")
+    context: int | None = Field(description="The same, but null where Slotbook can only assume it")
+    prices: Prices | None
     display_name: str
     max_input_tokens: int
     type: Literal["model"] = "model"

@@ -42,7 +42,7 @@ class Provider:
     latency_s: float = 0.02
 
     def __post_init__(self):
-        self.batch, self._stepping = Batch(self.settings, self.costs), None
+        self.batch, self._stepping, self.refusals = Batch(self.settings, self.costs), None, {}
 
     async def read_kv(self, replica):
         return KvReading()

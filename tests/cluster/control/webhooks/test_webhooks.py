@@ -12,6 +12,7 @@ import pytest
 
 from cluster.common import files
 from cluster.common.errors import SlotbookError
+from cluster.common.proxies import proxy_for
 from cluster.config.schema import WebhookConfig
 from cluster.config.secrets import read_secret
 from cluster.control.webhooks import outbox, sender, snapshot
@@ -215,7 +216,7 @@ async def test_a_delivery_is_signed_and_passes_no_proxy_on_loopback(world, recei
     assert json.loads(body)["timestamp"] == "2030-01-01T12:00:00Z"
     assert notifier.faults == proxy.got == []
     hosts = ("localhost", "[::1]:80", "inside.test", "outside.test")
-    assert [sender.proxy_for(f"http://{host}/") for host in hosts] == [None, None, None, proxy.url]
+    assert [proxy_for(f"http://{host}/") for host in hosts] == [None, None, None, proxy.url]
 
 
 async def test_retries_back_off_follow_no_redirect_and_end(world, receivers, caplog):
