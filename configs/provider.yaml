@@ -3,7 +3,6 @@
 
 models:
   - name: team/big          # Tenants use this name.
-    context: 8192
     providers:
       - url: http://127.0.0.1:9000/v1
         served_name: big    # The provider knows the model by this name.

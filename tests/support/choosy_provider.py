@@ -48,7 +48,7 @@ def serving(folder, *others, **config):
     paths = Paths(folder / "state", folder / "cache")
     paths.state.mkdir()
     with closing(ChoosyProvider()) as provider:
-        keys = {"prices": {"input_mtok": "1", "output_mtok": "1000"}}
+        keys = {"context": 4096, "prices": {"input_mtok": "1", "output_mtok": "1000"}}
         models = [
             {"name": name, "providers": [{"url": provider.url, "dialect": dialect, "slots": 1}], **keys}
             for name, dialect in (("m", "openai"), ("v", "vllm"))
