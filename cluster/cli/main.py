@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from cluster.cli import bookings, capacity, drain, invoices, ledger, models, reports, requests, status, tenants
+from cluster.cli.litellm.command import importing
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.common.errors import SlotbookError, explain
@@ -156,6 +157,7 @@ for name, group in {
     "maintenance": capacity.maintenance,
     "invoice": invoices.invoice,
     "ledger": ledger.ledger,
+    "import": importing,
 }.items():
     app.add_typer(group, name=name)
     _move_examples_to_epilog(group)

@@ -19,7 +19,7 @@ from cluster.config.source import normalize_source
 Task = Literal["generate", "embed", "rerank"]
 AZURE_DEPLOYMENTS = "/openai/deployments/"
 """In Azure's dated API this comes between the resource and the name of a deployment."""
-MOST_FALLBACKS = 8
+MOST_ALIASES, MOST_FALLBACKS = 64, 8
 _LAST_DATED_AZURE_API = "2024-10-21"
 _POOLING_TASKS = ("embed", "rerank")
 _ENGINE_SETTINGS = (
@@ -128,7 +128,7 @@ class ModelConfig(Section):
     """One model that Slotbook serves, on its own engines, on providers or on both."""
 
     name: ModelName
-    aliases: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] = Field(default=(), max_length=64)
+    aliases: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] = Field(default=(), max_length=MOST_ALIASES)
     fallbacks: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] = Field(default=(), max_length=MOST_FALLBACKS)
     source: str | None = None
     revision: str | None = Field(default=None, min_length=1)

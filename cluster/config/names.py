@@ -25,7 +25,7 @@ def name_problems(models: Collection[ModelConfig]) -> Iterator[str]:
             owners.setdefault(name, model)
     for model in models:
         for name in model.fallbacks:
-            if problem := _fallback_problem(model, owners.get(name)):
+            if problem := fallback_problem(model, owners.get(name)):
                 yield f"{model.name} cannot fall back to {name!r}, {problem}"
 
 
@@ -34,12 +34,12 @@ def fallback_order(model: ModelConfig, models: Mapping[str, ModelConfig], names:
     order = [model.name]
     for tried in order:  # The list grows while it is read.
         for name in models[tried].fallbacks:
-            if name in names and names[name] not in order and not _fallback_problem(model, models[names[name]]):
+            if name in names and names[name] not in order and not fallback_problem(model, models[names[name]]):
                 order.append(names[name])
     return tuple(order[1 : MOST_FALLBACKS + 1])
 
 
-def _fallback_problem(model: ModelConfig, other: ModelConfig | None) -> str | None:
+def fallback_problem(model: ModelConfig, other: ModelConfig | None) -> str | None:
     if other is None:
         return "as there would be no such model. Take it out of fallbacks"
     if other is model:

@@ -6,6 +6,7 @@ from cluster.control import (
     capacity,
     devices,
     feeds,
+    imports,
     maintenance,
     metrics,
     nodes,
@@ -50,6 +51,7 @@ class Services:
     def __init__(self, context: ServiceContext) -> None:
         self.tenants = tenants.TenantService(context)
         self.keys = KeyService(context)
+        self.imports = imports.ImportService(context)
         self.sign_ins = sign_ins.SignInService(context, self.keys.callers)
         self.feeds = feeds.FeedService(context)
         self.capacity = capacity.CapacityService(context)

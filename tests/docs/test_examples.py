@@ -25,7 +25,8 @@ def test_a_tenant_follows_the_guide_and_then_the_task_pages(server, operator):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/models.md", "docs/security.md", "docs/monitoring.md", "docs/backups.md"]
+    "page",
+    ["README.md", "docs/models.md", "docs/litellm.md", "docs/security.md", "docs/monitoring.md", "docs/backups.md"],
 )
 def test_an_operator_follows(page, server, operator):
     assert Reader(server).follow(ROOT / page)

@@ -66,8 +66,8 @@ def test_its_help_has_an_example_that_parses(name):
 
 
 def test_the_examples_of_the_client_commands_run(paths):
-    # These commands need Ray, a hub or time.
-    others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull")
+    # These commands need Ray, a hub, time or files.
+    others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull", "import")
     names = [name for name, c in COMMANDS.items() if not (hasattr(c, "commands") or name.startswith(others))]
     first = ["tenant create", "key create", "model unload", "model load", "book", "maintenance add"]
     last = ["drain", "model reset", "model remove"]
@@ -100,7 +100,7 @@ def drift(page):
     problems = [f"no command has {flag}" for flag in general - set().union(*map(flags_of, COMMANDS.values()))]
     listed = {"": set()}
     for row in (line for line in lines if line.startswith("| `")):
-        spans = re.findall(r"`([a-z]+(?: \[?[a-z]+\b)?)[^`]*`", row.split(" | ")[0])
+        spans = re.findall(r"`([a-z]+(?: \[?[a-z][a-z-]*\b)?)[^`]*`", row.split(" | ")[0])
         names, flags = {span.replace("[", "") for span in spans}, set(re.findall(FLAG, row))
         problems += [f"there is no command {name}" for name in names - COMMANDS.keys()]
         real = set().union(*(flags_of(COMMANDS[name]) for name in names & COMMANDS.keys()))

@@ -63,6 +63,8 @@ WHO = {
     "PATCH /api/v1/keys/{id}": STAFF,
     "POST /api/v1/keys": STAFF,
     "GET /api/v1/tenants": STAFF,
+    "POST /api/v1/imports": STAFF,
+    "POST /api/v1/imports/preview": STAFF,
     "POST /api/v1/tenants": STAFF,
     "PATCH /api/v1/tenants/{name}": STAFF,
     "POST /api/v1/tenants/{name}/credits": STAFF,

@@ -1,0 +1,1 @@
+"""`slotbook import` reads LiteLLM's files. Start with `command.py`."""

@@ -1,0 +1,55 @@
+"""These routes take over another gateway's tenants and keys."""
+
+from typing import Annotated, Self
+
+from fastapi import APIRouter
+from pydantic import Field, model_validator
+
+from cluster.common.units import to_nanos
+from cluster.control.imports import ImportedKey, ImportedTenant, ImportPreview, ImportView
+from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Confirmation, Origin, TheServices
+from serve_app.api.control.tenants import NewKey, NewTenant
+
+router = APIRouter(tags=["tenants"], dependencies=STAFF_ONLY)
+
+
+class HashedKey(NewKey):
+    tenant: Annotated[str, Field(max_length=64)]
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] = Field(description="Of the key's secret")
+    blocked: bool = Field(default=False, strict=True, description="It is not made, and is revoked if it exists")
+
+
+class Import(Body):
+    """A list of `models` may have `*` in a name, and keeps only those that are served."""
+
+    tenants: tuple[NewTenant, ...] = Field(default=(), max_length=100)
+    keys: tuple[HashedKey, ...] = Field(default=(), max_length=100)
+
+    @model_validator(mode="after")
+    def _each_key_once(self) -> Self:
+        if len({key.sha256 for key in self.keys}) < len(self.keys):
+            raise ValueError("two keys have the same `sha256`")
+        return self
+
+    def items(self) -> tuple[list[ImportedTenant], list[ImportedKey]]:
+        tenants = [
+            ImportedTenant(t.name, None if t.credit is None else to_nanos(t.credit), t.given()) for t in self.tenants
+        ]
+        return tenants, [ImportedKey(k.tenant, k.sha256, k.name, k.blocked, _limits_of(k)) for k in self.keys]
+
+
+def _limits_of(key: HashedKey) -> dict[str, object]:
+    return {name: limit for name, limit in key.given().items() if name not in ("tenant", "sha256", "blocked")}
+
+
+@router.post("/imports/preview")
+async def preview_import(services: TheServices, caller: AnyCaller, body: Import) -> ImportPreview:
+    return await services.imports.preview(caller, *body.items())
+
+
+@router.post("/imports")
+async def import_keys(
+    services: TheServices, origin: Origin, body: Import, confirmation: Confirmation = None
+) -> ImportView:
+    """Adds the tenants and keys that are missing, and leaves the others as they are."""
+    return await services.imports.apply(origin, *body.items(), confirmation)
