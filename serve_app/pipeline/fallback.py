@@ -61,7 +61,8 @@ class Fallbacks:
         else:
             self._refusals[run.route.model] = copy(refusal)  # Its traceback would hold the prompt.
             if reason == "context":
-                self._too_short = max(self._too_short, refusal.details.get("max_model_len", run.route.context))
+                known = 0 if run.route.is_context_assumed else run.route.context
+                self._too_short = max(self._too_short, refusal.details.get("max_model_len", known))
             if not (others := list(self._others())):
                 raise self._final_refusal()
             route = others[0]
@@ -93,7 +94,7 @@ class Fallbacks:
         return (route for route in self._others() if self._run.gateway.router.has_room(route.model, anew))
 
     def _may_hold_prompt(self, route: Route) -> bool:
-        """A provider may have a longer context than the configuration says, so only its answer tells."""
+        """Where a provider's context is not known, only its answer tells."""
         return route.context > self._too_short or any(replica.context is None for replica in route.replicas)
 
     def _final_refusal(self) -> Refusal:

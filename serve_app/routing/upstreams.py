@@ -209,6 +209,8 @@ def _credentials(provider: Replica) -> dict[str, str]:
     key = provider.api_key or os.environ.get(provider.api_key_env, "").strip()
     if AZURE_DEPLOYMENTS in provider.url:
         return {"api-key": key}
+    if provider.url.startswith("https://api.anthropic.com/"):  # Its list of models, which is probed, is in its own API.
+        return {"x-api-key": key, "anthropic-version": "2023-06-01", "authorization": f"Bearer {key}"}
     is_like_azure = provider.api_version or provider.url.endswith("/openai/v1")
     return {"authorization": f"Bearer {key}"} | ({"api-key": key} if is_like_azure else {})
 

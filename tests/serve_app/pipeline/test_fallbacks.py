@@ -78,7 +78,7 @@ def test_only_a_failure_of_the_model_falls_back_and_no_model_is_asked_twice(serv
     (a, b, c), tenant = providers, server.tenant()
     a.status, a.events = 400, {"error": {"message": "No such role."}}
     assert tenant.chat("a").status_code == 400
-    b.status, a.events, b.events = 400, TOO_LONG, TOO_LONG
+    a.events = TOO_LONG
     answer = tenant.chat("a", 5000)
     assert (named(answer), answer.headers["x-slotbook-fallback"]) == ({"c"}, "context")
     assert c.received[0][1]["max_tokens"] == 5000  # The first model's context does not cut it.
@@ -87,7 +87,7 @@ def test_only_a_failure_of_the_model_falls_back_and_no_model_is_asked_twice(serv
     assert '"error"' in tenant.chat("a", stream=True).text
     assert len(c.received) == 1
 
-    b.reset()
+    assert not b.received
     whole = tenant.chat("a")  # Its client has seen nothing, so the answer begins again.
     assert (named(whole), whole.json()["choices"][0]["message"]["content"]) == ({"b"}, "Hello")
 
