@@ -17,7 +17,7 @@ from cluster.config.secrets import read_secret, require_oidc_secret, require_pro
 from cluster.control.registry import SCHEMA
 from cluster.deploy import preflight, state_dir
 from cluster.devices.node import find_devices, read_devices
-from cluster.engines.adapter import adapter_for
+from cluster.engines.adapter import Need, adapter_for
 from cluster.ledger import journal_file, location
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -69,14 +69,19 @@ def run(
         statuses = [DeviceStatus(status.device, status.state) for status in statuses]
     # The models share one store, so that no model's fetch evicts another's files.
     store = ModelStore(paths.models, config.cache)
+    told: list[Need] = []
     for model in config.models:
         if model.runs_engines:
-            check(f"model {model.name}", _check_model, model, store, statuses, paths, fix)
+            needs: list[Need] = []
+            check(f"model {model.name}", _check_model, model, store, statuses, paths, fix, needs)
+            for need in (need for need in needs if need not in told):
+                check(f"engine of {model.name}", _check_need, need)
+            told += needs
 
     if as_json:
         show_json({"data": findings})
     if failed := [finding["check"] for finding in findings if finding["verdict"] == "failed"]:
-        raise SlotbookError(f"These checks failed: {', '.join(failed)}.")
+        raise SlotbookError(f"These checks failed: {', '.join(dict.fromkeys(failed))}.")
 
 
 def _check_device(status: DeviceStatus, paths: Paths) -> CheckResult:
@@ -133,10 +138,17 @@ def _check_secrets(
     return "ok", detail
 
 
+def _check_need(need: Need) -> CheckResult:
+    return "failed" if need.is_fatal else "note", need.message
+
+
 def _check_model(
-    model: ModelConfig, store: ModelStore, statuses: list[DeviceStatus], paths: Paths, fix: bool
+    model: ModelConfig, store: ModelStore, statuses: list[DeviceStatus], paths: Paths, fix: bool, needs: list[Need]
 ) -> CheckResult:
-    """Checks that a model fits a device, and says whether its engine and files are there. `fix` fetches them."""
+    """Checks that a model fits a device, and says whether its engine and files are there. `fix` fetches them.
+
+    What the engine lacks is added to `needs`.
+    """
     fitting = check_fit(model, store, statuses)
     if isinstance(fitting, str):
         return "failed", fitting
@@ -146,6 +158,7 @@ def _check_model(
     program = adapter.find(paths, fitting.device)
     if program is None and not adapter.installs_itself:
         adapter.install(paths, fitting.device)  # This raises an error that says how to install the engine.
+    needs += adapter.unmet_needs(program, model, fitting.device) if program else ()
     fetched = is_intact_for(store, model, fitting.device, fitting.metadata)
     fits = f"needs about {format_size(fitting.need_bytes)} on {fitting.device.id}"
     if program and fetched:

@@ -56,6 +56,16 @@ def read_gpu(uuid: str) -> DeviceTelemetry:
     )
 
 
+def cuda_support(uuid: str) -> tuple[int, tuple[int, int]]:
+    """Returns the newest major version of CUDA that the driver supports, and the GPU's compute capability."""
+    try:
+        _start_nvml()
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+        return pynvml.nvmlSystemGetCudaDriverVersion() // 1000, (major, minor)
+    except pynvml.NVMLError as error:
+        raise DeviceLost(f"{uuid} does not answer: {error}. Check it with nvidia-smi.") from error
+
+
 @cache
 def _start_nvml() -> None:
     pynvml.nvmlInit()

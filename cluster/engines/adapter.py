@@ -1,9 +1,10 @@
 """The interface behind which engines differ, and a few helpers for writing an adapter."""
 
+import os
 import shutil
 import sysconfig
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_name
 from cluster.config.engines import ENGINES, EngineName
+from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 from cluster.protocol.models import Weights
@@ -55,6 +57,14 @@ class Scheduling(NamedTuple):
     has_priorities: bool = False
 
 
+class Need(NamedTuple):
+    """Something that an engine lacks on this machine, in a message that names the cure."""
+
+    message: str
+    is_fatal: bool = False
+    """The engine would not start. Otherwise it is only slower, or untested."""
+
+
 class EngineAdapter(ABC):
     """Finds, installs and starts one kind of engine.
 
@@ -85,6 +95,10 @@ class EngineAdapter(ABC):
         """Returns the part of the command that caps prefill and turns on priorities, if the engine can do either."""
         return Scheduling()
 
+    def unmet_needs(self, program: EngineProgram, model: ModelConfig, device: Device) -> Iterable[Need]:
+        """Returns what `doctor` should tell the operator to install or change."""
+        return ()
+
     def ensure_installed(self, paths: Paths, device: Device) -> EngineProgram:
         return self.find(paths, device) or self.install(paths, device)
 
@@ -100,6 +114,11 @@ def on_path(name: str) -> Path | None:
     """Finds a program on PATH, or else beside this Python, whose environment need not be activated."""
     found = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
     return Path(found).absolute() if found else None
+
+
+def search_path(program: EngineProgram) -> str:
+    """Returns an engine's PATH. Its environment need not be activated, but it runs tools from there, such as ninja."""
+    return f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{program.path.resolve().parent}"
 
 
 def optional(flag: str, value: str | None) -> list[str]:

@@ -3,17 +3,20 @@
 import os
 import re
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
+from cluster.config.models import ModelConfig
 from cluster.engines import conda
 from cluster.engines.adapter import (
     EngineAdapter,
     EngineLaunch,
     EngineProgram,
+    Need,
     Scheduling,
     capped_prefill,
     gpu_environment,
@@ -26,6 +29,7 @@ from cluster.protocol.devices import Device
 CPU_BUILD = conda.Package("llama.cpp", "9222", "cpu")
 CUDA_BUILD = conda.Package("llama.cpp", "7880", "cuda")
 
+_CPU_INFO = Path("/proc/cpuinfo")
 _ANSWER_WITHIN_S = 60
 _STEP_FLAGS = ("--batch-size", "-b", "--ubatch-size", "-ub", "--mmproj", "-mm", "--mmproj-url", "-mmu")
 _STEP_VARIABLES = {"LLAMA_ARG_BATCH", "LLAMA_ARG_UBATCH", "LLAMA_ARG_MMPROJ", "LLAMA_ARG_MMPROJ_URL"}
@@ -52,6 +56,15 @@ class LlamaCppAdapter(EngineAdapter):
         program = self.find(paths, device)
         assert program is not None
         return program
+
+    def unmet_needs(self, program: EngineProgram, model: ModelConfig, device: Device) -> Iterable[Need]:
+        """conda-forge has no build for newer instructions."""
+        is_own = program.path == on_path("llama-server")
+        if device.kind == "cpu" and not is_own and _CPU_INFO.exists() and " avx2 " in _CPU_INFO.read_text():
+            yield Need(
+                "This CPU has AVX2, which conda-forge's llama.cpp does not use. For faster answers, put the "
+                "llama-server of llama.cpp's own release on PATH."
+            )
 
     def command(self, launch: EngineLaunch) -> list[str]:
         spec, model = launch.spec, launch.spec.model

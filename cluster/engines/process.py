@@ -14,7 +14,7 @@ import psutil
 
 from cluster.common import processes
 from cluster.common.units import MIB
-from cluster.engines.adapter import EngineAdapter, EngineLaunch, gpu_environment
+from cluster.engines.adapter import EngineAdapter, EngineLaunch, gpu_environment, search_path
 from cluster.engines.start_failure import StartFailure, find_start_failure
 
 _TERMINATE_GRACE_S = 5
@@ -46,6 +46,7 @@ class EngineProcess:
             for name, value in os.environ.items()
             if not name.startswith(("RAY_", "AWS_", "SLOTBOOK_ADMIN_KEY")) and name != "OMP_NUM_THREADS"
         }
+        inherited["PATH"] = search_path(launch.program)
         environment = inherited | dict(adapter.environment(launch.spec)) | launch.spec.model.engine_env
         environment |= gpu_environment(launch.spec.devices) | processes.mark(processes.ENGINE_MARK, self.mark)
         self.socket.parent.mkdir(parents=True, exist_ok=True)

@@ -1,23 +1,27 @@
 """The adapter of `vllm serve`, which is the default engine on a GPU."""
 
-import importlib.metadata
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
+from cluster.config.models import ModelConfig
 from cluster.engines.adapter import (
     EngineAdapter,
     EngineLaunch,
     EngineProgram,
+    Need,
     Scheduling,
     capped_prefill,
     has_flag,
     on_path,
     optional,
+    search_path,
 )
+from cluster.engines.vllm_needs import installed_version, unmet_needs
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 
@@ -55,7 +59,13 @@ class VllmAdapter(EngineAdapter):
 
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         path = on_path("vllm")
-        return EngineProgram(path, f"vllm {_version(path.resolve())}") if path else None
+        if path is None:
+            return None
+        return EngineProgram(path, f"vllm {installed_version(path.resolve(), 'vllm') or 'of unknown version'}")
+
+    def unmet_needs(self, program: EngineProgram, model: ModelConfig, device: Device) -> Iterable[Need]:
+        environment = os.environ | {"PATH": search_path(program)} | model.engine_env
+        return unmet_needs(program.path.resolve(), model, device, environment)
 
     def install(self, paths: Paths, device: Device) -> EngineProgram:
         raise SlotbookError(
@@ -131,11 +141,3 @@ def _parallelism(spec: EngineSpec) -> list[str]:
     if len(spec.devices) == 1 or flag_value(spec.model.engine_args, *_PARALLEL_FLAGS):
         return []
     return ["--tensor-parallel-size", str(len(spec.devices))]
-
-
-def _version(script: Path) -> str:
-    """Reads the version of the package that this `vllm` script belongs to."""
-    # `vllm --version` imports torch, which takes many seconds.
-    libraries = [str(folder) for folder in script.parent.parent.glob("lib/python*/*-packages")]
-    found = importlib.metadata.distributions(name="vllm", path=libraries)
-    return next((distribution.version for distribution in found), "of unknown version")
