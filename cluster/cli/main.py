@@ -94,18 +94,27 @@ def doctor(
     port: Port = 8000,
     simulate: Simulate = 0,
     fix: Annotated[bool, typer.Option("--fix", help="Install the engine and fetch the models.")] = False,
+    gpu_trial: Annotated[
+        bool,
+        typer.Option("--gpu-trial", help="Instead, serve and flood a model for up to ten minutes, and write a report."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check this machine, without starting Ray.
+    """Check this machine. Only --gpu-trial starts Ray.
 
     It looks at devices, engines, disk, the ledger, the port and the hub token.
 
     $ slotbook doctor
     $ slotbook doctor --config slotbook.yaml --fix
+    $ slotbook doctor --config slotbook.yaml --gpu-trial
     """
     from cluster.cli.doctor import run
+    from cluster.cli.trial.command import run as run_trial
 
-    run(config, state_dir, host, port, simulate, fix=fix, as_json=as_json)
+    if fix or not gpu_trial:
+        run(config, state_dir, host, port, simulate, fix=fix, as_json=as_json and not gpu_trial)
+    if gpu_trial:
+        run_trial(config, simulate, as_json=as_json)
 
 
 @app.command()

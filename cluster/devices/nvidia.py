@@ -66,6 +66,11 @@ def cuda_support(uuid: str) -> tuple[int, tuple[int, int]]:
         raise DeviceLost(f"{uuid} does not answer: {error}. Check it with nvidia-smi.") from error
 
 
+def driver_version() -> str:
+    _start_nvml()
+    return str(pynvml.nvmlSystemGetDriverVersion())
+
+
 @cache
 def _start_nvml() -> None:
     pynvml.nvmlInit()

@@ -10,8 +10,10 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
-from cluster.protocol.verification import Profile, PromptSample
+if TYPE_CHECKING:  # tests/gpu/step_probe.py uses this module on machines that have only PyTorch.
+    from cluster.protocol.verification import Profile, PromptSample
 
 PREFILL_MARGIN = 1.3
 """A prompt is allowed this multiple of its predicted time. docs/benchmarks.md has the errors that it must cover."""
@@ -35,7 +37,7 @@ class StepModel:
     """The engine stops reading a prompt at the next step once its connection is closed."""
 
     @classmethod
-    def fit(cls, profile: Profile) -> "StepModel":
+    def fit(cls, profile: "Profile") -> "StepModel":
         """Fits the costs to a profile. One that has no long contexts or prompts makes them cost nothing extra."""
         batch_s, chunk = _batch_times(profile.decode_tokens_per_s), profile.prefill_per_step
         model = cls(batch_s, 0, 1 / profile.prefill_tokens_per_s, 0, chunk, profile.aborts_prefill)
@@ -64,7 +66,7 @@ class StepModel:
         unstoppable = min(tokens, self.prefill_per_step or tokens) if self.aborts_prefill else tokens
         return self.prefill_s(tokens, tokens - unstoppable)
 
-    def _with_prompt_costs(self, samples: Sequence[PromptSample]) -> "StepModel":
+    def _with_prompt_costs(self, samples: Sequence["PromptSample"]) -> "StepModel":
         """Fits each prompt's time for a token to its length. The short ones count least, being mostly noise."""
         points = [
             (tokens / 2, max(1e-9, seconds - self.prefill_steps(tokens) * self.step_s(1)) / tokens, tokens**2)

@@ -1,6 +1,5 @@
 """Stands in for `vllm serve`: it answers /health, sleeps and wakes, and keeps the GPU's memory in a child process."""
 
-import ctypes
 import os
 import signal
 import socketserver
@@ -10,25 +9,16 @@ from http.server import BaseHTTPRequestHandler
 from itertools import cycle
 from pathlib import Path
 
-SIZE, CONTEXT = 1 << 30, 1 << 28
+from cluster.cli.trial.holder import HELD_BYTES, cuda_memory
+
+CONTEXT = 1 << 28
 
 
 def simulated_memory(folder):
     """Yields once the memory is taken, and then in turn once it is freed and taken again."""
     folder.mkdir(parents=True, exist_ok=True)
-    for size in cycle([SIZE + CONTEXT, CONTEXT]):
+    for size in cycle([HELD_BYTES + CONTEXT, CONTEXT]):
         yield (folder / str(os.getpid())).write_text(str(size))
-
-
-def cuda_memory():
-    cuda, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
-    assert cuda.cuInit(0) == cuda.cuDeviceGet(ctypes.byref(device), 0) == 0
-    assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) == cuda.cuCtxSetCurrent(context) == 0
-    while True:
-        assert cuda.cuMemAlloc_v2(ctypes.byref(pointer := ctypes.c_uint64()), ctypes.c_size_t(SIZE)) == 0
-        yield
-        assert cuda.cuMemFree_v2(pointer) == 0
-        yield
 
 
 def hold():
