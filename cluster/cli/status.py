@@ -78,7 +78,8 @@ def _model_rows(model: Any) -> list[tuple[object, ...]]:
     engines = [row(e["state"], e, e["engine"], _memory(e), e["pid"]) for e in model["engines"]]
     providers = [row("down" if p["fault"] else "ready", p, p["url"]) for p in model["providers"]]
     unfetched = model["state"] == "unloaded" and not model["fetched"]
-    return [*engines, *providers] or [(model["name"], "not fetched" if unfetched else model["state"])]
+    own = [*engines, *providers] or [(model["name"], "not fetched" if unfetched else model["state"])]
+    return [*own, *((one["name"], one["state"], f"adapter of {model['name']}") for one in model["adapters"])]
 
 
 def _memory(engine: Any) -> str:
@@ -89,6 +90,7 @@ def _memory(engine: Any) -> str:
 def _problems(model: Any) -> list[str]:
     """Returns what a model waits for, what is wrong with it or its replicas, and the progress of its fetch."""
     problems = [model["waiting_for"], model["problem"], *(provider["fault"] for provider in model["providers"])]
+    problems += [adapter["problem"] for adapter in model["adapters"]]
     for engine in model["engines"]:
         if engine["error"] and engine["error"] not in (model["problem"] or ""):
             problems.append("\n    ".join([engine["error"], *engine["last_lines"]]))

@@ -31,6 +31,8 @@ class EngineTraits:
     """A booking allows for a load of this length until one has been measured."""
     wrong_format_error: str | None = None
     """If this is set, it refuses weights of any other format. It may mention `{model}`, the model's configuration."""
+    loras: Literal["live", "at_start"] = "live"
+    """The engine loads LoRA adapters while it runs, or else only those that it is started with."""
     tasks: tuple[str, ...] = ("generate", "embed", "rerank")
     max_gpus: float = math.inf
     unsupported_error: str = "this engine does not support the model's task or gpus"
@@ -69,6 +71,7 @@ ENGINES: dict[EngineName, EngineTraits] = {
         weights_format="gguf",
         kv_cache="per_slot",
         typical_load_s=60,
+        loras="at_start",
         tasks=("generate",),
         unsupported_error="embeddings and reranking are served by engine: onnx or vllm, not llamacpp",
         reserved_flags={

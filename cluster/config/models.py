@@ -10,8 +10,9 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from cluster.common.ids import stable_hash
 from cluster.common.units import Amount, Duration
-from cluster.config.engine_args import flag_name, to_arguments
+from cluster.config.engine_args import flag_name, flag_value, to_arguments
 from cluster.config.engines import ENGINES, RESERVED_FLAGS, Dialect, EngineName
 from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url, lowered
 from cluster.config.source import normalize_source
@@ -21,6 +22,7 @@ AZURE_DEPLOYMENTS = "/openai/deployments/"
 """In Azure's dated API this comes between the resource and the name of a deployment."""
 MOST_ALIASES, MOST_FALLBACKS = 64, 8
 _LAST_DATED_AZURE_API = "2024-10-21"
+MOST_ADAPTERS = 64
 _POOLING_TASKS = ("embed", "rerank")
 _ENGINE_SETTINGS = (
     *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
@@ -38,7 +40,13 @@ def _check_model_name(name: str) -> str:
     return name
 
 
+def _check_source(source: str, info: ValidationInfo) -> str:
+    return normalize_source(source, relative_to=(info.context or {}).get("folder"))
+
+
 ModelName = Annotated[str, AfterValidator(_check_model_name)]
+Source = Annotated[str, AfterValidator(_check_source)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
 class MtokPrices(Section):
@@ -124,15 +132,33 @@ class ProviderConfig(Section):
         return version
 
 
+class AdapterConfig(Section):
+    """A LoRA adapter, which its base model's engines serve under a name of its own."""
+
+    source: Source
+    revision: str | None = Field(default=None, min_length=1)
+    sha256: Sha256 | None = None
+    prices: ModelPrices | None = None
+    tenants: Annotated[tuple[Annotated[str, BeforeValidator(as_text)], ...], BeforeValidator(as_list)] | None = None
+
+    def is_open_to(self, tenant: str) -> bool:
+        return self.tenants is None or tenant in self.tenants
+
+    @model_validator(mode="before")
+    @classmethod
+    def _source_alone(cls, keys: object) -> object:
+        return {"source": keys} if isinstance(keys, str) else keys
+
+
 class ModelConfig(Section):
     """One model that Slotbook serves, on its own engines, on providers or on both."""
 
     name: ModelName
     aliases: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] = Field(default=(), max_length=MOST_ALIASES)
     fallbacks: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] = Field(default=(), max_length=MOST_FALLBACKS)
-    source: str | None = None
+    source: Source | None = None
     revision: str | None = Field(default=None, min_length=1)
-    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = None
+    sha256: Sha256 | None = None
     engine: Annotated[Literal["auto", EngineName], ANY_CASE] = "auto"
     task: Annotated[Task, ANY_CASE] = "generate"
     context: Count = Field(default=4096, ge=16, le=1 << 24)
@@ -158,6 +184,7 @@ class ModelConfig(Section):
     engine_env: dict[str, Annotated[str, BeforeValidator(as_text)]] = Field(default={})
     providers: tuple[ProviderConfig, ...] = ()
     prices: ModelPrices = ModelPrices()
+    adapters: dict[ModelName, AdapterConfig] = Field(default={}, max_length=MOST_ADAPTERS)
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -170,9 +197,15 @@ class ModelConfig(Section):
         return _unpickle_model, (pickle.dumps(self.__getstate__()),)
 
     @property
-    def other_names(self) -> tuple[str, ...]:
-        """Returns the names besides its own under which clients reach the model."""
-        return self.aliases
+    def loras(self) -> dict[str, "ModelConfig"]:
+        """Returns each adapter as a model for the cache to fetch, under a key that changes whenever its files may."""
+        pins = {name: (one.source, one.revision, one.sha256) for name, one in self.adapters.items()}
+        return dict(_lora(name, *pin) for name, pin in pins.items())
+
+    @property
+    def takes_loras(self) -> bool:
+        """Says whether vLLM is started with LoRA, which costs memory and which not every architecture has."""
+        return bool(self.adapters) or flag_value(self.engine_args, "--enable-lora") is not None
 
     @property
     def written_context(self) -> int | None:
@@ -211,11 +244,6 @@ class ModelConfig(Section):
             return {**keys, "max_replicas": minimum}
         return keys
 
-    @field_validator("source")
-    @classmethod
-    def _normalize_source(cls, source: str, info: ValidationInfo) -> str:
-        return normalize_source(source, relative_to=(info.context or {}).get("folder"))
-
     @field_validator("engine_args")
     @classmethod
     def _no_reserved_flags(cls, arguments: tuple[str, ...]) -> tuple[str, ...]:
@@ -231,11 +259,19 @@ class ModelConfig(Section):
         engine = None if self.engine == "auto" else ENGINES[self.engine]
         if engine and (self.task not in engine.tasks or self.gpus > engine.max_gpus):
             raise ValueError(engine.unsupported_error)
+        if self.adapters and (self.is_pooling or not self.runs_engines):
+            raise ValueError("can have adapters only if it generates text on Slotbook's own engines")
         if self.max_replicas < self.min_replicas:
             raise ValueError("max_replicas is below min_replicas. Raise the one or lower the other")
         if len({(provider.url, provider.served_name) for provider in self.providers}) < len(self.providers):
             raise ValueError("lists a provider twice, which would double its slots. Remove one")
         return self
+
+
+@lru_cache(maxsize=4096)
+def _lora(name: str, source: str, revision: str | None, sha256: str | None) -> tuple[str, ModelConfig]:
+    model = ModelConfig(name=name, source=source, revision=revision, sha256=sha256)
+    return f"{name}@{stable_hash(source, revision, sha256)}", model
 
 
 @lru_cache(maxsize=4096)

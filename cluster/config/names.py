@@ -6,9 +6,9 @@ from cluster.config.models import MOST_FALLBACKS, ModelConfig
 
 
 def index_names(models: Collection[ModelConfig]) -> dict[str, str]:
-    """Maps every name that clients may send to its model's own name."""
+    """Maps each model's name and aliases to its own name. Adapters are not among them, since they can be private."""
     own = {model.name: model.name for model in models}
-    return own | {name: model.name for model in models for name in model.other_names if name not in own}
+    return own | {name: model.name for model in models for name in model.aliases if name not in own}
 
 
 def name_problems(models: Collection[ModelConfig]) -> Iterator[str]:
@@ -19,7 +19,7 @@ def name_problems(models: Collection[ModelConfig]) -> Iterator[str]:
             yield f"two models are named {model.name!r}. Rename one"
         owners[model.name] = model
     for model in models:
-        for name in model.other_names:
+        for name in (*model.aliases, *model.adapters):
             if name in owners:
                 yield f"{name!r} cannot name the model {model.name}, as it already names {owners[name].name}. Remove it"
             owners.setdefault(name, model)

@@ -41,6 +41,8 @@ class EngineLaunch:
     weights: Weights | None
     socket: Path
     paths: Paths
+    loras: Sequence[Weights] = ()
+    """An engine that cannot load adapters while it runs is started with these, and knows each by its position."""
 
     @property
     def fetched(self) -> Weights:

@@ -83,6 +83,8 @@ class LlamaCppAdapter(EngineAdapter):
             *self.scheduling(launch).flags,
             *("--cache-ram", "0"),  # By default it takes up to 8 GiB more.
             *("--log-verbosity", "1"),  # This logs errors only, since its warnings quote requests.
+            # At a scale of 0, an adapter applies only to the requests that name it.
+            *optional("--lora-scaled", ",".join(f"{lora.path}:0" for lora in launch.loras)),
             *("--jinja", "--no-webui", "--no-slots", "--offline"),
             *optional("--cache-type-k", model.kv_cache_dtype),
             *optional("--cache-type-v", model.kv_cache_dtype),

@@ -8,7 +8,8 @@ from pathlib import Path
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
-from cluster.config.models import ModelConfig
+from cluster.config.models import MOST_ADAPTERS, ModelConfig
+from cluster.devices.loras import lora_slots
 from cluster.engines.adapter import (
     EngineAdapter,
     EngineLaunch,
@@ -88,6 +89,7 @@ class VllmAdapter(EngineAdapter):
             *self.scheduling(launch).flags,
             *_memory(spec),
             *_parallelism(spec),
+            *_lora(spec),
             *(_SLEEP_MODE if spec.sleeps else ()),
             *optional("--quantization", model.quantization),
             *optional("--kv-cache-dtype", model.kv_cache_dtype),
@@ -98,8 +100,9 @@ class VllmAdapter(EngineAdapter):
         ]
 
     def environment(self, spec: EngineSpec) -> Mapping[str, str]:
-        """Sleep needs vLLM's development routes. Only the owner calls them: a gateway sends to a few fixed paths."""
-        return NO_CALLS_OUT | ({"VLLM_SERVER_DEV_MODE": "1"} if spec.sleeps else {})
+        """Turns on the routes for sleep and adapters. Only the owner calls them: a gateway sends to fixed paths."""
+        routes = {"VLLM_SERVER_DEV_MODE": spec.sleeps, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": spec.model.takes_loras}
+        return NO_CALLS_OUT | {name: "1" for name, is_needed in routes.items() if is_needed}
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
         model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"
@@ -134,6 +137,15 @@ def _memory(spec: EngineSpec) -> list[str]:
     checked_bytes = need.weights_bytes + need.kv_bytes if need.kv_bytes else need.total_bytes
     pool = ["--kv-cache-memory-bytes", str(need.kv_bytes)] if need.kv_bytes else []
     return [*pool, "--gpu-memory-utilization", f"{max(checked_bytes / spec.devices[0].memory_bytes, 0.01):.3f}"]
+
+
+def _lora(spec: EngineSpec) -> list[str]:
+    """Returns the flags that make room for adapters. By default vLLM has room for one, of a rank of at most 16."""
+    if not spec.model.takes_loras:
+        return []
+    count, rank = lora_slots(spec.model)
+    in_host_memory = max(count, MOST_ADAPTERS)  # None is then read from disk in the middle of a step.
+    return ["--enable-lora", f"--max-loras={count}", f"--max-lora-rank={rank}", f"--max-cpu-loras={in_host_memory}"]
 
 
 def _parallelism(spec: EngineSpec) -> list[str]:

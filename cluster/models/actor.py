@@ -5,11 +5,14 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 
 from cluster.common.clock import LedgerClock
 from cluster.common.errors import Conflict, Invalid, SlotbookError, explain
 from cluster.common.fence import Fenced
+from cluster.common.ids import stable_hash
 from cluster.common.paths import Paths
+from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
 from cluster.models.prepare import check_fit, fetch_for, inspect_for, is_intact_for
@@ -86,6 +89,12 @@ class ModelCache(Fenced):
         Concurrent calls wait for the same fetch, which goes on if a caller is cancelled.
         """
         return await asyncio.shield(self._begin_fetch(model))
+
+    async def fetch_lora(self, base: ModelConfig, lora: ModelConfig, engine: EngineName) -> Weights:
+        """Returns an adapter's files as that engine loads them. They are kept for as long as its base's are."""
+        if not (needed := ENGINES[engine].weights_format):  # The simulator reads no files.
+            return Weights(Path(lora.source or ""), "", stable_hash(lora.source, lora.revision))
+        return await asyncio.to_thread(self._store.fetch_lora, base, lora, as_gguf=needed == "gguf")
 
     async def pull(self, model: ModelConfig) -> None:
         """Begins a fetch and returns at once. `report` shows how it goes."""

@@ -131,10 +131,12 @@ def _weights(llama: _Llama, shards: Sequence[Path]) -> Iterator[_Tensor]:
 def _load(shard: Path, key: str, rotated_heads: int | None) -> Floats:
     with safe_open(shard, framework="numpy") as file:
         values: Floats = file.get_tensor(key).astype(np.float32)
-    if rotated_heads is None:
-        return values
-    # transformers rotates row i of a head with row i + half; llama.cpp rotates neighbouring rows.
-    rows = np.arange(len(values)).reshape(rotated_heads, 2, -1).transpose(0, 2, 1)
+    return values if rotated_heads is None else permute_for_rope(values, rotated_heads)
+
+
+def permute_for_rope(values: Floats, heads: int) -> Floats:
+    """transformers rotates row i of a head with row i + half, whereas llama.cpp rotates neighbouring rows."""
+    rows = np.arange(len(values)).reshape(heads, 2, -1).transpose(0, 2, 1)
     return values.take(rows.ravel(), axis=0)
 
 

@@ -23,6 +23,7 @@ _LISTED = ("*", "onnx/*", "[0-9]*_*/*", "additional_chat_templates/*")
 _PROJECTOR_TYPES = ("[^b]f16", "bf16", "f32", "")
 """Projectors are preferred in this order. They are small, and lose much when they are quantised."""
 _PROJECTOR_FLAGS = ("--mmproj", "-mm", "--mmproj-url", "-mmu", "--no-mmproj", "--no-mmproj-auto")
+_PEFT_CONFIG, _PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _COMPANIONS = {".json", ".txt", ".model", ".jinja", ".tiktoken"}
 
 
@@ -110,7 +111,9 @@ def select(model: ModelConfig, listing: FileListing, named: str | None, *, as_on
     if named or not weights:
         return _select_gguf(model, listing, named)
     if all(file.name != "config.json" for file in listing.files):
-        raise SlotbookError(f"{model.source} has no config.json. Point the source at a whole model.")
+        is_adapter = any(file.name == _PEFT_CONFIG for file in listing.files)
+        cure = "It is a LoRA adapter, so list it under its base's adapters" if is_adapter else "Point the source at a whole model"
+        raise SlotbookError(f"{model.source} has no config.json. {cure}.")
     remote_code = flag_value(model.engine_args, "--trust-remote-code") is not None
     suffixes = _COMPANIONS | ({".py"} if remote_code else set())
     companions = [
@@ -122,6 +125,16 @@ def select(model: ModelConfig, listing: FileListing, named: str | None, *, as_on
     if not {file.name for file in weights} >= set(listing.shards) and safetensors:
         companions = [file for file in companions if file.name != INDEX]  # vLLM would look for what it names.
     return FileSelection(format, tuple(weights), tuple(companions))
+
+
+def select_lora(lora: ModelConfig, listing: FileListing, named: str | None) -> FileSelection:
+    """Chooses PEFT's two files of an adapter, or else its GGUF file."""
+    files = {file.name: file for file in listing.files}
+    if not named and files.keys() >= {_PEFT_CONFIG, _PEFT_WEIGHTS}:
+        return FileSelection("safetensors", (files[_PEFT_WEIGHTS],), (files[_PEFT_CONFIG],))
+    if not any(name.endswith(".gguf") for name in files):
+        raise SlotbookError(f"{lora.source} is no LoRA adapter: it lacks {_PEFT_CONFIG} or {_PEFT_WEIGHTS}.")
+    return _select_gguf(lora, listing, named)
 
 
 def check_sha256(model: ModelConfig, selection: FileSelection) -> None:

@@ -4,8 +4,9 @@ import hashlib
 import json
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from cluster.common import files
 from cluster.common.errors import SlotbookError
+from cluster.common.ids import stable_hash
 from cluster.common.units import MIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
@@ -25,7 +27,7 @@ from cluster.models import hub
 from cluster.models.cache_disk import CacheDisk
 from cluster.models.chat_template import gguf_template, read_template, with_template
 from cluster.models.download import DigestCache, download, partial_of
-from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select
+from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select, select_lora
 from cluster.models.metadata import from_gguf_settings, from_transformers_config, max_seq_length, read_gguf_settings
 from cluster.protocol.models import ModelMetadata, OnProgress, Weights, cache_key, ignore_progress
 
@@ -62,7 +64,7 @@ class ModelStore:
         self._root = root
         self._digests = DigestCache(root / ".digests")
         self.disk = CacheDisk(root, limits)
-        self._holds: dict[str, tuple[Path, FileIO]] = {}
+        self._holds: dict[tuple[str, Path], FileIO] = {}
         self._holds_lock = threading.Lock()
 
     def inspect(self, model: ModelConfig) -> ModelMetadata:
@@ -107,6 +109,18 @@ class ModelStore:
         self._obtain(origin, selection.files, on_progress)
         return Weights(origin.folder, selection.weights[0].name, selection.digest, origin.tokenizer)
 
+    def fetch_lora(self, base: ModelConfig, lora: ModelConfig, *, as_gguf: bool) -> Weights:
+        """Returns an adapter's files, checked against their hashes. With `as_gguf` they are converted for `base`."""
+        origin = self._hashed(self._locate(lora, as_lora=True), ignore_progress)
+        self._hold(base, origin.cached_in)
+        selection = origin.selection
+        check_sha256(lora, selection)
+        if selection.format == "gguf" and not as_gguf:
+            raise SlotbookError(f"{lora.source} is a GGUF file, which vLLM cannot load. Use its PEFT form.")
+        self._obtain(origin, selection.files, ignore_progress)
+        fetched = Weights(origin.folder, selection.weights[0].name, selection.digest)
+        return self._converted_lora(origin, fetched, self.fetch(base, ignore_progress, as_gguf=True)) if as_gguf else fetched
+
     def is_intact(
         self, model: ModelConfig, *, as_gguf: bool, as_onnx: bool = False, digest: str | None = None
     ) -> bool | None:
@@ -125,27 +139,28 @@ class ModelStore:
 
     def hold(self, model: ModelConfig) -> None:
         """Keeps the model's files from eviction until `release_all_but` leaves out its cache key."""
-        folder = self._locate(model).cached_in
-        with self._holds_lock:
-            self._holds[cache_key(model)] = (folder, self.disk.hold(folder))
-            self.disk.note_use(folder)
+        self._hold(model, self._locate(model).cached_in)
 
     def release_all_but(self, keys: Collection[str]) -> None:
         with self._holds_lock:
-            for key in self._holds.keys() - set(keys):
-                folder, hold = self._holds.pop(key)
-                hold.close()
+            for key, folder in [(key, folder) for key, folder in self._holds if key not in keys]:
+                self._holds.pop((key, folder)).close()
                 self.disk.note_use(folder)
 
-    def _locate(self, model: ModelConfig, *, as_onnx: bool = False) -> _Origin:
+    def _hold(self, model: ModelConfig, folder: Path) -> None:
+        with self._holds_lock:
+            self._holds[cache_key(model), folder] = self.disk.hold(folder)
+            self.disk.note_use(folder)
+
+    def _locate(self, model: ModelConfig, *, as_onnx: bool = False, as_lora: bool = False) -> _Origin:
         """Resolves the model's source to its files and folders. It downloads nothing but a listing."""
         assert model.source is not None
-        source = parse_source(model.source)
+        source, choose = parse_source(model.source), select_lora if as_lora else partial(select, as_onnx=as_onnx)
         if not isinstance(source, Path):
             listing = self._pinned(source.repo, model.revision or "main")
             folder = self._root / f"{source.repo.replace('/', '--')}@{listing.revision}"
             return _Origin(
-                select(model, listing, source.file, as_onnx=as_onnx), folder, folder, source.repo, listing.revision
+                choose(model, listing, source.file), folder, folder, source.repo, listing.revision
             )
         if not source.exists():
             raise SlotbookError(f"{source} does not exist. Correct the source of model {model.name}.")
@@ -153,7 +168,7 @@ class ModelStore:
         if named and not named.endswith(".gguf"):
             raise SlotbookError(f"{source} is not a .gguf file. Point the source at one, or at a model's folder.")
         cached_in = self._root / f"local@{hashlib.sha256(bytes(source)).hexdigest()[:40]}"
-        return _Origin(select(model, list_folder(folder), named, as_onnx=as_onnx), folder, cached_in)
+        return _Origin(choose(model, list_folder(folder), named), folder, cached_in)
 
     def _pinned(self, repo: str, revision: str) -> FileListing:
         """Lists a repository. A branch stays at the commit that it had at first, so a restart changes no weights."""
@@ -234,26 +249,42 @@ class ModelStore:
 
     def _converted(self, model: ModelConfig, origin: _Origin, on_progress: OnProgress) -> Weights:
         """Returns the model as GGUF, and first downloads and converts it if that has not been done."""
+        from cluster.models.convert import convert  # It imports numpy, which an idle cache need not hold.
+
         converted = self._conversion(model, origin)
         with self._write_lock(origin):
             if not self._is_converted(converted, on_progress):
                 size = converted_bytes(model, self.inspect(model))
                 self._obtain(origin, origin.selection.files, on_progress, then_bytes=size)
-                with self.disk.reserved(origin.cached_in, size, f"the GGUF form of {model.source}"):
-                    self._convert(origin, converted, on_progress)
+                space = self.disk.reserved(origin.cached_in, size, f"the GGUF form of {model.source}")
+                with space, self._writing(converted, on_progress) as output:
+                    shards = [file.name for file in origin.selection.weights]
+                    convert(origin.folder, shards, output, converted.path.stem, on_progress)
         return converted
 
-    def _convert(self, origin: _Origin, converted: Weights, on_progress: OnProgress) -> None:
-        from cluster.models.convert import convert  # It imports numpy, which an idle cache need not hold.
+    def _converted_lora(self, origin: _Origin, lora: Weights, base: Weights) -> Weights:
+        from cluster.models.convert_lora import convert_lora
 
-        path, partial = converted.path, partial_of(converted.path)
+        recipe = stable_hash(lora.digest, base.digest, _CONVERTER_VERSION)
+        converted = Weights(origin.cached_in / ".converted" / recipe, "lora.gguf", lora.digest)
+        with self._write_lock(origin):
+            if not self._is_converted(converted, ignore_progress):
+                space = self.disk.reserved(origin.cached_in, lora.path.stat().st_size, "the GGUF form of an adapter")
+                with space, self._writing(converted, ignore_progress) as output:
+                    convert_lora(lora.path, base.path, output)
+        return converted
+
+    @contextmanager
+    def _writing(self, converted: Weights, on_progress: OnProgress) -> Iterator[Path]:
+        """Yields the file to write a conversion to, which gets its name and its hash only once it is whole."""
+        output = partial_of(converted.path)
         converted.folder.mkdir(parents=True, exist_ok=True)
         try:
-            convert(origin.folder, [file.name for file in origin.selection.weights], partial, path.stem, on_progress)
-            digest = self._digests.sha256(partial, on_progress)
-            self._digests.publish(partial, path, digest)
+            yield output
+            digest = self._digests.sha256(output, on_progress)
+            self._digests.publish(output, converted.path, digest)
         finally:
-            partial.unlink(missing_ok=True)
+            output.unlink(missing_ok=True)
         files.replace(converted.folder / "sha256", digest.encode())
 
     def _write_lock(self, origin: _Origin) -> FileLock:

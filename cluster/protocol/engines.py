@@ -1,6 +1,7 @@
 """Describes the engines that a runtime owner is asked to run, and the status that it reports of them and its device."""
 
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -14,6 +15,7 @@ from cluster.protocol.engine_choice import has_own_template
 from cluster.protocol.models import ModelMetadata
 
 EngineState = Literal["loading", "ready", "restarting", "draining", "sleeping", "stopping", "failed"]
+LoraState = Literal["loading", "needs_restart", "ready", "failed"]
 DeviceState = Literal["ready", "restart_required", "lost", "unreachable"]
 
 
@@ -99,6 +101,18 @@ class EngineSpec:
 
 
 @dataclass(frozen=True)
+class LoraStatus:
+    """The state of one LoRA adapter on one engine."""
+
+    model: ModelConfig
+    state: LoraState = "loading"
+    served_as: str | None = None
+    """The engine knows the loaded adapter by this name or number."""
+    digest: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class EngineStatus:
     """The state of one engine, as its runtime owner reports it."""
 
@@ -136,6 +150,8 @@ class EngineStatus:
     """The host memory of an engine that has slept. vLLM keeps its copy of the weights there even after it wakes."""
     wake_s: float | None = None
     """The seconds that this generation took to wake. It is None for one that was started anew."""
+    loras: Mapping[str, LoraStatus] = field(default_factory=dict)
+    """The adapters that the engine is to have, under the keys of `ModelConfig.loras`."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the status only once, and unpickles an unchanged one as the same object as before.
@@ -151,6 +167,11 @@ class EngineStatus:
     @property
     def leaving(self) -> bool:
         return self.state in ("draining", "stopping")
+
+    @property
+    def needs_restart(self) -> bool:
+        """Says whether an adapter has been fetched that only a new engine can load."""
+        return any(lora.state == "needs_restart" for lora in self.loras.values())
 
     @property
     def failure(self) -> str:

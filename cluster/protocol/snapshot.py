@@ -6,7 +6,7 @@ each model a `Route` with its replicas, prices and bookings. `heartbeat` defines
 
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -143,6 +143,9 @@ class Replica:
         """Names the server and its model, by which what was learned of them is kept when the configuration changes."""
         return self.url, self.served_name
 
+    loras: Mapping[str, str] = field(default_factory=dict)
+    """Maps the key of each LoRA adapter that the replica serves to what the engine knows it by."""
+
     def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""
         return self.weights_id is not None and (
@@ -153,6 +156,22 @@ class Replica:
     def is_changing(self) -> bool:
         """Says whether the replica is loading, or a booking is about to begin on it."""
         return self.state in ("loading", "restarting") or not all(booking.active for booking in self.bookings)
+
+
+class RouteLora(NamedTuple):
+    """A LoRA adapter of a route's model."""
+
+    name: str
+    key: str
+    """It changes with the adapter's source, so that no answer goes on, and no prefix is expected, under another."""
+    prices: TokenPrices
+    tenants: tuple[str, ...] | None = None
+    problem: str | None = None
+    """Says why no engine will serve it, so that its requests need not wait."""
+
+    def is_open_to(self, tenant: str | None) -> bool:
+        """Staff have no tenant, and may know of every adapter."""
+        return self.tenants is None or tenant is None or tenant in self.tenants
 
 
 class RouteOutage(NamedTuple):
@@ -200,6 +219,16 @@ class Route:
     """The context is that assumed of a provider, since neither it nor the configuration gives one."""
     listed_prices: Mapping[str, str | None] = field(default_factory=dict)
     """Tenants are shown these, which are `ModelPrices.listed`."""
+    loras: Mapping[str, RouteLora] = field(default_factory=dict)
+    """Maps the name of each adapter to its terms."""
+    lora: RouteLora | None = None
+    """A route that `through` has made is for the requests to this adapter."""
+
+    def through(self, lora: RouteLora) -> "Route":
+        """Returns the route for an adapter's requests. Providers, fallbacks and seats are the base model's alone."""
+        engines = tuple(replica for replica in self.replicas if not replica.is_provider)
+        whole = tuple(booking for booking in self.bookings if not booking.seat)
+        return replace(self, lora=lora, prices=lora.prices, replicas=engines, bookings=whole, fallbacks=())
 
 
 @dataclass(frozen=True)

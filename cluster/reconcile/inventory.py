@@ -12,7 +12,7 @@ from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus, changed_settings
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.reconcile.sleepers import Sleepers
-from cluster.reconcile.steps import Drain, Fetch, Restart, Step, Stop
+from cluster.reconcile.steps import Drain, Fetch, Restart, SetLoras, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR
 
 EVICT_AFTER_IDLE_S = 5
@@ -41,6 +41,8 @@ class Inventory:
         self.spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
         """Each model has these engines for spot requests, failed ones included."""
         self._failed = {engine.spec.id for engine in actual.engines if target.failure_of(engine)}
+        self._pausing = {e.spec.model.name for e in actual.engines if e.state not in ("ready", "failed")}
+        """Each of these models has an engine that is coming or going."""
         self.sleepers = Sleepers(target, actual)
         for stop in self.sleepers.unwanted():
             self.add(stop)
@@ -142,9 +144,14 @@ class Inventory:
             self.retire(engine, "it is to be tried again")
         elif model is not spec.model and (reason := self._why_replace(model, engine, booking)):
             self.retire(engine, reason)
+        elif engine.needs_restart and not booking and model.name not in self._pausing:
+            self._pausing.add(model.name)
+            self.retire(engine, "it cannot load a new adapter while it runs")
         elif self._actual.is_given_up(device_set[0]) and not (engine.state == "ready" and load and not load.down):
             return  # Neither its owner nor a gateway vouches for it, so another takes its place.
         else:
+            if (model.adapters or engine.loras) and model.loras.keys() != engine.loras.keys():
+                self.add(SetLoras(spec, "its model's adapters changed", model))
             if booking:
                 self.booked_engines[model.name, device_set] = engine
             if not booking or self.is_shared(booking):

@@ -159,6 +159,8 @@ class Reconciler:
                 await owners[spec.devices[0]].drain(spec.id, step.by)
             case steps.Restart(spec):
                 await owners[spec.devices[0]].restart(spec.id, step.generation)
+            case steps.SetLoras(spec):
+                await owners[spec.devices[0]].set_loras(spec.id, step.model)
             case steps.Sleep(spec):
                 await owners[spec.devices[0]].sleep(spec.id)
             case steps.Stop(spec):

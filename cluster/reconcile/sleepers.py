@@ -94,5 +94,7 @@ class Sleepers:
     def _why_useless(self, engine: EngineStatus) -> str | None:
         if reason := self._target.why_unwanted(engine, self._actual):
             return reason
+        if engine.needs_restart:
+            return "it cannot load a new adapter"
         changed = changed_settings(self._target.models[engine.spec.model.name], engine.spec)
         return f"its {' and '.join(changed)} changed" if changed else None

@@ -86,6 +86,13 @@ class Restart(EngineStep):
     generation: int
 
 
+@dataclass(frozen=True)
+class SetLoras(EngineStep):
+    """Tells an engine which LoRA adapters its model now has."""
+
+    model: ModelConfig
+
+
 class Sleep(EngineStep):
     """Has an engine that has drained move its weights to host memory."""
 

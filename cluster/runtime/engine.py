@@ -26,6 +26,7 @@ from cluster.protocol.models import Weights
 from cluster.runtime.device_lock import DeviceClosed, DeviceLock
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry, short_name
 from cluster.runtime.local_device import LocalDevice, Quarantine
+from cluster.runtime.loras import LoraLoader, LoraSource
 from cluster.runtime.memory import MemoryUsage
 from cluster.runtime.restarts import RESTART_AFTER, RestartBudget
 
@@ -42,7 +43,7 @@ _WAKE_WITHIN_S = 10
 """A wake may take this long, or half as long as the engine's start, which is a changeover's margin for a cold one."""
 
 
-class WeightsSource(Protocol):
+class WeightsSource(LoraSource, Protocol):
     """The calls that an engine makes to its node's model cache."""
 
     async def fetch(self, model: ModelConfig) -> Weights | None: ...
@@ -86,7 +87,8 @@ class EngineSupervisor:
         self._restarts = RestartBudget()
         self._failed_starts_s = 0.0
         self._should_sleep = False
-        self._tasks = [asyncio.create_task(self._run(self.status.state)), asyncio.create_task(self._watch_files())]
+        self.loras = LoraLoader(record, context.cache, lambda loras: self._enter(self.status.state, loras=loras))
+        self._tasks = list(map(asyncio.create_task, (self._run(self.status.state), self._watch_files(), self.loras.run())))
 
     @property
     def status(self) -> EngineStatus:
@@ -150,7 +152,7 @@ class EngineSupervisor:
         spec, paths = self._spec, self._context.paths
         adapter = adapter_for(spec.engine)
         self._program = self._program or await asyncio.to_thread(adapter.ensure_installed, paths, spec.devices[0])
-        weights = await self._fetch()
+        weights, loras = await self._fetch(), await self.loras.for_new_process()
         await self._acquire_lock()
 
         gpus = [local for local in self._devices if local.device.kind != "cpu"]
@@ -160,7 +162,7 @@ class EngineSupervisor:
         log = paths.logs / f"{quote(spec.id, safe='@')[-200:]}.log"
         process = self._record.process = EngineProcess(socket, log)
         self._context.registry.save(self._record)  # The mark must be on disk before any process bears it.
-        process.start(adapter, launch := EngineLaunch(spec, self._program, weights, socket, paths))
+        process.start(adapter, launch := EngineLaunch(spec, self._program, weights, socket, paths, loras))
         scheduling = adapter.scheduling(launch)
         self._enter(self.status.state, generation=generation, pid=process.pid)
 

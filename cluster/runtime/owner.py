@@ -10,6 +10,7 @@ from cluster.common.errors import Conflict
 from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
+from cluster.config.models import ModelConfig
 from cluster.devices.node import read_host_memory
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
@@ -90,6 +91,12 @@ class RuntimeOwner(Fenced):
         record = EngineRecord(EngineStatus(spec, "loading", now, now, spec.footprint.total_bytes), None, {})
         self._context.registry.register(record)
         self._engines[spec.id] = EngineSupervisor(record, self._context)
+        self._engines[spec.id].loras.want(spec.model)
+
+    async def set_loras(self, engine_id: str, model: ModelConfig) -> None:
+        """Has the engine load and unload adapters until it has those of `model`. It returns at once."""
+        if engine := self._engines.get(engine_id):
+            engine.loras.want(model)
 
     async def drain(self, engine_id: str, by: datetime | None) -> None:
         """Closes the engine to new requests. Those that still run at the time `by`, if it is given, are cancelled."""

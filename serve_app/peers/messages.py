@@ -63,6 +63,7 @@ class AcquireSlots(BaseModel):
     is_resumed: bool
     preemptions: int
     overflow: SeatOverflow | None
+    lora: str | None = None
     keep_in_cluster: bool = False
 
 

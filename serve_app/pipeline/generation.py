@@ -19,6 +19,7 @@ from cluster.common.errors import Invalid, ReplicaFailed
 from cluster.engines.dialects.adapter import Endpoint
 from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
+from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import dump, parse_aside
 from serve_app.common.prompts import PromptCount, fixed_estimate
@@ -66,7 +67,7 @@ class GenerationHandler:
 
     def demand(self, route: Route) -> Demand:
         self._context = route.context
-        self._demand = self._request.demand(route, self._cache_salt)
+        self._demand = self._request.demand(route, self._cache_salt + (route.lora.key if route.lora else ""))
         return self._demand
 
     async def count_prompt(self, gateway: Gateway, route: Route) -> tuple[Demand, PromptCount]:
@@ -90,11 +91,12 @@ class GenerationHandler:
         if not self._transcript and (scheduled.can_continue or request.keeps_stops_from(replica)):
             self._transcript = Transcript(request, replica)
             self._transcript.can_go_on = scheduled.can_continue
+        lora = DIALECT_ADAPTERS[replica.dialect].lora_fields(replica.loras[scheduled.lora]) if scheduled.lora else {}
         if not (transcript := self._transcript):
-            return request.endpoint, dump(body)
+            return request.endpoint, dump(body | lora)
         endpoint = transcript.begin_attempt(body, replica, self._earlier.input_tokens if self._earlier else 0)
         self._earlier = self._earlier and self._earlier._replace(output_tokens=transcript.so_far.tokens)
-        return endpoint, dump(body)
+        return endpoint, dump(body | lora)
 
     async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
         if not self._earlier:

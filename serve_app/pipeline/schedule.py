@@ -73,6 +73,7 @@ class RunScheduler:
             avoid=frozenset() if options.replica else demand.unsuitable,
             can_continue=demand.can_continue and options.may_continue and not options.replica,
             keep_in_cluster=caller.keep_in_cluster,
+            lora=lora.key if (lora := self._run.route.lora) else None,
         )
 
     @property

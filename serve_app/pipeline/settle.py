@@ -107,7 +107,7 @@ async def settle(run: RunContext, reservation: Reservation, meter: Meter, last_r
             is_quick_refusal = not record.replica and record.terms and record.terms.stream_ms < _AT_ONCE_MS
             (gateway.journal.tally if is_quick_refusal and not record.cost_nanos else gateway.journal.append)(record)
             if record.terms and record.terms.overflow:
-                gateway.metrics.note_overflow(record.model, record.terms.overflow)
+                gateway.metrics.note_overflow(run.route.model, record.terms.overflow)
             elif record.tier == "seat" and not meter.outlived_bookings and (record.replica or record.missed_ms):
                 gateway.metrics.note_seat(record.model, missed=record.missed_ms > 0)
         _complete_record(run, meter, last_request, charged)
@@ -174,7 +174,7 @@ def _usage_record(
         "at": run.admitted_at,
         "tenant": request.tenant,
         "key": request.key,
-        "model": run.route.model,
+        "model": run.route.lora.name if run.route.lora else run.route.model,
         "tier": ("seat" if booking.seat else "gpu") if booking else "spot",
         "booking": booking and booking.id,
         "nanos": nanos,

@@ -7,7 +7,7 @@ a `SlotLease`, which behaves the same whether the replica is on this node or ano
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -140,13 +140,21 @@ class Router:
 
     def route(self, name: str, caller: Caller) -> Route:
         """Returns the route that serves a name which a client sent, if there is one and the caller may use it."""
-        if not (model := self.model_names.get(name)):
-            raise NotFound.model(name, self.names_for(caller))
-        caller.require_model(model)
-        return self.routes[model]
+        if model := self.model_names.get(name):
+            caller.require_model(model)
+            return self.routes[model]
+        for route in self._with_loras(caller):
+            if (lora := route.loras.get(name)) and lora.is_open_to(caller.tenant):
+                return route.through(lora)
+        raise NotFound.model(name, self.names_for(caller))
 
     def names_for(self, caller: Caller) -> list[str]:
-        return [name for name, model in self.model_names.items() if caller.may_use(model)]
+        loras = (lora for route in self._with_loras(caller) for lora in route.loras.values())
+        models = [name for name, model in self.model_names.items() if caller.may_use(model)]
+        return models + [lora.name for lora in loras if lora.is_open_to(caller.tenant)]
+
+    def _with_loras(self, caller: Caller) -> Iterator[Route]:
+        return (one for one in self.routes.values() if one.loras and not one.removed and caller.may_use(one.model))
 
     def has_room(self, model: str, request: ScheduledRequest) -> bool:
         own = self._dispatcher.pool(model).capacities(now_s := time.monotonic())

@@ -199,7 +199,13 @@ def refusal_if_unschedulable(
     request: ScheduledRequest, route: Route, replicas: ReplicaSet, bookings: BookingIndex
 ) -> Refusal | None:
     """Returns a refusal if no wait would get the request its slots."""
+    if request.lora:
+        lora = next((lora for lora in route.loras.values() if lora.key == request.lora), None)
+        if problem := lora.problem if lora else "The adapter was removed or replaced during this request.":
+            return Unavailable("model_unavailable", problem)
     if name := request.only_replica:
+        if request.lora and (replica := replicas.get(name)) and not request.may_use(replica.info):
+            return Unavailable("model_unavailable", f"{name} has not loaded that adapter.")
         replica = replicas.get(name)
         if not (replica and replica.can_answer):
             return Unavailable("model_unavailable", f"{name} is not answering.")

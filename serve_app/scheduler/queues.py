@@ -95,7 +95,8 @@ class BookingIndex:
         own = (
             booking
             for booking in self._by_tenant.get(request.tenant, ())
-            if booking.is_for(request.tenant, request.key)
+            # A seat's speed was measured without an adapter.
+            if booking.is_for(request.tenant, request.key) and not (request.lora and booking.seat)
         )
         return [booking for booking in own if request.only_booking in (None, booking.id)]
 
@@ -113,6 +114,7 @@ class _SubqueueKey(NamedTuple):
     is_resumed: bool
     may_borrow: bool
     weights_id: str | None
+    lora: str | None
     overflow: SeatOverflow | None
     awaited_replica: str | None
 

@@ -40,7 +40,7 @@ OPERATOR_TENANT = "(operator)"
 _COPIED_FIELDS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
     *("avoid", "only_booking", "can_continue", "weights_id", "is_resumed", "preemptions", "moves"),
-    *("input_error", "prefix_hashes", "cache_key", "overflow", "keep_in_cluster"),
+    *("lora", "input_error", "prefix_hashes", "cache_key", "overflow", "keep_in_cluster"),
 )
 
 
@@ -193,6 +193,8 @@ class ScheduledRequest:
     """The answer can be stopped, and continued faithfully by a later attempt."""
     weights_id: str | None = None
     """If the request continues an answer, these are the model weights that began it."""
+    lora: str | None = None
+    """The key of the LoRA adapter that the request is for."""
     is_resumed: bool = False
     """An earlier attempt was preempted or broken off, so this one goes first.
 
@@ -311,6 +313,8 @@ class ScheduledRequest:
         return not (self.keep_in_cluster and replica.is_outside)
 
     def may_use(self, replica: Replica) -> bool:
+        if self.lora and self.lora not in replica.loras:
+            return False
         is_allowed = self.only_replica in (None, replica.id) and replica.id not in self.avoid
         return (
             is_allowed and self.may_reach(replica) and (self.weights_id is None or replica.continues(self.weights_id))

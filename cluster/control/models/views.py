@@ -10,17 +10,27 @@ from cluster.config.models import ModelConfig, Task
 from cluster.control.devices import DeviceViews, EngineView, ReplicaView
 from cluster.devices.placement_map import device_groups
 from cluster.protocol.engine_choice import devices_needed, is_cpu_embedder
-from cluster.protocol.engines import EngineStatus
+from cluster.protocol.engines import EngineStatus, LoraState
 from cluster.protocol.models import FetchProgress
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Replica
 
 ModelState = Literal["ready", "loading", "sleeping", "unloaded", "unavailable"]
+_BEST_FIRST: tuple[LoraState, ...] = ("ready", "loading", "needs_restart", "failed")
 
 
 class ProviderView(ReplicaView):
     url: str
     fault: str | None
+
+
+class AdapterView(BaseModel):
+    name: str
+    source: str
+    tenants: list[str] | None = Field(description="Only these may use it. With null, all may")
+    state: LoraState | Literal["unloaded"] = Field(description="Its best state on any of the model's engines")
+    digest: str | None = Field(description="The hash of its files, once an engine has loaded them")
+    problem: str | None
 
 
 class ModelView(BaseModel):
@@ -39,6 +49,7 @@ class ModelView(BaseModel):
     progress: FetchProgress | None
     engines: list[EngineView]
     providers: list[ProviderView]
+    adapters: list[AdapterView]
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,20 @@ class ModelViews(DeviceViews):
             progress=next(filter(None, (cached.progress for cached in caches)), None),
             engines=engines,
             providers=providers,
+            adapters=[self._adapter(model, key, lora.name) for key, lora in model.loras.items()],
+        )
+
+    def _adapter(self, model: ModelConfig, key: str, name: str) -> AdapterView:
+        loras = [engine.loras[key] for engine in self.actual.engines if key in engine.loras]
+        states = {lora.state for lora in loras}
+        waiting = f"The adapter {name} needs a new engine, which starts once no request or booking uses the old one."
+        problems = [lora.error for lora in loras] + [waiting] * ("needs_restart" in states)
+        return AdapterView(
+            **model.adapters[name].model_dump(include={"source", "tenants"}),
+            name=name,
+            state=next((state for state in _BEST_FIRST if state in states), "unloaded"),
+            digest=next((lora.digest for lora in loras if lora.digest), None),
+            problem=next(filter(None, problems), None),
         )
 
     def _provider(self, replica: Replica) -> ProviderView:

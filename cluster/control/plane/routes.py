@@ -15,6 +15,7 @@ from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
 from cluster.control.common.indexes import ObservedIndex, by_device, grouped
 from cluster.control.models.records import FINGERPRINTS, PROFILES, is_profiled
+from cluster.control.plane.loras import route_loras, served_loras
 from cluster.control.plane.outages import OutageFinder
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
@@ -118,7 +119,7 @@ class RouteBuilder:
                 key = provider_keys.get(provider.api_key_env or "")
                 replicas[name].append(_provider(model, number, provider, context, key, terms, state))
 
-        grace = limits.booking_grace
+        grace, engines = limits.booking_grace, {engine.spec.id: engine for engine in actual.engines}
         ended = ended_since(state, now - grace)
         in_grace = grouped((b.model, b.id) for b in ended if preemption.is_in_grace(b, grace, now))
         names = index_names(target.models.values())
@@ -130,6 +131,7 @@ class RouteBuilder:
                 covered=frozenset([booking.id for booking in booked.of_model[name]] + in_grace[name]),
                 outages=outages.of(model, booked.of_model[name], replicas[name]),
                 fallbacks=fallback_order(model, models, names),
+                loras=route_loras(model, replicas[name], engines),
             )
             for name, model in models.items()
         }
@@ -220,6 +222,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         verification=verification if engine.build else None,
         weights_id=f"{engine.weights_digest or spec.engine} {model.quantization}",
         takes_tools=spec.takes_tools,
+        loras=served_loras(engine, terms.bookings),
         tokenizer=engine.tokenizer if model.task == "generate" else None,
     )
 

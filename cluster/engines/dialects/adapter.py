@@ -106,6 +106,10 @@ class DialectAdapter:
         """Returns the fields that ask for a stream with token counts: running ones, if the dialect has them."""
         return {"stream": True, "stream_options": {"include_usage": True}}
 
+    def lora_fields(self, served_as: str) -> Json:
+        """Returns the fields that have an engine apply the LoRA adapter that it knows by this name or number."""
+        return {"model": served_as}
+
     def continuation_fields(self, *, has_stops: bool, has_media: bool) -> Json:
         """Returns the fields to add to a request whose answer may later have to be continued."""
         return {}

@@ -107,6 +107,9 @@ class LlamaCppDialect(DialectAdapter):
     def metering_fields(self, cache_salt: str) -> Json:
         return super().metering_fields(cache_salt) | {"timings_per_token": True}
 
+    def lora_fields(self, served_as: str) -> Json:
+        return {"lora": [{"id": int(served_as), "scale": 1}]}
+
     def take_running_counts(self, chunk: Json, choice: int | None, sequences: int) -> RunningCounts | None:
         usage, timings = chunk.pop("usage", None), chunk.get("timings")
         if timings and (choice is not None or sequences == 1):

@@ -23,7 +23,8 @@ async def serve(options: argparse.Namespace) -> None:
     # After this signal it stays healthy and generates nothing, as a real engine does whose GPU hangs.
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, stepper, "stuck", True)
 
-    await listen(simulator.routes() + memory.routes(), name, uds=options.uds, port=options.port)
+    routes = simulator.routes() + memory.routes() + (simulator.lora_routes() if options.enable_lora else [])
+    await listen(routes, name, uds=options.uds, port=options.port)
     await stepper.step_forever()
 
 

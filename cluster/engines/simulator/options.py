@@ -36,6 +36,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     vllm.add_argument("--scheduling-policy", choices=("fcfs", "priority"), default="fcfs")
     vllm.add_argument("--block-size", type=_positive, default=BLOCK_SIZE)
     vllm.add_argument("--num-gpu-blocks-override", type=_positive, help="by default the shape's, or else enough")
+    vllm.add_argument("--enable-lora", action="store_true", help="each adapter gives other text")
     vllm.add_argument("--enable-sleep-mode", action=argparse.BooleanOptionalAction, default=False)
     vllm.add_argument("--reasoning-parser", help="with any name, the model reasons")
     vllm.add_argument("--tool-call-parser", help="with any name, the model calls the tools that it is given")

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 
 import orjson
@@ -29,6 +29,8 @@ class Simulator:
     stepper: Stepper
     enable_prompt_tokens_details: bool = False
     habits: Habits = Habits()  # noqa: RUF009 (It is a tuple.)
+    loras: dict[str, str] = field(default_factory=dict)
+    """Maps each loaded adapter's name to its path, which is never read."""
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -38,6 +40,22 @@ class Simulator:
             web.post("/v1/chat/completions", self._generate),
             web.post("/v1/completions", self._generate),
         ]
+
+    def lora_routes(self) -> list[web.RouteDef]:
+        return [web.post("/v1/load_lora_adapter", self._load), web.post("/v1/unload_lora_adapter", self._unload)]
+
+    async def _load(self, request: web.Request) -> web.Response:
+        if (body := await request.json())["lora_name"] in self.loras:
+            return refusal(400, "An adapter of that name is loaded already.")
+        self.loras[body["lora_name"]] = body["lora_path"]
+        return web.Response()
+
+    async def _unload(self, request: web.Request) -> web.Response:
+        was_loaded = self.loras.pop((await request.json())["lora_name"], None)
+        return web.Response() if was_loaded else refusal(404, "No adapter of that name is loaded.")
+
+    def _weights_for(self, request: SimulatedRequest) -> str:
+        return self.weights + self.loras.get(request.model, "")
 
     async def _metrics(self, request: web.Request) -> web.Response:
         batch, stepper = self.stepper.batch, self.stepper
@@ -84,10 +102,10 @@ class Simulator:
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:
             parsed = SimulatedRequest.model_validate_json(await request.read())
-            answer = SimulatedResponse.plan(parsed, self.context, self.weights, self.habits)
+            answer = SimulatedResponse.plan(parsed, self.context, self._weights_for(parsed), self.habits)
         except ValueError as error:
             return refusal(400, str(error))
-        if parsed.model != self.name:
+        if parsed.model != self.name and parsed.model not in self.loras:
             return refusal(404, f"The model `{parsed.model}` does not exist.")
 
         sequences: list[Sequence] = []
@@ -126,9 +144,9 @@ class Simulator:
         self, request: SimulatedRequest, choice: SimulatedChoice, due: asyncio.Queue[SimulatedChoice]
     ) -> Sequence:
         """Hashes the answer too as it grows, so that a conversation's next turn finds it in the cache."""
-        block_size = self.stepper.batch.settings.block_size
-        tokens = chain(choice.prompt, (token.id for token in continuation(choice.prompt, self.weights, choice.script)))
-        coming = hash_tokens(tokens, request.cache_salt, block_size)
+        block_size, weights = self.stepper.batch.settings.block_size, self._weights_for(request)
+        tokens = chain(choice.prompt, (token.id for token in continuation(choice.prompt, weights, choice.script)))
+        coming = hash_tokens(tokens, (request.cache_salt, request.model), block_size)
         hashes = list(islice(coming, len(choice.prompt) // block_size))
 
         def on_token() -> None:

@@ -39,6 +39,7 @@ function modelCard(model) {
   );
   const unlisted = replicas.length - MOST_REPLICAS;
   const told = new Set([model.problem, model.waiting_for, ...replicas.map(({ error }) => error)]);
+  model.adapters.forEach(({ problem }) => told.add(problem));
   const problems = [...told].filter(Boolean).map(localize);
   const wanted = model.min_replicas ? `at least ${model.min_replicas}` : "loaded on demand";
   return card(
@@ -55,11 +56,18 @@ function modelCard(model) {
         }),
         replicas.length > 0 && table(replicas.slice(0, MOST_REPLICAS), REPLICA),
         unlisted > 0 && p({ class: "quiet small" }, `Devices lists the other ${unlisted}.`),
+        model.adapters.length > 0 && table(model.adapters, ADAPTER),
       ),
       model.task === "generate" && profile(replicas),
     ),
   );
 }
+
+const ADAPTER = [
+  column("Adapter", (one) => twoLines(one.name, one.source)),
+  column("State", (one) => badge(one.state.replace("_", " "))),
+  column("Tenants", (one) => (one.tenants ? one.tenants.join(", ") || "none" : "all")),
+];
 
 const REPLICA = [
   column("Replica", (one) => twoLines(one.url ?? one.devices.map(shortId).join(", "), one.engine ?? "provider")),
