@@ -112,7 +112,11 @@ def select(model: ModelConfig, listing: FileListing, named: str | None, *, as_on
         return _select_gguf(model, listing, named)
     if all(file.name != "config.json" for file in listing.files):
         is_adapter = any(file.name == _PEFT_CONFIG for file in listing.files)
-        cure = "It is a LoRA adapter, so list it under its base's adapters" if is_adapter else "Point the source at a whole model"
+        cure = (
+            "It is a LoRA adapter, so list it under its base's adapters"
+            if is_adapter
+            else "Point the source at a whole model"
+        )
         raise SlotbookError(f"{model.source} has no config.json. {cure}.")
     remote_code = flag_value(model.engine_args, "--trust-remote-code") is not None
     suffixes = _COMPANIONS | ({".py"} if remote_code else set())

@@ -119,7 +119,11 @@ class ModelStore:
             raise SlotbookError(f"{lora.source} is a GGUF file, which vLLM cannot load. Use its PEFT form.")
         self._obtain(origin, selection.files, ignore_progress)
         fetched = Weights(origin.folder, selection.weights[0].name, selection.digest)
-        return self._converted_lora(origin, fetched, self.fetch(base, ignore_progress, as_gguf=True)) if as_gguf else fetched
+        return (
+            self._converted_lora(origin, fetched, self.fetch(base, ignore_progress, as_gguf=True))
+            if as_gguf
+            else fetched
+        )
 
     def is_intact(
         self, model: ModelConfig, *, as_gguf: bool, as_onnx: bool = False, digest: str | None = None
@@ -159,9 +163,7 @@ class ModelStore:
         if not isinstance(source, Path):
             listing = self._pinned(source.repo, model.revision or "main")
             folder = self._root / f"{source.repo.replace('/', '--')}@{listing.revision}"
-            return _Origin(
-                choose(model, listing, source.file), folder, folder, source.repo, listing.revision
-            )
+            return _Origin(choose(model, listing, source.file), folder, folder, source.repo, listing.revision)
         if not source.exists():
             raise SlotbookError(f"{source} does not exist. Correct the source of model {model.name}.")
         folder, named = (source, None) if source.is_dir() else (source.parent, source.name)

@@ -88,7 +88,9 @@ class EngineSupervisor:
         self._failed_starts_s = 0.0
         self._should_sleep = False
         self.loras = LoraLoader(record, context.cache, lambda loras: self._enter(self.status.state, loras=loras))
-        self._tasks = list(map(asyncio.create_task, (self._run(self.status.state), self._watch_files(), self.loras.run())))
+        self._tasks = list(
+            map(asyncio.create_task, (self._run(self.status.state), self._watch_files(), self.loras.run()))
+        )
 
     @property
     def status(self) -> EngineStatus:

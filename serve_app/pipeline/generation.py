@@ -19,7 +19,6 @@ from cluster.common.errors import Invalid, ReplicaFailed
 from cluster.engines.dialects.adapter import Endpoint
 from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
-from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import dump, parse_aside
 from serve_app.common.prompts import PromptCount, fixed_estimate

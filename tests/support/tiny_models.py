@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "conversion"
 
@@ -67,4 +67,22 @@ def write_tiny_model(folder, name="llama-3", seed=0, **changes):
     special = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(special))
     shutil.copy(FIXTURES / f"{name}.tokenizer.json", folder / "tokenizer.json")
+    return folder
+
+
+def write_lora(folder, base, merged=None, rank=4, seed=1, **settings):
+    """Writes an adapter of all the base's layers as PEFT does, and in `merged` the model that the two make together."""
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"} | settings
+    weights, tensors, random = load_file(base / "model.safetensors"), {}, np.random.RandomState(seed)
+    for key in sorted(key for key in weights if key.endswith("_proj.weight")):
+        rows, columns = weights[key].shape
+        a, b = (random.normal(0, 0.15, shape).astype(np.float16) for shape in ((rank, columns), (rows, rank)))
+        name = f"base_model.model.{key.removesuffix('.weight')}"
+        tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+        weights[key] = weights[key] + 2 * b.astype(np.float32) @ a.astype(np.float32)
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    if merged:
+        save_file(weights, shutil.copytree(base, merged) / "model.safetensors", {"format": "pt"})
     return folder

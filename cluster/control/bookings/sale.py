@@ -181,6 +181,10 @@ class Sale:
 
     def _offers(self, request: BookingRequest) -> list[Offer]:
         """Returns the types of device that can serve a request. For a seat, the cheapest comes first."""
+        for base in self.catalog.models.values():
+            if (adapter := base.adapters.get(request.model)) and adapter.is_open_to(request.tenant):
+                message = f"{request.model} is an adapter. Book a whole GPU for {base.name}, which covers it too."
+                raise Invalid("not_bookable", message, param="model")
         offers = self.catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
         if not (seat := request.seat):
             return offers
