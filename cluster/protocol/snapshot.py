@@ -137,14 +137,13 @@ class Replica:
     is_outside: bool = False
     """The replica is a provider outside the cluster."""
     takes_tools: bool = True
+    loras: Mapping[str, str] = field(default_factory=dict)
+    """Maps the key of each LoRA adapter that the replica serves to what the engine knows it by."""
 
     @property
     def address(self) -> tuple[str, str]:
         """Names the server and its model, by which what was learned of them is kept when the configuration changes."""
         return self.url, self.served_name
-
-    loras: Mapping[str, str] = field(default_factory=dict)
-    """Maps the key of each LoRA adapter that the replica serves to what the engine knows it by."""
 
     def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""
@@ -165,6 +164,7 @@ class RouteLora(NamedTuple):
     key: str
     """It changes with the adapter's source, so that no answer goes on, and no prefix is expected, under another."""
     prices: TokenPrices
+    listed_prices: Mapping[str, str | None]
     tenants: tuple[str, ...] | None = None
     problem: str | None = None
     """Says why no engine will serve it, so that its requests need not wait."""
@@ -228,7 +228,8 @@ class Route:
         """Returns the route for an adapter's requests. Providers, fallbacks and seats are the base model's alone."""
         engines = tuple(replica for replica in self.replicas if not replica.is_provider)
         whole = tuple(booking for booking in self.bookings if not booking.seat)
-        return replace(self, lora=lora, prices=lora.prices, replicas=engines, bookings=whole, fallbacks=())
+        priced = replace(self, prices=lora.prices, listed_prices=lora.listed_prices)
+        return replace(priced, lora=lora, replicas=engines, bookings=whole, fallbacks=())
 
 
 @dataclass(frozen=True)

@@ -151,7 +151,9 @@ class Upstreams:
             return nullcontext(SlotPlacement({}))
         caches = self._prompt_caches.setdefault(replica.socket, make_caches(replica.slots))
         if request:
-            return caches.place(request.tenant, request.conversation, request.slots)
+            # llama.cpp would reuse for the base model a prompt that it had read with an adapter.
+            owner = f"{request.tenant} {request.lora}" if request.lora else request.tenant
+            return caches.place(owner, request.conversation, request.slots)
         return caches.place(INTERNAL_TENANT, None, 1)
 
     async def _get(

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import islice
 
 import psutil
 import pytest
@@ -36,6 +37,10 @@ def tenant_named(server, name):
     return Tenant(server, name, server.api.post(f"/api/v1/tenants/{name}/keys", json={}).json()["key"])
 
 
+def text_of(chunks):
+    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+
+
 def listed(tenant):
     return [found["id"] for found in tenant.http.get("/v1/models").json()["data"]]
 
@@ -46,6 +51,7 @@ def test_an_adapter_has_its_own_answers_prices_and_tenants_and_a_booking_of_its_
         acme, other = tenant_named(server, "acme"), server.tenant()
         assert len({complete(acme, name, 10) for name in ("m", "sql", "open")}) == 3
         assert (listed(acme), listed(other)) == (["m", "sql", "open"], ["m", "open"])
+        assert acme.http.get("/v1/models/sql").json()["prices"]["output_mtok"] == "1000"
 
         def as_unknown(ask):
             hidden, unknown = (ask(name) for name in ("sql", "zzz"))
@@ -58,8 +64,8 @@ def test_an_adapter_has_its_own_answers_prices_and_tenants_and_a_booking_of_its_
         assert acme.http.post("/v1/load_lora_adapter", json={"lora_name": "x", "lora_path": "/"}).status_code == 404
 
         def charged():
-            rows = acme.http.get("/api/v1/usage?group_by=model").json()["data"]
-            return {row["model"]: row["charged_nanos"] for row in rows}
+            rows = acme.http.get("/api/v1/usage?group_by=model").json()["groups"]
+            return {row["group"]["model"]: row["charged_nanos"] for row in rows}
 
         until(lambda: charged() == {"m": 10_000, "open": 10_000, "sql": 10_000_000})
         acme.book("m")
@@ -72,7 +78,7 @@ def test_only_the_first_adapter_takes_a_new_engine_and_all_outlast_a_crash_and_a
         tenant = server.tenant()
         stream, (first,) = tenant.stream("m", 1000, stream_options={"include_usage": True}), server.engines("m")
         set_adapters(server, config, one="acme/one")
-        waiting = background.submit(complete, tenant, "one", 600)
+        waiting = background.submit(complete, tenant, "one")
         assert list(stream)[-1].usage.completion_tokens == 1000
         text, (second,) = waiting.result(), server.engines("m")
         assert second["pid"] != first["pid"]
@@ -83,15 +89,14 @@ def test_only_the_first_adapter_takes_a_new_engine_and_all_outlast_a_crash_and_a
         assert complete(tenant, "two") == complete(tenant, "one")
         assert server.engines("m")[0]["pid"] == second["pid"]
 
-        ask = {"model": "one", "prompt": "the quick brown fox", "max_tokens": 600, "temperature": 0, "stream": True}
-        chunks = tenant.openai.completions.create(**ask)
-        begun = next(chunks).choices[0].text
+        chunks = tenant.stream("one", 600)
+        begun = text_of(islice(chunks, 2))
         psutil.Process(second["pid"]).kill()
-        assert begun + "".join(chunk.choices[0].text for chunk in chunks) == text
+        assert begun + text_of(chunks) == text_of(tenant.stream("one", 600)) != text_of(tenant.stream("m", 600))
 
         set_adapters(server, config | {"idle_timeout": "1s"}, one="acme/one")
         (sleeper,) = until(lambda: server.engines("m", "sleeping"))
-        assert text.startswith(complete(tenant, "one"))
+        assert complete(tenant, "one") == text
         assert (server.engines("m", None)[0]["pid"], tenant.chat("two").status_code) == (sleeper["pid"], 404)
 
 

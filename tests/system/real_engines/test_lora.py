@@ -34,8 +34,7 @@ def test_adapters_come_and_go_while_their_base_serves(paths, tmp_path, llama_ser
         plain, *expected = (complete(tenant, name, tokens) for name in ("base", "one-merged", "two-merged"))
         assert len({plain, *expected}) == 3
 
-        long = {"model": "base", "prompt": "the", "max_tokens": 450, "extra_body": {"ignore_eos": True}}
-        stream = tenant.openai.completions.create(**long, stream=True, stream_options={"include_usage": True})
+        stream = tenant.stream("base", 400, extra_body={"ignore_eos": True}, stream_options={"include_usage": True})
         misfit = write_lora(tmp_path / "misfit", write_tiny_model(tmp_path / "other", intermediate_size=128))
         set_adapters(server, config, misfit=str(misfit), **sources)
         assert [complete(tenant, name, tokens) for name in ("one", "two", "base", "one")] == [
@@ -43,7 +42,7 @@ def test_adapters_come_and_go_while_their_base_serves(paths, tmp_path, llama_ser
             plain,
             expected[0],
         ]
-        assert list(stream)[-1].usage.completion_tokens == 450
+        assert list(stream)[-1].usage.completion_tokens == 400
         assert "misfit could not be loaded" in adapter_in("failed", server, "base", "misfit")["problem"]
         assert tenant.chat("misfit").json()["error"]["code"] == "model_unavailable"
         (second,) = server.engines("base")
