@@ -178,3 +178,17 @@ def test_a_reader_sees_every_page_and_is_offered_no_change(console, server, tena
     ):
         expect(console.go(at).page.get_by_role("alert")).to_have_count(0)
         expect(console.page.get_by_role("button", name=changes)).to_have_count(0)
+
+
+def test_a_sleeping_engine_and_its_adapters_are_shown(operator, server):
+    adapters = {"napper-sql": {"source": "acme/sql", "tenants": "search"}}
+    config = {"name": "napper", "engine": "simulated", "engine_args": "--enable-sleep-mode", "adapters": adapters}
+    server.api.post("/api/v1/models", json=config).raise_for_status()
+    until(lambda: server.model("napper")["adapters"][0]["state"] == "ready")
+    server.api.post("/api/v1/models?replace=true", json=config | {"min_replicas": 0, "idle_timeout": "1s"})
+    page = operator.open("devices")
+    expect(page.get_by_text("napper sleeping in 2.0 GiB of host memory")).to_be_visible()
+    row = operator.open("models").get_by_role("row").filter(has_text="napper-sql")
+    expect(row).to_contain_text("search")
+    server.api.delete("/api/v1/models/napper").raise_for_status()
+    until(lambda: all(e["model"] != "napper" for device in server.devices() for e in device["engines"]))

@@ -92,7 +92,7 @@ class ModelViews(DeviceViews):
         )
 
     def _adapter(self, model: ModelConfig, key: str, name: str) -> AdapterView:
-        loras = [engine.loras[key] for engine in self.actual.engines if key in engine.loras]
+        loras = [engine.loras[key] for engine in (*self.actual.engines, *self.actual.asleep) if key in engine.loras]
         states = {lora.state for lora in loras}
         waiting = f"The adapter {name} needs a new engine, which starts once no request or booking uses the old one."
         problems = [lora.error for lora in loras] + [waiting] * ("needs_restart" in states)
