@@ -84,8 +84,9 @@ class Fallbacks:
 
     def _others(self) -> Iterator[Route]:
         run, routes = self._run, self._run.gateway.router.routes
+        caller = run.gateway.dispatcher.latest(run.caller)
         for model in (self._asked.model, *self._asked.fallbacks):
-            is_open = model != run.route.model and model not in self._refusals and run.caller.may_use(model)
+            is_open = model != run.route.model and model not in self._refusals and caller.may_use(model)
             if is_open and (route := routes.get(model)) and not route.removed and self._may_hold_prompt(route):
                 yield route
 

@@ -72,8 +72,8 @@ class RunScheduler:
             only_booking=options.booking,
             avoid=frozenset() if options.replica else demand.unsuitable,
             can_continue=demand.can_continue and options.may_continue and not options.replica,
-            keep_in_cluster=caller.keep_in_cluster,
             lora=lora.key if (lora := self._run.route.lora) else None,
+            keep_in_cluster=self._keeps_in_cluster,
         )
 
     @property
@@ -94,6 +94,10 @@ class RunScheduler:
     def has_changed_replica(self) -> bool:
         """A replica has failed the run, which was then sent to another."""
         return bool(self.request.avoid - self._run.demand.unsuitable)
+
+    @property
+    def _keeps_in_cluster(self) -> bool:
+        return self._run.gateway.dispatcher.latest(self._run.caller).keep_in_cluster
 
     async def count_prompt(self) -> None:
         """Counts the prompt's tokens. The request has already arrived, so any wait for that counts as its own."""
@@ -167,6 +171,7 @@ class RunScheduler:
         self.request.used = self.request.used_so_far
         if releasing := self._close_lease():
             await asyncio.wait([releasing])
+        self.request.keep_in_cluster = self._keeps_in_cluster
 
     async def release(self) -> None:
         """Gives back the slots and the rate limits when the answer has ended, however it ended.

@@ -61,6 +61,7 @@ class Dispatcher:
         """The pools know only this gateway's replicas, so the router, which knows the other nodes, sets this."""
         self._gateway = gateway
         self._heartbeat_soon = heartbeat_soon
+        self._callers: Mapping[str, Caller] = {}
         self._handles: dict[ScheduledRequest, RequestHandle] = {}
         self._unapplied: dict[Pool, Route] = {}
         """These pools failed to take their routes. Such a pool might give away booked capacity, so it admits nobody."""
@@ -80,6 +81,10 @@ class Dispatcher:
         if model not in self.pools or self.pools[model].route.removed:
             raise NotFound.model(model, self.models())
         return self.pools[model]
+
+    def latest(self, caller: Caller) -> Caller:
+        """Returns the caller with the settings that it has now, since a run may wait or last for many minutes."""
+        return self._callers.get(caller.key, caller)
 
     # These methods follow one request.
 
@@ -184,10 +189,10 @@ class Dispatcher:
     def update(self, routes: Mapping[str, Route], config: GatewayConfig, callers: Iterable[Caller]) -> None:
         """Applies a snapshot, whose routes must have only this gateway's replicas."""
         self.config, now_s = config, time.monotonic()
-        by_key = {caller.key: caller for caller in callers}
+        self._callers = {caller.key: caller for caller in callers}
         for model, pool in self.pools.items():
             with self._isolated(pool):
-                self._recheck_waiting(pool, model in routes and not routes[model].removed, by_key)
+                self._recheck_waiting(pool, model in routes and not routes[model].removed)
         # A new pool starts empty, so that a route which cannot be applied fails in `_apply`, for its model alone.
         self.pools = {
             model: self.pools.get(model) or Pool(replace(route, replicas=(), bookings=()), config, now_s)
@@ -251,10 +256,10 @@ class Dispatcher:
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
 
-    def _recheck_waiting(self, pool: Pool, is_served: bool, callers: Mapping[str, Caller]) -> None:
+    def _recheck_waiting(self, pool: Pool, is_served: bool) -> None:
         """Ends the waiting requests whose model or key has gone, and gives the others their tenants' new settings."""
         for request in pool.waiting():
-            handle, caller, model = self._handles[request], callers.get(request.key), pool.route.model
+            handle, caller, model = self._handles[request], self._callers.get(request.key), pool.route.model
             with isolated(handle.refuse):
                 if not is_served:
                     handle.interrupt(NotFound.model(model, ()))

@@ -1,6 +1,7 @@
 """Turns LiteLLM's configuration into Slotbook's. A model group becomes a model, and its deployments its providers."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -44,7 +45,8 @@ def access_groups(config: Table) -> dict[str, list[str]]:
 
 def usable_name(name: str) -> str:
     """Replaces what a model's name cannot hold. A wildcard is kept."""
-    return re.sub(r"[^\w.:/@+*-]+", "-", name.strip(), flags=re.ASCII).lstrip("_.:/@+-")[:128]
+    unaccented = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().strip()
+    return re.sub(r"[^\w.:/@+*-]+", "-", unaccented).lstrip("_.:/@+-")[:128]
 
 
 class ConfigConverter:

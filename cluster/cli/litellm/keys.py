@@ -175,7 +175,7 @@ def _is_blocked(owner: Table) -> bool:
 
 
 def _tenant_name(label: str) -> str:
-    return re.sub(r"[^\w.@-]+", "-", label, flags=re.ASCII).strip("_.@-")[:64]
+    return re.sub(r"[^\w.@-]+", "-", usable_name(label)).strip("_.@-")[:64]
 
 
 def _instant(text: object) -> str:

@@ -163,7 +163,7 @@ def test_keys_keep_their_secrets_and_bounds_and_a_second_import_changes_nothing(
         return server.api.get("/api/v1/audit", params={"limit": 1}).json()["data"]
 
     teams = [
-        {"team_id": "t1", "team_alias": "Search team", "max_budget": 70.0, "budget_duration": "7d", "rpm_limit": 100},
+        {"team_id": "t1", "team_alias": "Séarch team", "max_budget": 70.0, "budget_duration": "7d", "rpm_limit": 100},
         {"team_id": "t2", "team_alias": "course", "max_budget": 10.0, "spend": 2.5, "models": ["small"]},
         {"team_id": "t3", "blocked": True, "keys": [key("of-blocked", "t3")]},
         {"team_id": "t4", "models": ["titan"], "keys": [key("of-stranded", "t4")]},

@@ -7,14 +7,20 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from cluster.common.errors import Forbidden
 from cluster.config.models import ModelConfig
 from cluster.config.names import fallback_order, index_names
 from cluster.config.schema import Config
+from cluster.protocol.booking import Seat
+from cluster.protocol.callers import Caller
+from cluster.protocol.snapshot import PublishedBooking, Replica, Route
+from serve_app.pipeline.authorise import _require_bookings_inside
 from tests.support.builders import gpu, model
 from tests.support.fake_provider import HELLO, FakeProvider
 from tests.support.server import HI
 from tests.support.standalone import Standalone
 from tests.support.waiting import eventually, until
+from tests.support.world import AS_OPERATOR
 
 PROTOCOLS = {
     "chat/completions": {"messages": HI},
@@ -148,6 +154,43 @@ async def test_a_kept_tenant_waits_for_the_engine_at_every_gateway_while_others_
         assert ({one.json()["error"]["code"] for one in refused}, outside.received) == ({"queue_timeout"}, [])
         assert (await n.chat("two", await n.key("other"))).json()["choices"][0]["message"]["content"] == "Hello"
         await running.aclose()
+
+
+def test_a_tenant_that_is_kept_while_its_request_runs_is_not_tried_again_outside(paths, providers):
+    def fail(request):
+        if request.command == "POST":
+            server.api.patch(f"/api/v1/tenants/{tenant.name}", json={"keep_in_cluster": True}).raise_for_status()
+        FakeProvider.handle(own, request)
+
+    own, overflow, spare = providers
+    own.status, own.handle = 500, fail
+    servers = [{"url": own.url, "in_cluster": True}, {"url": overflow.url, "overflow_only": True}]
+    m = ModelConfig(name="m", providers=servers, fallbacks="spare")
+    with Standalone(paths, [gpu("gpu-0")], models=[m, hosted("spare", spare)]) as server:
+        tenant = server.tenant()
+        assert (tenant.chat("m").status_code, overflow.received, spare.received) == (502, [], [])
+
+
+async def test_a_kept_tenant_gets_no_seat_outside_and_is_told_to_cancel_an_earlier_one(world):
+    w = await world("a", [model(providers=[{"url": "http://127.0.0.1:1", "exclusive": True}])])
+    await w.services.tenants.change(AS_OPERATOR, "acme", keep_in_cluster=True)
+    with pytest.raises(Forbidden, match="Only outside providers have such seats"):
+        await w.book(seat=Seat(5, 1), gpu_type="provider")
+    booked = Replica("p", 1, "openai", "m", is_outside=True, bookings=(PublishedBooking("bk", "acme", True),))
+    with pytest.raises(Forbidden, match="Cancel the booking bk"):
+        _require_bookings_inside(Caller("k", "acme"), Route("m", 16, 1, replicas=(booked,)))
+
+
+def test_a_message_that_was_kept_alive_still_begins_with_the_model_that_answers(server, providers, monkeypatch):
+    monkeypatch.setattr("serve_app.pipeline.run.KEEP_ALIVE_S", 0.01)
+    providers[0].events, providers[0].pause_s = BROKEN_OFF[1:], 0.3
+    answer = server.tenant().http.post("/v1/messages", json=PROTOCOLS["messages"] | {"model": "a", "stream": True})
+    events = re.findall(r"^event: (\w+)", answer.text, re.MULTILINE)
+    assert (events[0], events.count("message_start"), events[-1], named(answer)) == ("ping", 1, "message_stop", {"b"})
+
+
+def test_a_model_is_not_removed_from_under_one_that_falls_back_to_it(server):
+    assert "a cannot fall back to 'c'" in server.api.delete("/api/v1/models/c").json()["error"]["message"]
 
 
 def test_a_booked_request_waits_for_its_booking(paths, providers, impatient):
