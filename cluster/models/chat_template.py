@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 from cluster.protocol.models import ModelMetadata
 
-_TOOLS = re.compile(r"\btools\b")
-"""Some templates can show an earlier call, but never tell the model which tools it has."""
+_TOOLS = re.compile(r"(?<![\w.'\"])tools\b")
+"""Some templates can show an earlier call, or a message's own field of this name, but never the request's tools."""
 _DATE = re.compile(r"strftime_now|date_string|datetime")
 """These are the names by which vLLM and llama.cpp give a template today's date. vLLM gives gpt-oss one anyway."""
 
 
 class _Rule(NamedTuple):
-    parser: str
+    parser: str | None
     marks: tuple[str, ...] = ()
     """The template holds all of these texts."""
     architecture: str = ""
@@ -74,6 +74,7 @@ _REASONING_RULES = (
     _Rule("seed_oss", ("<seed:think>",)),
     _Rule("gemma4", ("<|channel>",)),
     _Rule("glm47", ("[gMASK]", "<arg_key>", "<think>")),
+    _Rule(None, ("<arg_key>",)),  # Others that call tools as GLM does each have a parser of their own.
     _Rule("deepseek_v3", (_DEEPSEEK_TURN, "</think>", "thinking")),  # It reasons only when a request asks for that.
     _Rule("deepseek_r1", (_DEEPSEEK_TURN, "</think>")),
     _Rule("deepseek_r1", ("<think>",), "Phi3"),

@@ -103,7 +103,7 @@ def select(model: ModelConfig, listing: FileListing, named: str | None, *, as_on
     `named` is the one GGUF file that the source points at, if it does.
     """
     graph = _onnx_graph(model, listing)
-    # These two keys were written for the graph, if the model has one.
+    # A hash or a quantization that is written for a model with a graph is meant for the graph.
     takes_graph = bool(graph and (as_onnx or model.engine != "auto" or model.sha256 or model.quantization))
     safetensors = [] if named or takes_graph else _safetensors(model, listing)
     format: WeightsFormat = "safetensors" if safetensors else "onnx"

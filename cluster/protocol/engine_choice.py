@@ -47,14 +47,20 @@ def has_own_template(model: ModelConfig) -> bool:
     return not is_in_variable and flag_value(model.engine_args, *_TEMPLATE_FLAGS) is None
 
 
-def parsers_for(model: ModelConfig, engine: EngineName, metadata: ModelMetadata | None) -> tuple[str | None, ...]:
+def parsers_for(
+    model: ModelConfig, engine: EngineName, metadata: ModelMetadata | None
+) -> tuple[str | None, str | None]:
     """Returns the engine's tool parser and reasoning parser: those that are written, or else the model's own."""
     own = metadata if engine == "vllm" and has_own_template(model) else None
-    names = (
-        flag_value(model.engine_args, "--tool-call-parser") or model.tool_parser or (own and own.tool_parser),
-        flag_value(model.engine_args, "--reasoning-parser") or model.reasoning_parser or (own and own.reasoning_parser),
+
+    def chosen(flag: str, written: str | None, suited: str | None) -> str | None:
+        name = flag_value(model.engine_args, flag) or written or suited
+        return name if name and name.lower() != "none" else None
+
+    return (
+        chosen("--tool-call-parser", model.tool_parser, own.tool_parser if own else None),
+        chosen("--reasoning-parser", model.reasoning_parser, own.reasoning_parser if own else None),
     )
-    return tuple(name if name and name.lower() != "none" else None for name in names)
 
 
 def devices_needed(model: ModelConfig) -> int:

@@ -8,6 +8,7 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid, Refusal
+from cluster.engines.dialects.adapter import Endpoint
 from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
@@ -46,16 +47,15 @@ async def send_canary(
     prompt: str,
     max_tokens: int,
     result: CanaryResult | None = None,
+    endpoint: Endpoint = "chat/completions",
     /,
-    *,
-    as_chat: bool = True,
     **fields: object,
 ) -> CanaryResult:
     """Streams an answer to the prompt, or raises CanaryFailed. The caller must hold a slot on the replica.
 
     A caller that gives its own `result` can watch that fill.
     """
-    body = DIALECT_ADAPTERS[replica.dialect].own_request(replica.served_name, prompt, max_tokens, as_chat, **fields)
+    body = DIALECT_ADAPTERS[replica.dialect].own_request(endpoint, replica.served_name, prompt, max_tokens, **fields)
     bounds = TokenBounds(1, 1, estimate_tokens(text := prompt.encode()), len(text) + MOST_TEMPLATE_TOKENS, max_tokens)
     counter, result = TokenCounter(bounds, replica), result or CanaryResult(time.monotonic())
     try:
@@ -108,7 +108,9 @@ async def _stream(
 async def take_fingerprint(upstreams: Upstreams, replica: Replica) -> Fingerprint:
     """Asks for six tokens of a fixed prompt's answer, with the 20 likeliest candidates for each."""
     if replica.verification and replica.verification.skips_template:
-        asking = send_canary(upstreams, replica, _FINGERPRINT_TEXT, _FINGERPRINT_TOKENS, as_chat=False, logprobs=20)
+        asking = send_canary(
+            upstreams, replica, _FINGERPRINT_TEXT, _FINGERPRINT_TOKENS, None, "completions", logprobs=20
+        )
     else:
         asking = send_canary(
             upstreams, replica, _FINGERPRINT_PROMPT, _FINGERPRINT_TOKENS, logprobs=True, top_logprobs=20

@@ -137,9 +137,9 @@ class DialectAdapter:
         """Returns the field that a refusal blames for being above the context, and that therefore limits nothing."""
         return None
 
-    def own_request(self, served_name: str, prompt: str, max_tokens: int, as_chat: bool, **fields: object) -> Json:
+    def own_request(self, endpoint: Endpoint, served_name: str, prompt: str, max_tokens: int, **fields: object) -> Json:
         """Returns the body of one of Slotbook's own prompts, with which it checks and profiles a replica."""
-        text = {"messages": [{"role": "user", "content": prompt}]} if as_chat else {"prompt": prompt}
+        text = {"prompt": prompt} if endpoint == "completions" else {"messages": [{"role": "user", "content": prompt}]}
         body = {"model": served_name, **text, "max_tokens": max_tokens, "temperature": 0, **fields}
         return body | self.metering_fields("slotbook")
 
