@@ -48,7 +48,7 @@ class Client:
         params = _without_none({"confirmation": confirmation, **(query or {})})
         return self._call_api("POST", path, params=params, json=_without_none(body))
 
-    def patch(self, *path: str, **body: object) -> Any:
+    def patch(self, /, *path: str, **body: object) -> Any:
         return self._call_api("PATCH", path, json=body)
 
     def delete(self, *path: str, **query: object) -> Any:
@@ -72,8 +72,11 @@ class Client:
         return caller["tenant"] and str(caller["tenant"])
 
     def own_models(self) -> list[str]:
-        """Returns the names of the models that the key may use. Unlike `get("models")`, it works for a tenant."""
-        return [model["id"] for model in self._request("GET", "v1/models")["data"]]
+        return [model["id"] for model in self.offered_models()]
+
+    def offered_models(self) -> list[Any]:
+        """Returns the models that the key may use. Unlike `get("models")`, it works for a tenant."""
+        return list(self._request("GET", "v1/models")["data"])
 
     def get_all(self, *path: str, **query: object) -> list[Any]:
         """Returns the items of every page of a list."""

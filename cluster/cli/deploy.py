@@ -7,9 +7,11 @@ from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.errors import Superseded
+from cluster.common.paths import expand_user
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.config.secrets import require_secrets
+from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.deploy import deployed, node_actors, preflight, serving, state_dir
 from cluster.protocol.callers import sha256
 
@@ -19,7 +21,7 @@ def deploy(config_file: Path) -> None:
     log_to_terminal()
     with deployed.connect() as dashboard:
         try:
-            asyncio.run(_deploy(config, dashboard))
+            asyncio.run(_deploy(config, str(expand_user(config_file).absolute()), dashboard))
         except Superseded:
             note("A newer driver has taken over, or Slotbook is being removed.")
 
@@ -32,7 +34,7 @@ def undeploy(config_file: Path) -> None:
     say("Slotbook is removed from this cluster. Its log and its cached models are kept.")
 
 
-async def _deploy(config: Config, dashboard: str | None) -> None:
+async def _deploy(config: Config, config_file: str, dashboard: str | None) -> None:
     """Checks the cluster, starts the ledger unless an earlier driver has, and drives until it is superseded."""
     cluster = await deployed.inspect(config)
     for warning in cluster.warnings:
@@ -42,12 +44,14 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
     if deployed.is_deployed():
         operator_key, key_source = state_dir.operator_key(paths, make=False)
     else:
-        require_secrets(config, config.models)
         if await serving.address():
             note("Warning: Ray Serve already runs, so Slotbook cannot limit how long its proxies wait for a request.")
         else:
             preflight.require_free_port(host, port, "cluster.host", "cluster.port")
-        has_key = open_for_serving(config, paths).status.operator_key is not None
+        state = open_for_serving(config, paths)
+        require_secrets(config, config.models, state[PROVIDER_KEYS])
+        has_key = state.status.operator_key is not None
+        del state  # It may be large, and the driver runs for long.
         operator_key, key_source = state_dir.operator_key(paths, make=not has_key)
         server = LocalServer(url, str(paths.state), cluster.identity.raylet_pid)
         boot = server.register(paths.run, operator_key, node=cluster.identity.node, dashboard=dashboard)
@@ -57,4 +61,4 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
         f"  Console         {url}/console\n  Operator's key  {key_source}\n\n"
         "If this job stops, serving goes on, but no booking starts. `slotbook undeploy` removes everything."
     )
-    await deployed.drive(cluster, config, operator_key and sha256(operator_key), lambda: say(greeting))
+    await deployed.drive(cluster, config, config_file, operator_key and sha256(operator_key), lambda: say(greeting))

@@ -14,6 +14,7 @@ from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import read_secret, require_oidc_secret, require_provider_keys
+from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.control.registry import SCHEMA
 from cluster.deploy import preflight, state_dir
 from cluster.devices.node import find_devices, read_devices
@@ -60,7 +61,7 @@ def run(
     check(f"port {port}", _check_port, host, port, is_serving)
     check("hub token", _check_hub_token)
     if any(provider.api_key_env for model in config.models for provider in model.providers):
-        check("provider keys", _check_secrets, require_provider_keys, [config.models])
+        check("provider keys", _check_provider_keys, config, paths)
     if config.oidc:
         check("sign-in secret", _check_secrets, require_oidc_secret, [config.oidc], "set, or none is needed")
     if config.webhooks:
@@ -127,6 +128,12 @@ def _check_hub_token() -> CheckResult:
     except SlotbookError as error:
         return "note", str(error)  # Public models, and those already fetched, still work.
     return "ok", f"accepted, for {owner}" if owner else "none; only gated and private models need HF_TOKEN"
+
+
+def _check_provider_keys(config: Config, paths: Paths) -> CheckResult:
+    reader = Reader(open_store(config.ledger, paths.ledger), Projection(SCHEMA, paths.projection, read_only=True))
+    require_provider_keys(config.models, reader.state[PROVIDER_KEYS])
+    return "ok", "all set"
 
 
 def _check_secrets(

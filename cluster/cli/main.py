@@ -13,7 +13,19 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli import bookings, capacity, drain, invoices, ledger, models, reports, requests, status, tenants
+from cluster.cli import (
+    bookings,
+    capacity,
+    configuration,
+    drain,
+    invoices,
+    ledger,
+    models,
+    reports,
+    requests,
+    status,
+    tenants,
+)
 from cluster.cli.litellm.command import importing
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
@@ -153,7 +165,7 @@ for command in (
     *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
     *(reports.statement, reports.usage, reports.earnings, reports.accounts, reports.audit),
     *(requests.request, requests.requests),
-    *(status.status, drain.drain),
+    *(status.status, drain.drain, configuration.reload),
 ):
     app.command()(command)
 _move_examples_to_epilog(app)
@@ -161,6 +173,7 @@ for name, group in {
     "tenant": tenants.tenant,
     "key": tenants.key,
     "model": models.model,
+    "provider-key": configuration.provider_key,
     "device": models.device,
     "capacity": capacity.capacity,
     "maintenance": capacity.maintenance,

@@ -1,7 +1,9 @@
 """The commands `model`, which changes the models on offer, and `device`."""
 
+import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,12 +33,61 @@ def list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 
 @model.command("list")
 def list_models(as_json: AsJson = False) -> None:
-    """List the models, with their replicas, checks and measured speed.
+    """List the models, with their context and prices. The operator also sees their replicas, checks and speed.
 
     $ slotbook model list
     """
-    models = Client().get_all("models")
-    show_json({"data": models}) if as_json else _show_with_profiles(models)
+    client = Client()
+    is_tenant = client.own_tenant() is not None
+    models = client.offered_models() if is_tenant else client.get_all("models")
+    if as_json:
+        show_json({"data": models})
+        return
+    if models and not is_tenant:
+        _show_with_profiles(models)
+        say("")
+    _show_prices(models)
+
+
+@model.command()
+def show(name: ModelName, as_json: AsJson = False) -> None:
+    """Show a model's context and prices. The operator also sees its replicas, and the keys that it was given.
+
+    $ slotbook model show smol
+    """
+    client = Client()
+    if client.own_tenant() is None:
+        found = client.get("models", name)
+        show_json(found) if as_json else _show_with_settings(found)
+        return
+    offered = {found["id"]: found for found in client.offered_models()}
+    if name not in offered:
+        raise NotFound.model(name, offered)
+    show_json(offered[name]) if as_json else _show_prices([offered[name]])
+
+
+@model.command("set")
+def set_keys(
+    name: ModelName,
+    settings: Annotated[
+        list[str], typer.Argument(metavar="KEY=VALUE...", help="As in the YAML file. An empty value unsets the key.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Change some keys of a model, and keep the rest.
+
+    $ slotbook model set smol prices.output_mtok=0.30
+    $ slotbook model set big providers.0.slots=16 context=
+    """
+    from cluster.config.file import keys_from_settings
+    from cluster.config.source import normalize_source
+
+    changes = json.loads(json.dumps(keys_from_settings(settings), default=str))  # YAML has dates, and JSON none.
+    if isinstance(changes.get("source"), str):
+        with suppress(ValueError):  # The server says what is wrong with it.
+            changes["source"] = normalize_source(changes["source"], relative_to=Path.cwd())
+    found = Client().patch("models", name, **changes)
+    show_json(found) if as_json else _show_with_settings(found)
 
 
 @model.command()
@@ -185,6 +236,20 @@ def _wait_and_show(client: Client, name: str, is_done: Callable[[Any], bool] | N
                 note(describe_progress(progress))
             time.sleep(0.2)
     show_json(current()) if as_json else _show_with_profiles([current()])
+
+
+def _show_prices(models: list[Any]) -> None:
+    headings = ("model", "context", "input/Mtok", "cached/Mtok", "output/Mtok", "seat tok/s/hour")
+    keys = ("input_mtok", "cached_input_mtok", "output_mtok", "seat_tok_s_hour")
+    rows = ((m.get("id") or m["name"], m["context"], *(m["prices"][key] for key in keys)) for m in models)
+    show_table(headings, rows, empty="No models.")
+
+
+def _show_with_settings(found: Any) -> None:
+    show_models([found])
+    say("")
+    _show_prices([found])
+    say("".join(f"\n{key}: {json.dumps(value)}" for key, value in found["settings"].items()))
 
 
 def _show_with_profiles(models: list[Any]) -> None:

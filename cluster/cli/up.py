@@ -20,7 +20,7 @@ from cluster.cli.local_server import LocalServer, client_url, local_servers
 from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
-from cluster.common.paths import RUN_FOLDERS, Paths
+from cluster.common.paths import RUN_FOLDERS, Paths, expand_user
 from cluster.common.units import format_size
 from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
@@ -31,6 +31,7 @@ from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.control.models.catalog import Catalog
+from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.deploy import preflight, state_dir
 from cluster.deploy.ray_head import EmbeddedHead, embedded_head
 from cluster.deploy.ray_internals import has_fast_path
@@ -67,8 +68,8 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
         devices = find_devices(state_dir.node_name(paths), simulate)
         models, has_no_tenants = _models_to_serve(config, state), not state[TENANTS]
         _print_warnings(config, state, devices, operator_key)
+        require_secrets(config, models, state[PROVIDER_KEYS])
         del state  # The state may be large, and the ledger's actor reads its own copy.
-        require_secrets(config, models)
         _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
 
         server = LocalServer(client_url(host, port), str(paths.state), os.getpid())
@@ -81,7 +82,10 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
             # This imports Ray, which must not happen before the head's settings are in the environment.
             from cluster.deploy.driver import EmbeddedDriver
 
-            boot = server.register(paths.run, operator_key, node=devices[0].node, dashboard=head.dashboard)
+            file = str(expand_user(config_file).absolute()) if config_file else None
+            boot = server.register(
+                paths.run, operator_key, node=devices[0].node, dashboard=head.dashboard, config_file=file
+            )
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
             greeting += _next_commands(command, server, models, has_no_tenants)
             driver = EmbeddedDriver(config, paths, devices, boot)

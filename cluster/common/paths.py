@@ -36,6 +36,7 @@ class Paths:
         """The folder of stored responses, background runs among them, unless the log is in a bucket."""
         self.webhooks = self.state / "webhooks"
         self.operator_key = self.state / "operator.key"
+        self.sealing_key = self.state / "sealing.key"
         self.ray_token = self.state / "ray.token"
 
         self._node_state = self.state / "nodes" / self.node if self.node else self.state

@@ -1,8 +1,9 @@
 """Reads a model's `engine_args`, in any of the forms in which operators write command-line flags."""
 
 import json
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def to_arguments(written: object) -> list[str]:
@@ -28,6 +29,21 @@ def flag_value(arguments: Sequence[str], *flags: str) -> str | None:
         if flag_name(argument) in flags:
             value = argument.partition("=")[2] or ("" if following.startswith("-") else following)
     return value
+
+
+def with_flags(arguments: Sequence[str], table: Mapping[str, object]) -> list[str]:
+    """Returns the arguments with the table's flags in the place of their own. A flag that is None is taken out."""
+    named = {_switch(_flag(name, True)[0]) for name in table}
+    kept, is_replaced = [], False
+    for argument in arguments:
+        if re.match(r"-+[a-zA-Z]", argument):
+            is_replaced = _switch(argument) in named
+        kept += [] if is_replaced else [argument]
+    return kept + to_arguments({name: value for name, value in table.items() if value is not None})
+
+
+def _switch(argument: str) -> str:
+    return flag_name(argument).lstrip("-").removeprefix("no-")
 
 
 def _flag(name: str, value: object) -> list[str]:

@@ -2,7 +2,8 @@
 
 import difflib
 import io
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args
@@ -13,7 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from cluster.common.errors import SlotbookError
+from cluster.common.errors import Invalid, SlotbookError
 from cluster.common.paths import expand_user
 from cluster.common.units import MIB
 from cluster.config.models import ModelConfig
@@ -56,18 +57,32 @@ def load_config(path: Path | None) -> Config:
 
 
 def model_from_settings(name: str, source: str | None, settings: Sequence[str], folder: Path) -> ModelConfig:
-    """Builds a model from the command line. Each setting is KEY=VALUE, with the value written as in the file."""
-    keys: dict[str, object] = {"name": name, "source": source}
+    """Builds a model from the command line."""
+    return model_from_keys({"name": name, "source": source} | keys_from_settings(settings), folder)
+
+
+def keys_from_settings(settings: Sequence[str]) -> dict[str, Any]:
+    """Reads settings of the form KEY=VALUE. The value is written as in the file, and a key may be a dotted path."""
+    keys: dict[str, Any] = {}
     for setting in settings:
-        key, equals, value = setting.partition("=")
-        if not equals:
-            raise SlotbookError(f"--set {setting} has no value. Write KEY=VALUE, as in slots=8.")
-        keys[key.strip()] = _parse(f"--set {key}", value.encode(errors="surrogateescape"), "safe")
+        path, equals, value = setting.partition("=")
+        if not (equals and (steps := re.findall(r"[^.\[\]\s]+", path))):
+            raise SlotbookError(f"{setting} has no value. Write KEY=VALUE, as in slots=8.")
+        table = keys
+        for step in steps[:-1]:
+            if not isinstance(table := table.setdefault(step, {}), dict):
+                raise SlotbookError(f"{step} is given both a value and keys within it. Give one or the other.")
+        table[steps[-1]] = _parse(path, value.encode(errors="surrogateescape"), "safe")
+    return keys
+
+
+def model_from_keys(keys: Mapping[str, object], folder: Path | None = None) -> ModelConfig:
     try:
         return ModelConfig.model_validate(keys, context={"folder": folder})
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise SlotbookError(f"{dotted(problem['loc']) or name}: {_describe(problem, ModelConfig)}") from None
+        key = dotted((problem := error.errors()[0])["loc"])
+        message = f"{key or keys.get('name')}: {_describe(problem, ModelConfig)}"
+        raise Invalid("invalid_value", message.encode(errors="replace").decode(), param=key or None) from None
 
 
 def dotted(location: Sequence[str | int]) -> str:

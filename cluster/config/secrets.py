@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 
 from cluster.common.errors import SlotbookError
@@ -13,28 +13,32 @@ _PREFIX = "whsec_"
 _MIN_BYTES = 24
 
 
-def require_secrets(config: Config, models: Iterable[ModelConfig]) -> None:
+def require_secrets(config: Config, models: Iterable[ModelConfig], stored_keys: Container[str]) -> None:
     """Raises unless the environment holds every secret that is named, so that the operator hears of it at the start."""
-    require_provider_keys(models)
+    require_provider_keys(models, stored_keys)
     require_oidc_secret(config.oidc)
     for webhook in config.webhooks:
         read_secret(webhook)
 
 
-def require_provider_keys(models: Iterable[ModelConfig]) -> None:
-    """Raises unless each provider's `api_key_env` names a variable that holds a usable key."""
+def require_provider_keys(models: Iterable[ModelConfig], stored_keys: Container[str]) -> None:
+    """Raises unless each provider's `api_key_env` names a stored key, or a variable that holds a usable one."""
     for model in models:
         for name in filter(None, (provider.api_key_env for provider in model.providers)):
             if not name.isidentifier():  # This may well be the key itself, so the error does not repeat it.
                 raise SlotbookError(
                     f"The api_key_env of model {model.name} must name an environment variable, not hold the key."
                 )
-            key = os.environ.get(name, "").strip()
-            if not (key and key.isascii() and key.isprintable()):
+            if name not in stored_keys and not has_provider_key(name):
                 raise SlotbookError(
                     f"A provider of model {model.name} takes its key from {name}, which is not set to one. "
-                    "Export it, or remove api_key_env."
+                    "Export it, store it with `slotbook provider-key set` while Slotbook runs, or remove api_key_env."
                 )
+
+
+def has_provider_key(variable: str) -> bool:
+    key = os.environ.get(variable, "").strip()
+    return bool(key and key.isascii() and key.isprintable())
 
 
 def require_oidc_secret(oidc: OidcConfig | None) -> None:

@@ -10,6 +10,8 @@ from cluster.control import (
     maintenance,
     metrics,
     nodes,
+    provider_keys,
+    reloads,
     sign_ins,
     tenants,
     usage,
@@ -40,6 +42,8 @@ SCHEMA = Schema(
     invoices.FEATURE,
     maintenance.FEATURE,
     nodes.FEATURE,
+    provider_keys.FEATURE,
+    reloads.FEATURE,
     idempotency.FEATURE,
 )
 """The schema tells the ledger of every event and table. A feature that stores nothing is absent from it."""
@@ -57,6 +61,7 @@ class Services:
         self.capacity = capacity.CapacityService(context)
         self.devices = devices.DeviceService(context)
         self.models = ModelService(context)
+        self.provider_keys = provider_keys.ProviderKeyService(context)
         self.bookings = BookingService(context)
         self.maintenance = maintenance.MaintenanceService(context)
         self.nodes = nodes.NodeService(context)

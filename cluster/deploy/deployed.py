@@ -121,14 +121,18 @@ def is_deployed() -> bool:
 
 
 async def drive(
-    cluster: InspectedCluster, config: Config, operator_sha256: str | None, on_ready: Callable[[], None]
+    cluster: InspectedCluster,
+    config: Config,
+    config_file: str,
+    operator_sha256: str | None,
+    on_ready: Callable[[], None],
 ) -> None:
     """Takes over from any earlier driver, and then runs the nodes, the gateways and the reconciler.
 
     It ends only by raising Superseded, or the reason why Slotbook must stop.
     """
     await upgrade.replace_ledger(await _ledger(), config.ledger, cluster.identity)
-    handover = await (await _ledger()).session.take_over(config, operator_sha256)
+    handover = await (await _ledger()).session.take_over(config, operator_sha256, config_file)
     ledger: Ledger = actors.find(actors.LEDGER, handover.term)
     manager = NodeManager(ledger, handover, config, cluster.probe)
     await manager.adopt()

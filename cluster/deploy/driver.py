@@ -55,7 +55,8 @@ class Driver:
 
     async def drain(self) -> None:
         """Has the gateways refuse new requests, and waits for running ones up to the drain timeout."""
-        await self._drain_gateways(self._config.gateway.drain_timeout.total_seconds(), stopping=False)
+        limits = self.reconciler.target if self._reconciling else self._config.gateway  # A reload may have changed it.
+        await self._drain_gateways(limits.drain_timeout.total_seconds(), stopping=False)
 
     async def stop(self) -> None:
         """Ends the requests that still run, waits for their usage to be recorded, and stops the engines."""

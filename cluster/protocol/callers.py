@@ -202,6 +202,8 @@ class BootInfo:
     """The gateways share this secret, which reaches them in the snapshot."""
     dashboard: str | None = None
     """The URL of Ray's dashboard, as the head node reaches it."""
+    config_file: str | None = None
+    """A reload reads this file, on the ledger's node."""
 
 
 @dataclass(frozen=True)

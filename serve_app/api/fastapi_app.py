@@ -10,7 +10,19 @@ from starlette.exceptions import HTTPException
 
 from cluster.common.errors import Invalid, Refusal, Unavailable
 from serve_app.api import openapi
-from serve_app.api.control import audit, bookings, feeds, fleet, imports, invoices, reports, requests, scrape, tenants
+from serve_app.api.control import (
+    audit,
+    bookings,
+    configuration,
+    feeds,
+    fleet,
+    imports,
+    invoices,
+    reports,
+    requests,
+    scrape,
+    tenants,
+)
 from serve_app.api.control.dependencies import NodeFinder, TheGateway
 from serve_app.api.protocol import ApiProtocol
 from serve_app.api.registry import PROTOCOLS
@@ -32,7 +44,7 @@ def build_api(
     api.get("/readyz")(readyz)
     for router in (scrape.router, console.router, sign_in.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
-    for part in (tenants, imports, feeds, bookings, reports, requests, invoices, audit, fleet):
+    for part in (tenants, imports, feeds, bookings, reports, requests, invoices, audit, configuration, fleet):
         api.include_router(part.router, prefix="/api/v1")
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer_error)

@@ -7,6 +7,7 @@ import socket
 import threading
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from unittest import mock
 
 import uvicorn
@@ -51,7 +52,7 @@ class Standalone:
     """It can be stopped, and started again on the same port."""
 
     http, tenant, devices, model, engines = Server.http, Server.tenant, Server.devices, Server.model, Server.engines
-    dashboard = None
+    dashboard = config_file = None
 
     def __init__(self, paths, devices, **config):
         self.paths, self.config, self._devices = paths, Config(**config), devices
@@ -107,6 +108,7 @@ class Standalone:
     async def _serving(self, listener):
         paths, node, self.local_key = self.paths, self._devices[0].node, new_id("local")
         boot = BootInfo(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node, dashboard=self.dashboard)
+        boot = replace(boot, config_file=self.config_file and str(self.config_file))
         ledger = Ledger(self.config, paths, boot)
         self._clients, gateways = self._build_nodes(ledger)
         reconciling = asyncio.create_task(Reconciler(ledger, self._clients).run())

@@ -47,9 +47,12 @@ def confirmed(plan: Plan[Preview], confirmation: str | None) -> Decide:
     """Returns the decision that carries out the plan. The writer takes its events back if the code does not match."""
 
     def decide(state: LedgerState, now: datetime) -> Events:
-        shown = yield from plan(state, now)
-        if confirmation not in (None, shown.confirmation):
-            message = "What this would do has changed since it was shown, so nothing was done."
-            raise Conflict("confirmation_outdated", message, param="confirmation")
+        require_unchanged((yield from plan(state, now)), confirmation)
 
     return decide
+
+
+def require_unchanged(shown: Preview, confirmation: str | None) -> None:
+    if confirmation not in (None, shown.confirmation):
+        message = "What this would do has changed since it was shown, so nothing was done."
+        raise Conflict("confirmation_outdated", message, param="confirmation")

@@ -13,6 +13,7 @@ from typing import Generic, Protocol, TypeVar
 
 from cluster.booking.offers import OfferCatalog
 from cluster.common.errors import Unavailable
+from cluster.common.sealing import Sealer
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.control.common.confirmations import Plan, Shown, rehearse
@@ -67,6 +68,7 @@ class ServiceContext(Protocol):
     clock: Callable[[], datetime]
     cluster: ClusterState
     gateways: GatewayRegistry
+    sealer: Sealer
 
     @property
     def leases(self) -> LeaseControl: ...
@@ -86,6 +88,10 @@ class ServiceContext(Protocol):
     @property
     def model_names(self) -> Mapping[str, str]:
         """Maps every name that clients may send to its model's own name."""
+
+    @property
+    def provider_keys(self) -> Mapping[str, str]:
+        """Returns the stored keys of providers that could be opened, by name."""
 
     def offers(self) -> OfferCatalog:
         """Returns what can be booked now, and at what price."""

@@ -8,12 +8,15 @@ from datetime import datetime
 from typing import Any
 
 from cluster.booking.calendar import Calendar
-from cluster.common.errors import Conflict, NotFound
+from cluster.common.errors import Conflict, Invalid, NotFound
 from cluster.common.ids import stable_hash
+from cluster.config.changes import as_written, differences, merged
+from cluster.config.file import model_from_keys
 from cluster.config.models import ModelConfig
 from cluster.config.names import index_names, name_problems
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.models import records
+from cluster.control.models.changes import keys_that_break
 from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, MODEL_CHANGES, PROFILES, ModelChanged
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
@@ -52,7 +55,7 @@ class Catalog:
                 least = max(1, models[name].min_replicas) if change.loaded else 0
                 models[name] = models[name].model_copy(update={"min_replicas": least})
             if change.loaded is False:
-                self.unloaded_at[name] = stamp.at
+                self.unloaded_at[name] = change.unloaded_at or stamp.at
         self.names = index_names(models.values())
 
     def find(self, name: str) -> ModelConfig:
@@ -68,6 +71,44 @@ class Catalog:
             _require_unbooked(self._state[LIVE_BOOKINGS].values(), model.name, "replaced")
         self.require_names_agree(self.models | {model.name: model})
         return self._in_place_of_file(model.name, config=model.model_dump(mode="json", exclude_unset=True))
+
+    def written(self, name: str) -> ModelConfig:
+        """Returns the model as the file or a command gave it, whether or not it was loaded or unloaded since."""
+        self.find(name)
+        change = self._change_in_force(name)
+        return ModelConfig.model_validate(change.config if change and change.config else self._written[name])
+
+    def with_changes(self, name: str, changes: Mapping[str, Any]) -> ModelConfig:
+        if changes.get("name", name) != name:
+            raise Invalid(
+                "invalid_value", "name: a model keeps its name. Add the new one to its aliases.", param="name"
+            )
+        return model_from_keys(merged(as_written(self.written(name)), changes))
+
+    def change(self, name: str, changes: Mapping[str, Any]) -> list[Event]:
+        """Changes some keys of a model. It stays loaded or unloaded, unless they include its `min_replicas`."""
+        old, new, earlier = self.written(name), self.with_changes(name, changes), self._change_in_force(name)
+        self.require_names_agree(self.models | {name: new})
+        self.require_bookings_kept({name: new})
+        keys = dict.fromkeys(str(one.location[0]) for one in differences(as_written(old), as_written(new)))
+        loaded, unloaded_at = earlier and earlier.loaded, self.unloaded_at.get(name)
+        if "min_replicas" in changes and loaded is not None:
+            keys["min_replicas"] = loaded = unloaded_at = None
+        config = new.model_dump(mode="json", exclude_unset=True)
+        change = {"config": config, "keys": tuple(keys), "loaded": loaded, "unloaded_at": unloaded_at}
+        return self._in_place_of_file(name, **change) if keys else []
+
+    def require_bookings_kept(self, changed: Mapping[str, ModelConfig]) -> None:
+        """Refuses new settings with which a current or future booking would not get what it was sold."""
+        edited = {n for n, new in changed.items() if n in self.models and as_written(new) != as_written(self.models[n])}
+        for booking in (booking for booking in self._state[LIVE_BOOKINGS].values() if booking.model in edited):
+            if keys := keys_that_break(booking, self.models[booking.model], changed[booking.model]):
+                raise Conflict(
+                    "model_booked",
+                    f"The {' and '.join(keys)} of {booking.model} cannot change under booking {booking.id}, which was "
+                    "sold by that. Wait for its end, or cancel it first.",
+                    param=keys[0],
+                )
 
     def remove(self, name: str) -> list[Event]:
         _require_unbooked(self._state[LIVE_BOOKINGS].values(), self.find(name).name, "removed")
@@ -91,9 +132,12 @@ class Catalog:
             raise Conflict("no_engines", f"Providers serve {name}, so Slotbook has nothing to load or unload.")
         if not loaded:
             _require_unbooked(self._state[Calendar].due(now), name, "unloaded")  # A later booking loads it again.
-        in_file, earlier = self._in_file(name), self._state[MODEL_CHANGES].get(name)
-        config = earlier.value.config if earlier and earlier.value.in_file == in_file else None
-        return [ModelChanged(model=name, in_file=in_file, config=config, loaded=loaded)]
+        config = earlier.config if (earlier := self._change_in_force(name)) else None
+        return [ModelChanged(model=name, in_file=self._in_file(name), config=config, loaded=loaded)]
+
+    def _change_in_force(self, name: str) -> ModelChanged | None:
+        stamp = self._state[MODEL_CHANGES].get(name)
+        return stamp.value if stamp and stamp.value.in_file == self._in_file(name) else None
 
     def _in_place_of_file(self, name: str, **change: Any) -> list[Event]:
         settings = records.audited_settings(self._written[name]) if name in self._written else None

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from cluster.booking.usage import engine_starts_quota
 from cluster.common.ids import stable_hash
+from cluster.common.units import Instant
 from cluster.config.models import ModelConfig, ModelPrices
 from cluster.control.common.accounts import add_quota_usage
 from cluster.ledger.schema import AuditedValues, Feature, Summary
@@ -33,6 +34,10 @@ class ModelChanged(Stored):
     removed: bool = False
     file_settings: dict[str, Any] | None = None
     """The file's settings are kept as `audited_settings` gives them, so that the audit log has the old values."""
+    keys: tuple[str, ...] = ()
+    """The operator changed only these keys, and the rest of the event repeats the last one."""
+    unloaded_at: Instant | None = None
+    """Such an event repeats that the model was unloaded at this earlier time."""
 
 
 class MeasurementsForgotten(Stored):
@@ -77,6 +82,8 @@ def _apply(state: LedgerState, event: ModelEvent, at: datetime, author: str) -> 
 
 def _summarize(event: ModelChanged | MeasurementsForgotten | EngineLoaded, *_: object) -> Summary:
     match event:
+        case ModelChanged() if event.keys:
+            return event.model, f"Changed {', '.join(event.keys)} of the model {event.model}"
         case ModelChanged():
             actions = {True: "Asked to load", False: "Unloaded", None: "Added or replaced"}
             return event.model, f"{'Removed' if event.removed else actions[event.loaded]} the model {event.model}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -38,6 +38,8 @@ class ModelView(BaseModel):
     task: Task
     source: str | None
     revision: str | None
+    context: int | None = Field(description="It is null where Slotbook can only assume it")
+    prices: dict[str, str | None]
     min_replicas: int
     max_replicas: int
     state: ModelState
@@ -52,6 +54,10 @@ class ModelView(BaseModel):
     adapters: list[AdapterView]
 
 
+class ModelDetail(ModelView):
+    settings: dict[str, Any] = Field(description="The keys that the file or a command has given it")
+
+
 @dataclass(frozen=True)
 class ModelViews(DeviceViews):
     status: ReconcileStatus
@@ -61,7 +67,8 @@ class ModelViews(DeviceViews):
         engines = [
             self.engine(e) for e in (*self.actual.engines, *self.actual.asleep) if e.spec.model.name == model.name
         ]
-        providers = [self._provider(replica) for replica in self.routes[model.name].replicas if replica.is_provider]
+        route = self.routes[model.name]
+        providers = [self._provider(replica) for replica in route.replicas if replica.is_provider]
         caches = [self.actual.cached(node, model) for node in self.actual.caches]
         metadata, fetching = self.actual.metadata(model), any(cached.fetching for cached in caches)
         problem = self.status.models.get(model.name) or next(filter(None, (cached.error for cached in caches)), None)
@@ -79,6 +86,8 @@ class ModelViews(DeviceViews):
         return ModelView(
             **model.model_dump(include={"name", "task", "source", "min_replicas", "max_replicas"}),
             revision=metadata.revision if metadata else None,
+            context=None if route.is_context_assumed else route.context,
+            prices=model.prices.listed,
             state=state,
             problem=str(problem) if problem else None,
             waiting_for=model_waiting_for(model, self.target, self.actual, self.status),

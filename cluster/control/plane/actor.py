@@ -28,6 +28,7 @@ from cluster.control.common.service import LEDGER
 from cluster.control.models.catalog import record_measurements
 from cluster.control.plane.control_plane import DRIVER_HEARD_WITHIN, ControlPlane
 from cluster.control.plane.deployment import DriverSession, Handover, RestartCheckpoint
+from cluster.control.plane.reloader import Reloader
 from cluster.control.plane.timekeeper import Timekeeper
 from cluster.control.registry import SCHEMA
 from cluster.control.usage import record_usage
@@ -64,8 +65,9 @@ class Ledger(Fenced):
         self._timekeeper = Timekeeper(plane)
         self.services = plane.services
         self.session = DriverSession(plane, paths, self._begin_term)
+        self.reloader = Reloader(plane, self.session.save_reloaded)
         self._started_at = clock()
-        if checkpoint:
+        if checkpoint and checkpoint.is_deployed:
             plane.is_deployed, plane.cluster.actual, plane.cluster.status = True, checkpoint.actual, checkpoint.status
             plane.publish()
         self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._scrub())))

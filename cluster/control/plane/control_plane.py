@@ -19,6 +19,7 @@ from cluster.booking.calendar import Calendar
 from cluster.booking.offers import OfferCatalog
 from cluster.common.clock import Clock
 from cluster.common.paths import Paths
+from cluster.common.sealing import Sealer
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.control import capacity, sign_ins
@@ -35,6 +36,7 @@ from cluster.control.models.records import ENGINE_LOADS, MODEL_CHANGES, PROFILES
 from cluster.control.plane.publisher import LeaseManager, Publisher
 from cluster.control.plane.routes import RouteBuilder
 from cluster.control.plane.timekeeper import keep_time
+from cluster.control.provider_keys import PROVIDER_KEYS, unopened_faults
 from cluster.control.registry import Services
 from cluster.control.webhooks.notifier import Notifier
 from cluster.ledger.reader import Reader
@@ -70,6 +72,7 @@ class ControlPlane:
         if self.state.status.boot != boot.id:  # Otherwise gateways may hold leases from before this ledger.
             self.leases.known.set()
         self.notifier = Notifier(paths.webhooks, clock)
+        self.sealer, self._provider_keys = Sealer(paths.sealing_key), Cached[dict[str, str]]()
         self.services = Services(self)
 
         self.is_deployed = False
@@ -141,7 +144,14 @@ class ControlPlane:
             feeds=self.services.feeds.tenants_by_secret(),
             oidc=None if self.snapshot.read_only else self.config.oidc,
             routes=self._routes.routes(
-                target, actual, self.cluster.status, self.state, limits, now, self.gateways.provider_contexts
+                target,
+                actual,
+                self.cluster.status,
+                self.state,
+                limits,
+                now,
+                self.gateways.provider_contexts,
+                self.provider_keys,
             ),
             model_names=self.model_names,
             config=limits,
@@ -171,6 +181,7 @@ class ControlPlane:
             *self.gateways.provider_faults(now).values(),
             *self.gateways.faults(now),
             *self.notifier.faults,
+            *unopened_faults(state, self.provider_keys),
             *([_NO_DRIVER] if self.is_driverless else self.driver_faults),
         )
         return TargetState(
@@ -211,7 +222,8 @@ class ControlPlane:
 
     @property
     def catalog(self) -> Catalog:
-        basis = self.state[MODEL_CHANGES].version, self.config
+        # The id tells apart two configurations that are equal, although one has a default written out.
+        basis = self.state[MODEL_CHANGES].version, id(self.config), self.config
         return self._catalog.get(basis, lambda: Catalog(self.config.models, self.state))
 
     @property
@@ -221,6 +233,14 @@ class ControlPlane:
     @property
     def model_names(self) -> Mapping[str, str]:
         return self.catalog.names
+
+    @property
+    def provider_keys(self) -> Mapping[str, str]:
+        def open_all() -> dict[str, str]:
+            return {name: key for name, stamp in stored.items() if (key := self.sealer.open(stamp.value.sealed or ""))}
+
+        stored = self.state[PROVIDER_KEYS]
+        return self._provider_keys.get((stored.version,), open_all)
 
     def offers(self) -> OfferCatalog:
         actual, withheld = self.cluster.require_actual(), self.cluster.withheld

@@ -20,6 +20,7 @@ from cluster.config.secrets import require_secrets
 from cluster.control.common.service import LEDGER
 from cluster.control.devices import DEVICES, drained_devices
 from cluster.control.plane.control_plane import ControlPlane, adopt_configuration
+from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.demand import GpuDemand, gpu_demand
@@ -56,6 +57,8 @@ class RestartCheckpoint:
     config: Config
     actual: ActualState | None
     status: ReconcileStatus
+    is_deployed: bool = True
+    """Under `up` there is a checkpoint only once the configuration has been reloaded."""
 
     @classmethod
     def find(cls, paths: Paths, boot: BootInfo) -> "RestartCheckpoint | None":
@@ -83,7 +86,7 @@ class DriverSession:
         _require_changeable(self._plane.config, config)
         return self._plane.config.models if self._plane.is_deployed else ()
 
-    async def take_over(self, config: Config, operator_sha256: str | None) -> Handover:
+    async def take_over(self, config: Config, operator_sha256: str | None, config_file: str | None = None) -> Handover:
         """Adopts a new driver's configuration and begins its term, which fences out every earlier driver.
 
         A refusal changes nothing. If there is nothing to change it writes nothing, so a full disk is no obstacle.
@@ -92,8 +95,8 @@ class DriverSession:
         if self._is_being_removed:
             raise SlotbookError("Slotbook is being removed. Let `slotbook undeploy` finish, or run it again, first.")
         _require_changeable(plane.config, config)
-        require_secrets(config, config.models)
-        boot = replace(plane.boot, operator_sha256=operator_sha256)
+        require_secrets(config, config.models, plane.state[PROVIDER_KEYS])
+        boot = replace(plane.boot, operator_sha256=operator_sha256, config_file=config_file)
 
         def adopt(state: LedgerState, now: datetime) -> Events:
             plane.catalog.require_kept_by(config.models)
@@ -142,6 +145,9 @@ class DriverSession:
                 self.checkpoint().save(self._paths)
             except OSError as error:
                 logger.error("The ledger could not note what runs. %s", explain(error))
+
+    def save_reloaded(self, config: Config) -> None:
+        replace(self.checkpoint(), config=config, is_deployed=self._plane.is_deployed).save(self._paths)
 
     def checkpoint(self) -> RestartCheckpoint:
         plane = self._plane

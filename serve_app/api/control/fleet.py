@@ -4,22 +4,23 @@ They show devices and models and change the models, take devices out of service 
 bookings that are held up.
 """
 
+import asyncio
 from collections import Counter
-from collections.abc import Set
-from typing import Annotated
+from collections.abc import Sequence, Set
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
-from cluster.common.errors import Conflict, Invalid, NotFound, SlotbookError
+from cluster.common.errors import Conflict, NotFound
 from cluster.common.units import Duration, Time
 from cluster.config.models import ModelConfig
-from cluster.config.secrets import require_provider_keys
 from cluster.control.bookings.views import BookingView
 from cluster.control.devices import DeviceView
 from cluster.control.maintenance import MaintenancePreview, MaintenanceView
-from cluster.control.models.views import ModelView
+from cluster.control.models.views import ModelDetail, ModelView
 from cluster.control.nodes import DrainPreview, NodeView
+from cluster.control.registry import Services
 from cluster.models.actor import ModelCache
 from cluster.protocol.reconcile import ActualState
 from serve_app.api.control import scrape
@@ -90,15 +91,22 @@ async def list_models(services: TheServices) -> Page[ModelView]:
 async def add_model(
     services: TheServices, nodes: TheNodes, origin: Origin, body: ModelConfig, replace: bool = False
 ) -> ModelView:
-    try:
-        require_provider_keys([body])
-    except SlotbookError as error:
-        raise Invalid("invalid_model", str(error), param="providers") from None
-    if body.runs_engines:
-        observed = await services.devices.actual_state()
-        for cache in (await _caches(nodes, observed))[:1]:
-            await cache.check(body, observed.devices)
+    await check_models(services, nodes, [body] if body.runs_engines else [])
     return await services.models.add(origin, body, replace=replace)
+
+
+@router.get("/models/{name:path}")
+async def show_model(services: TheServices, caller: AnyCaller, name: str) -> ModelDetail:
+    return await services.models.get(caller, name)
+
+
+@router.patch("/models/{name:path}")
+async def change_model(
+    services: TheServices, nodes: TheNodes, origin: Origin, name: str, body: dict[str, Any]
+) -> ModelDetail:
+    """Merges these keys into the model's, nested tables too. Null unsets a key."""
+    await check_models(services, nodes, await services.models.to_check(name, body))
+    return await services.models.change(origin, name, body)
 
 
 @router.post("/models/{name:path}/pull", status_code=202)
@@ -141,6 +149,14 @@ async def reset_model(services: TheServices, origin: Origin, name: str) -> Model
 @router.delete("/models/{name:path}", status_code=204)
 async def remove_model(services: TheServices, origin: Origin, name: str) -> None:
     await services.models.remove(origin, name)
+
+
+async def check_models(services: Services, nodes: NodeFinder, models: Sequence[ModelConfig]) -> None:
+    """Has a node refuse any of these models that cannot run or fit, before its weights are fetched."""
+    if models:
+        observed = await services.devices.actual_state()
+        for cache in (await _caches(nodes, observed))[:1]:
+            await asyncio.gather(*(cache.check(model, observed.devices) for model in models))
 
 
 async def _caches(nodes: NodeFinder, observed: ActualState, only: Set[str] = frozenset()) -> list[ModelCache]:

@@ -2,6 +2,7 @@
 // page is a function that returns elements. lib/ has what the pages share.
 
 import { keysPage } from "./account/keys.js";
+import { offeredModelsPage } from "./account/models.js";
 import { requestPage, requestsPage } from "./account/requests.js";
 import { usagePage } from "./account/usage.js";
 import { bookingsPage } from "./bookings/list.js";
@@ -15,6 +16,7 @@ import { toast } from "./lib/dialog.js";
 import { viewer } from "./lib/viewer.js";
 import { empty, failure, page } from "./lib/widgets.js";
 import { auditPage } from "./operator/audit.js";
+import { configurationPage } from "./operator/configuration.js";
 import { devicesPage } from "./operator/devices.js";
 import { earningsPage } from "./operator/earnings.js";
 import { limitsPage } from "./operator/limits.js";
@@ -30,11 +32,13 @@ const COMMON_PAGES = {
   invoices: ["Invoices", (query, tenant) => (tenant ? invoicePage(query, tenant) : invoicesPage(query))],
   keys: ["Keys", keysPage],
 };
+const TENANT_PAGES = { models: ["Models", offeredModelsPage] };
 const STAFF_PAGES = {
   devices: ["Devices", devicesPage],
   models: ["Models", modelsPage],
   tenants: ["Tenants", tenantsPage],
   limits: ["Limits", limitsPage],
+  configuration: ["Configuration", configurationPage],
   earnings: ["Earnings", earningsPage],
   audit: ["Audit trail", auditPage],
 };
@@ -71,7 +75,7 @@ function route() {
   closeDialogs();
   const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, id] = (path || "calendar").split("/");
-  const pages = new Map(Object.entries(viewer.isStaff ? { ...COMMON_PAGES, ...STAFF_PAGES } : COMMON_PAGES));
+  const pages = new Map(Object.entries({ ...COMMON_PAGES, ...(viewer.isStaff ? STAFF_PAGES : TENANT_PAGES) }));
   const [title, draw] = pages.get(name) ?? ["Not found", notFound];
   const content = main({ tabindex: -1 }, draw(new URLSearchParams(query), id));
   document.title = `${title} · Slotbook`;
@@ -89,7 +93,7 @@ function sidebar(current) {
   return header(
     { class: "sidebar" },
     a({ class: "brand", href: "#/calendar" }, img({ src: "/console/icon.svg", alt: "" }), "Slotbook"),
-    nav(links(COMMON_PAGES), viewer.isStaff && [span("Operator"), links(STAFF_PAGES)]),
+    nav(links(COMMON_PAGES), viewer.isStaff ? [span("Operator"), links(STAFF_PAGES)] : links(TENANT_PAGES)),
     div(
       { class: "viewer" },
       div(strong(viewer.tenant ?? viewer.role), span(viewer.name && `Key: ${viewer.name}`)),

@@ -1,7 +1,8 @@
-// The Models page shows each model's replicas, profile and files.
+// The Models page shows each model's prices, replicas, profile and files.
 
+import { PRICES, showContext, showPrice } from "../account/models.js";
 import { api, path } from "../lib/api.js";
-import { formDialog } from "../lib/dialog.js";
+import { formDialog, orToast } from "../lib/dialog.js";
 import { div, p } from "../lib/dom.js";
 import { number, palette, plural, shortId } from "../lib/format.js";
 import { live } from "../lib/live.js";
@@ -12,6 +13,7 @@ import { viewer } from "../lib/viewer.js";
 import {
   action, badge, card, columns, empty, facts, longList, meter, notice, page, stack, twoLines,
 } from "../lib/widgets.js";
+import { changeModel } from "./model-settings.js";
 
 const MOST_REPLICAS = 8;
 
@@ -42,14 +44,18 @@ function modelCard(model) {
   model.adapters.forEach(({ problem }) => told.add(problem));
   const problems = [...told].filter(Boolean).map(localize);
   const wanted = model.min_replicas ? `at least ${model.min_replicas}` : "loaded on demand";
+  const prices = Object.entries(PRICES).map(([key, name]) => `${name}: ${showPrice(model.prices[key])}`);
+  const change = action("Change", () => orToast(changeModel(model.name)), "small");
   return card(
     model.name,
-    { about: model.source, tools: [badge(model.state), viewer.isOperator && commands(model)] },
+    { about: model.source, tools: [badge(model.state), viewer.isOperator && [commands(model), change]] },
     problems.length > 0 && notice("warn", problems.length > 1 ? longList(problems) : problems),
     columns(
       stack(
         facts({
           Task: model.task,
+          Context: showContext(model.context),
+          Prices: prices.join(" · "),
           Replicas: `${replicas.length}, ${wanted}`,
           Cache: cache(model),
           Revision: model.revision,
