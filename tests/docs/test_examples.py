@@ -26,7 +26,15 @@ def test_a_tenant_follows_the_guide_and_then_the_task_pages(server, operator):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/models.md", "docs/litellm.md", "docs/security.md", "docs/monitoring.md", "docs/backups.md"],
+    [
+        "README.md",
+        "docs/models.md",
+        "docs/litellm.md",
+        "docs/security.md",
+        "docs/monitoring.md",
+        "docs/backups.md",
+        "docs/changes.md",
+    ],
 )
 def test_an_operator_follows(page, server, operator):
     assert Reader(server).follow(ROOT / page)

@@ -35,6 +35,8 @@ class AdapterView(BaseModel):
 
 class ModelView(BaseModel):
     name: str
+    aliases: list[str]
+    fallbacks: list[str]
     task: Task
     source: str | None
     revision: str | None
@@ -84,7 +86,9 @@ class ModelViews(DeviceViews):
         elif "sleeping" in states:
             state = "sleeping"
         return ModelView(
-            **model.model_dump(include={"name", "task", "source", "min_replicas", "max_replicas"}),
+            **model.model_dump(
+                include={"name", "aliases", "fallbacks", "task", "source", "min_replicas", "max_replicas"}
+            ),
             revision=metadata.revision if metadata else None,
             context=None if route.is_context_assumed else route.context,
             prices=model.prices.listed,

@@ -54,6 +54,8 @@ function modelCard(model) {
       stack(
         facts({
           Task: model.task,
+          Aliases: model.aliases.join(", "),
+          Fallbacks: model.fallbacks.join(", "),
           Context: showContext(model.context),
           Prices: prices.join(" · "),
           Replicas: `${replicas.length}, ${wanted}`,
