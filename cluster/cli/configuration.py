@@ -55,7 +55,7 @@ def set_key(name: KeyName, dry_run: DryRun = False, confirm: Confirm = None, as_
     The key is asked for, or read from standard input, so that it stays out of the shell's history.
 
     $ slotbook provider-key set OPENAI_API_KEY
-    $ slotbook provider-key set OPENAI_API_KEY < key.txt
+    $ cat key.txt | slotbook provider-key set OPENAI_API_KEY
     """
     post = partial(Client().post, "provider-keys", name, key=_read_key())
     stored = preview_and_apply(partial(post, "preview"), _describe_key, post, dry_run, confirm, as_json)

@@ -77,15 +77,16 @@ def set_keys(
     """Change some keys of a model, and keep the rest.
 
     $ slotbook model set smol prices.output_mtok=0.30
-    $ slotbook model set big providers.0.slots=16 context=
+    $ slotbook model set smol idle_timeout=10m long_slots=
     """
     from cluster.config.file import keys_from_settings
     from cluster.config.source import normalize_source
 
     changes = json.loads(json.dumps(keys_from_settings(settings), default=str))  # YAML has dates, and JSON none.
-    if isinstance(changes.get("source"), str):
-        with suppress(ValueError):  # The server says what is wrong with it.
-            changes["source"] = normalize_source(changes["source"], relative_to=Path.cwd())
+    adapters = changes["adapters"].values() if isinstance(changes.get("adapters"), dict) else ()
+    for table in (changes, *adapters):
+        with suppress(LookupError, TypeError, ValueError):  # It has no source, or the server says what is wrong.
+            table["source"] = normalize_source(table["source"], relative_to=Path.cwd())
     found = Client().patch("models", name, **changes)
     show_json(found) if as_json else _show_with_settings(found)
 

@@ -55,14 +55,13 @@ def without_restart(running: Config, written: Config) -> Config:
     return written.model_copy(update=kept)
 
 
-def in_effect(config: Config, models: Mapping[str, ModelConfig], capacity: CapacityConfig) -> dict[str, Any]:
+def in_effect(config: Config, models: Mapping[str, ModelConfig], capacity: CapacityConfig) -> object:
     """Returns the keys to compare. Commands may have changed the models and the capacity since the file was read."""
-    sections = {name: as_written(section) for name, section in config}
-    return sections | {"capacity": as_written(dict(capacity)), "models": as_written(dict(models))}
+    return as_written(dict(config) | {"capacity": dict(capacity), "models": dict(models)})
 
 
 def waiting_for_restart(applied: Config, written: Config) -> list[Difference]:
-    return list(differences(*({name: as_written(part) for name, part in config} for config in (applied, written))))
+    return list(differences(as_written(dict(applied)), as_written(dict(written))))
 
 
 # Views

@@ -72,13 +72,18 @@ def test_the_examples_of_the_client_commands_run(paths):
     first = ["tenant create", "key create", "model unload", "model load", "book", "maintenance add"]
     last = ["drain", "model reset", "model remove"]
     devices, ids = [gpu(name, node="node-1") for name in ("GPU-1234", "GPU-5678")], {}
-    with Standalone(paths, devices, models=[model("smol")]) as server:
+    server = Standalone(paths, devices, models=[model("smol")])
+    server.config_file = paths.state / "slotbook.yaml"
+    server.config_file.write_text(server.config.model_dump_json(exclude_unset=True))
+    with server:
         for name in [*first, *(name for name in names if name not in first + last), *last]:
             if name == "drain":  # A drain would wait for the bookings to end.
                 for booking in server.api.get("/api/v1/bookings?live=true").json()["data"]:
                     server.api.delete(f"/api/v1/bookings/{booking['id']}")
             for arguments in examples(help_of(name)):
-                done = CliRunner().invoke(app, [ids.get(word, word) for word in arguments], env=server.env())
+                done = CliRunner().invoke(
+                    app, [ids.get(word, word) for word in arguments], "sk-example", env=server.env()
+                )
                 assert done.exit_code == 0, (arguments, done.output, done.exception)
                 for made in re.finditer(r"\b(bk|key|mnt)_[0-9a-f]{16}", done.output):
                     ids.setdefault(f"{made[1]}_0123456789abcdef", made[0])
@@ -100,7 +105,7 @@ def drift(page):
     problems = [f"no command has {flag}" for flag in general - set().union(*map(flags_of, COMMANDS.values()))]
     listed = {"": set()}
     for row in (line for line in lines if line.startswith("| `")):
-        spans = re.findall(r"`([a-z]+(?: \[?[a-z][a-z-]*\b)?)[^`]*`", row.split(" | ")[0])
+        spans = re.findall(r"`([a-z][a-z-]*(?: \[?[a-z][a-z-]*\b)?)[^`]*`", row.split(" | ")[0])
         names, flags = {span.replace("[", "") for span in spans}, set(re.findall(FLAG, row))
         problems += [f"there is no command {name}" for name in names - COMMANDS.keys()]
         real = set().union(*(flags_of(COMMANDS[name]) for name in names & COMMANDS.keys()))

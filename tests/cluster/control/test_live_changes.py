@@ -179,7 +179,7 @@ async def test_a_reload_lists_and_makes_its_changes_and_names_those_that_need_a_
     assert await w.ledger.reloader.reload(AS_OPERATOR, shown.confirmation) == shown
     await w.run(1)
     assert (w.steps, (await w.view(booking)).price_nanos, (await w.book(at=60)).price_nanos) == (
-        [],
+        ["inspect other on node"],
         10 * MINUTE,
         20 * MINUTE,
     )
