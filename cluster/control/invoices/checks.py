@@ -7,8 +7,7 @@ from cluster.common.units import format_nanos
 from cluster.control.common import uninvoiced
 from cluster.control.common.accounts import TENANTS, AccountKind, account_nanos
 from cluster.control.common.indexes import summed
-from cluster.control.invoices.drafts import rounded
-from cluster.control.invoices.records import ADJUSTMENTS, issued
+from cluster.control.invoices.records import ADJUSTMENTS, issued, rounded
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER
 

@@ -2,25 +2,24 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain, pairwise
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from cluster.booking.calendar import Calendar
+from cluster.common.event_loop import in_slices
 from cluster.config.schema import InvoicesConfig
 from cluster.control.bookings.history import look_up_booking
 from cluster.control.common import uninvoiced
 from cluster.control.common.accounts import Tenant
-from cluster.control.invoices.records import ADJUSTMENTS, INVOICED_BALANCES, Invoice, InvoiceLine, Period
+from cluster.control.invoices.records import ADJUSTMENTS, INVOICED_BALANCES, Invoice, InvoiceLine, Period, rounded
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 
-CENT = 10_000_000
-"""An invoice is printed to this many nanos."""
-
-_BOOKING_ITEMS = {
+_BOOKING_ITEMS: dict[uninvoiced.Item, tuple[str, str]] = {
     "booking": ("booking", "{}"),
     "late_start": ("credit", "Late start: {}"),
     "downtime": ("credit", "Downtime: {}"),
@@ -30,11 +29,6 @@ _BOOKING_ITEMS = {
 """Each has the kind and the text of its line. A booking's lines come in this order."""
 
 
-def rounded(nanos: int) -> int:
-    """Rounds to the nearest cent. A half goes away from zero, so that a charge and its refund cancel."""
-    return (abs(nanos) + CENT // 2) // CENT * CENT * (1 if nanos > 0 else -1)
-
-
 @dataclass(frozen=True)
 class Drafter:
     state: LedgerState
@@ -42,17 +36,19 @@ class Drafter:
     config: InvoicesConfig
     now: datetime
 
-    def drafts(self, tenant: Tenant, periods: Sequence[Period]) -> Iterator[Invoice | None]:
-        """Yields the tenant's draft for each month, from the first that is open, or None if it has none there."""
+    async def drafts(self, tenant: Tenant, periods: Sequence[Period]) -> AsyncIterator[Invoice]:
+        """Yields the tenant's draft for each of these months, of which the first must be the first that is open."""
         balance = self.state[INVOICED_BALANCES].get(tenant.name, 0)
-        for period in periods:
-            lines, added = self._lines(tenant.name, period, is_first=period is periods[0])
+        async for period in in_slices(periods, 1):
+            lines, added = await self._lines(tenant.name, period, is_first=period is periods[0])
             total = sum(line.nanos for line in lines)
             if rest := rounded(total) - sum(line.rounded_nanos for line in lines):
                 rounding = {"kind": "rounding", "item": "rounding", "subject": "", "text": "Rounding"}
                 lines.append(InvoiceLine.model_validate(rounding | {"nanos": 0, "rounded_nanos": rest}))
             balance += added - total
-            invoice = Invoice(
+            if not (lines or added or _existed_in(tenant, period)):
+                continue
+            yield Invoice(
                 **dict(period),
                 tenant=tenant.name,
                 cost_centre=tenant.cost_centre,
@@ -65,40 +61,49 @@ class Drafter:
                 credit_added_nanos=added,
                 balance_nanos=balance if tenant.prepaid else None,
             )
-            yield invoice if lines or added or _existed_in(tenant, period) else None
 
-    def _lines(self, tenant: str, period: Period, *, is_first: bool) -> tuple[list[InvoiceLine], int]:
+    async def _lines(self, tenant: str, period: Period, *, is_first: bool) -> tuple[list[InvoiceLine], int]:
         """Returns a month's lines and the credit that was added. The first open month takes all that came late.
 
         A booking that runs past the month's end is charged up to there, and what it had come to at the month's start is
         the earlier months'.
         """
-        db = self.db()
-        ended = (look_up_booking(self.state, db, name) for name in uninvoiced.bookings_since(db, tenant, period.start))
-        live = (booking for booking in self.state[Calendar].due(self.now) if booking.tenant == tenant)
-        bookings = [*filter(None, ended), *live]
-        at_start, at_end = (uninvoiced.running_at(bookings, min(at, self.now)) for at in (period.start, period.end))
-        own = uninvoiced.between(db, tenant, period.start, period.end).add(at_end).add(at_start, -1)
-        late = uninvoiced.Charges()
+        # These are read at one moment, so that a booking that ends meanwhile counts once.
+        db, since = self.db(), uninvoiced.LONG_AGO if is_first else period.start
+        late, own = (uninvoiced.between(db, tenant, *times) for times in pairwise((since, period.start, period.end)))
+        bookings = {booking.id: booking for booking in self.state[Calendar].due(self.now) if booking.tenant == tenant}
+        named = {subject for _, subject in (*late, *own)}.union(uninvoiced.bookings_since(db, tenant, period.end))
+
+        async for name in in_slices(named - bookings.keys()):
+            if booking := look_up_booking(self.state, self.db(), name):
+                bookings[name] = booking
+        at_start, at_end = (
+            uninvoiced.running_at(bookings.values(), min(at, self.now)) for at in (period.start, period.end)
+        )
+        own.add(at_end).add(at_start, -1)
         if is_first:
-            late = uninvoiced.between(db, tenant, uninvoiced.LONG_AGO, period.start).add(at_start)
+            late.add(at_start)
         added = sum(charges.pop(("credit_added", ""), Counter())["nanos"] for charges in (own, late))
-        adjustments = (
+        adjustments = [
             _line("adjustment", "adjustment", made.adjustment, made.reason, nanos=made.nanos)
             for made in self.state[ADJUSTMENTS].values()
             if made.tenant == tenant and (made.month == period.month or (is_first and made.month < period.month))
-        )
-        return [*self._listed(own, late=False), *self._listed(late, late=True), *adjustments], added
+        ]
+        lines = chain(self._listed(own, bookings, late=False), self._listed(late, bookings, late=True), adjustments)
+        return [line async for line in in_slices(lines)], added
 
-    def _listed(self, charges: uninvoiced.Charges, *, late: bool) -> Iterator[InvoiceLine]:
+    def _listed(
+        self, charges: uninvoiced.Charges, bookings: Mapping[str, Booking], *, late: bool
+    ) -> Iterator[InvoiceLine]:
         """Yields the bookings in order of time, each with its credits and its fee, and then the tokens."""
         listed = {(item, subject): measures for item, subject, measures in charges.nonzero()}
         ids = {subject for item, subject in listed if item != "tokens"}
-        bookings = {name: look_up_booking(self.state, self.db(), name) for name in ids}
-        for name in sorted(ids, key=lambda name: (booking.start if (booking := bookings[name]) else self.now, name)):
+        for name in sorted(ids, key=lambda name: (bookings[name].start if name in bookings else self.now, name)):
             for item, (kind, text) in _BOOKING_ITEMS.items():
                 if measures := listed.get((item, name)):
-                    yield _line(kind, item, name, text.format(self._describe(bookings[name])), late=late, **measures)
+                    yield _line(
+                        kind, item, name, text.format(self._describe(bookings.get(name))), late=late, **measures
+                    )
         for model in sorted(subject for item, subject in listed if item == "tokens"):
             yield _line("tokens", "tokens", model, f"Tokens of {model}", late=late, **listed["tokens", model])
 

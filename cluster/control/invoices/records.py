@@ -16,6 +16,14 @@ from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import ChangedRows, LedgerState, Stamped, Status, TableSpec
 from cluster.protocol.records import Stored
 
+CENT = 10_000_000
+"""An invoice is printed to this many nanos."""
+
+
+def rounded(nanos: int) -> int:
+    """Rounds to the nearest cent. A half goes away from zero, so that a charge and its refund cancel."""
+    return (abs(nanos) + CENT // 2) // CENT * CENT * (1 if nanos > 0 else -1)
+
 
 class Period(Stored):
     month: str

@@ -1,6 +1,6 @@
 """The invoice service shows invoices, makes adjustments and closes months.
 
-Drafts are worked out a tenant and a month at a time, so that sales and heartbeats go on meanwhile. What is recorded in
+Drafts are worked out a slice at a time, so that sales and heartbeats go on meanwhile. What is recorded in
 between is either on them or left for the next invoice.
 """
 
@@ -157,8 +157,8 @@ class InvoiceService(Service):
         context = self.context
         drafter = Drafter(self.state, lambda: context.db, context.config.invoices, context.clock())
         by_month: dict[str, list[Invoice]] = {period.month: [] for period in periods}
-        async for draft in in_slices((one for tenant in tenants for one in drafter.drafts(tenant, periods)), 1):
-            if draft:
+        for tenant in tenants:
+            async for draft in drafter.drafts(tenant, periods):
                 by_month[draft.month].append(draft)
         return by_month
 
@@ -172,7 +172,7 @@ class InvoiceService(Service):
             message = f"{month} ends at {format_time(last.end)}, which is midnight in {last.timezone}. Close it then."
             raise Conflict("month_not_over", message, param="month")
         drafts = await self._drafts([tenant for _, tenant in sorted(self.state[TENANTS].items())], periods)
-        codes = [code_for(one.model_dump_json()) async for one in in_slices(chain(*drafts.values()), 10)]
+        codes = [code_for(one.model_dump_json()) async for one in in_slices(chain(*drafts.values()), 1)]
 
         def plan(state: LedgerState, now: datetime) -> Planned[Closing]:
             self._open_until(month)

@@ -19,8 +19,7 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
 from cluster.control.common.accounts import TENANTS, account_nanos
 from cluster.control.invoices.checks import invoice_violations
-from cluster.control.invoices.drafts import CENT
-from cluster.control.invoices.records import InvoiceIssued, issued
+from cluster.control.invoices.records import CENT, InvoiceIssued, issued
 from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
