@@ -130,7 +130,11 @@ def read_template(read: Callable[[str], bytes | None]) -> str:
     if text := read("additional_chat_templates/tool_use.jinja") or read("chat_template.jinja"):
         return text.decode("utf-8-sig")
     for name in ("tokenizer_config.json", "chat_template.json"):
-        match json.loads(read(name) or b"{}").get("chat_template"):
+        try:
+            settings = {} if (content := read(name)) is None else json.loads(content)
+        except ValueError as error:
+            raise ValueError(f"{name} is no JSON ({error})") from error
+        match settings.get("chat_template"):
             case str(template):
                 return template
             case list(named):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.common.errors import SlotbookError
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
@@ -109,6 +110,13 @@ def test_the_template_is_found_wherever_transformers_keeps_it(folder, files, enc
     for name, text in files.items():
         (folder / name).write_text(text, encoding)
     assert parsers(folder) == ("qwen3_coder", None)
+
+
+@pytest.mark.parametrize("text", ["", '{"chat_template": "",}'])
+def test_a_damaged_file_is_named(folder, text):
+    (folder / "tokenizer_config.json").write_text(text)
+    with pytest.raises(SlotbookError, match=r"tokenizer_config\.json is no JSON"):
+        parsers(folder)
 
 
 @pytest.mark.parametrize(
