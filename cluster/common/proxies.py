@@ -12,8 +12,8 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 def exempt_loopback() -> None:
     """Adds loopback to NO_PROXY, for the libraries and engines that read those variables themselves."""
     proxies = urllib.request.getproxies_environment()
-    exempt = proxies.pop("no", "").replace(",", " ").split()
-    if proxies and "*" not in exempt:
+    exempt = proxies.get("no", "").replace(",", " ").split()
+    if proxies.keys() & {"http", "https", "all"} and "*" not in exempt:
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join(dict.fromkeys([*exempt, *_LOOPBACK]))
 
 

@@ -31,6 +31,7 @@ class Prober:
         self._dispatcher = dispatcher
         self._upstreams = upstreams
         self._probed_s: dict[str, float] = {}
+        self._addresses: dict[str, tuple[str, str]] = {}
         self._in_flight: set[str] = set()
         self._failing_since_s: dict[str, float] = {}
 
@@ -48,11 +49,20 @@ class Prober:
         self._in_flight.clear()  # A failure of this loop cancels the probes that it had begun.
         async with asyncio.TaskGroup() as probes:
             while True:
+                self._forget_replaced()
                 for pool in self._dispatcher.pools.values():
                     for replica in self._due(pool):
                         self._in_flight.add(replica.id)
                         probes.create_task(self._probe(pool, replica))
                 await asyncio.sleep(_POLL_EVERY_S)
+
+    def _forget_replaced(self) -> None:
+        """Drops the fault of a provider that the operator has removed, and has one in its place probed at once."""
+        replicas = (replica for pool in self._dispatcher.pools.values() for replica in pool.route.replicas)
+        earlier, self._addresses = self._addresses, {one.id: one.address for one in replicas if one.is_provider}
+        for replica_id, _ in earlier.items() - self._addresses.items():
+            for known in (self.provider_faults, self._probed_s, self._failing_since_s):
+                known.pop(replica_id, None)
 
     def _due(self, pool: Pool) -> list[Replica]:
         def is_due(replica: Replica, every_s: float) -> bool:
@@ -73,8 +83,10 @@ class Prober:
                 await self._read_context(replica)
         except Exception as error:  # Another gateway would do no better with this replica, so the loop goes on.
             fault = f"{replica.url} cannot be probed ({type(error).__name__}). Check its url and its key."
-        self._probed_s[replica.id] = time.monotonic()
         self._in_flight.discard(replica.id)
+        if replica.is_provider and self._addresses.get(replica.id) != replica.address:
+            return
+        self._probed_s[replica.id] = time.monotonic()
         self._dispatcher.set_down(pool, replica, fault is not None)
         self.provider_faults.pop(replica.id, None)
         if fault and replica.is_provider:

@@ -58,7 +58,8 @@ class ReplicaState:
         self.update(info, now_s)
 
     def update(self, info: Replica, now_s: float) -> None:
-        if self.info.generation != info.generation:
+        # A provider's id is its place in a list, which may come to hold another.
+        if (self.info.generation, self.info.url) != (info.generation, info.url):
             self.is_down, self.stall_detector, self.latency = False, StallDetector(), None
             self.prefixes = PrefixCachePredictor()
         if (self.info.state, self.info.bookings) != (info.state, info.bookings):

@@ -25,17 +25,13 @@ def own(paths, monkeypatch):
             yield server
 
 
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
-
-
 def test_a_models_keys_are_changed_and_its_tenants_see_them(visit, own):
     console = visit(own).sign_in(OPERATOR_KEY, "models")
     dialog = console.page.get_by_role("dialog")
-    press(console.card("gpt"), "Change")
+    console.press("Change", console.card("gpt"))
     for label, value in {"Output": "2.50", "Context": "64000", "Other keys": '{"aliases": ["old"]}'}.items():
         dialog.get_by_label(label, exact=True).fill(value)
-    press(dialog, "Save")
+    console.press("Save", dialog)
     expect(console.card("gpt")).to_contain_text("64,000 tokens")
     console = visit(own).sign_in(own.tenant().key, "models")
     expect(console.row("old")).to_have_text("old64,000 tokens002.50By quote")
@@ -44,16 +40,16 @@ def test_a_models_keys_are_changed_and_its_tenants_see_them(visit, own):
 def test_the_file_is_reloaded_and_a_key_is_rotated(visit, own):
     console = visit(own).sign_in(OPERATOR_KEY, "configuration")
     dialog = console.page.get_by_role("dialog")
-    press(console.card("Configuration file"), "Reload")
+    console.press("Reload", console.card("Configuration file"))
     expect(dialog).to_contain_text("gateway.queue_sizeNot set9")
     expect(dialog).to_contain_text("until a restart:KeyFromTocache.quota")
-    press(dialog, "Reload")
+    console.press("Reload", dialog)
     expect(console.card("Configuration file")).to_contain_text("Last reload")
 
     own.provider.key = "sk-new"
-    press(console.row("THEIR_KEY"), "Rotate")
+    console.press("Rotate", console.row("THEIR_KEY"))
     dialog.get_by_label("Key", exact=True).fill("sk-new")
     expect(dialog).to_contain_text("The providers of gpt get this key.")
-    press(dialog, "Store")
+    console.press("Store", dialog)
     expect(console.row("THEIR_KEY")).to_contain_text("Stored")
     assert "sk-new" not in console.page.content()

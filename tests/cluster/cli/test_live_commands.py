@@ -14,6 +14,7 @@ from tests.support.builders import gpu, model
 from tests.support.choosy_provider import ChoosyProvider
 from tests.support.fake_provider import HELLO
 from tests.support.hosted_providers import OpenAi
+from tests.support.local_http import free_port
 from tests.support.server import SLOTBOOK, run_cli
 from tests.support.standalone import OPERATOR_KEY, Standalone
 from tests.support.waiting import until
@@ -55,6 +56,20 @@ def test_a_request_pays_the_price_that_it_began_with_and_tenants_see_the_new_one
             assert too_large.is_client_error, too_large.text
             assert [one["pid"] for one in server.engines("own")] == [engine["pid"]]
             assert "KEY=VALUE" in cli(server, "model", "set", "own", "slots", check=False)
+
+
+def test_a_dead_provider_is_removed_with_its_fault_under_a_request_to_the_next(paths):
+    with closing(ChoosyProvider()) as provider, ThreadPoolExecutor() as pool:
+        dead = [{"url": f"http://127.0.0.1:{free_port()}"} for _ in range(2)]
+        models = [{"name": "m", "providers": [dead[0], {"url": provider.url}, dead[1]]}]
+        with Standalone(paths, [gpu("a")], models=models) as server:
+            tenant, provider.answer = server.tenant(), [HELLO[0], go_on := threading.Event(), *HELLO[1:]]
+            in_flight = pool.submit(tenant.chat, "m")
+            until(lambda: provider.asked and len(server.api.get("/api/v1/faults").json()["data"]) == 2)
+            server.api.patch("/api/v1/models/m", json={"providers": {"0": None, "2": None}}).raise_for_status()
+            go_on.set()
+            assert [in_flight.result().status_code, tenant.chat("m").status_code] == [200, 200]
+            until(lambda: not server.api.get("/api/v1/faults").json()["data"])
 
 
 @pytest.fixture

@@ -68,6 +68,22 @@ def test_a_new_driver_takes_over_and_cuts_no_stream_and_a_bad_one_changes_nothin
         assert next(stream).model == "sim"
 
 
+def test_the_last_drivers_file_is_reloaded_on_every_node(deployed, tenant, booking):
+    def price_at(node):
+        return tenant.http.get(f"{node.url}/v1/models/sim").json()["prices"]["input_mtok"]
+
+    for price in ("7", "1"):
+        models = [SIM | {"prices": SIM["prices"] | {"input_mtok": price}}, SIM | {"name": "new"}]
+        deployed.ray.config_file(deployed.job, CONFIG | {"models": models})
+        done = deployed.api.post("/api/v1/config/reload").raise_for_status().json()
+        assert ([change["key"] for change in done["changes"]], done["needs_restart"]) == (
+            ["models.sim.prices.input_mtok"],
+            [],
+        )
+        until(lambda: {price_at(node) for node in deployed.ray.nodes} == {price})  # noqa: B023
+    assert tenant.chat("sim").headers["x-slotbook-tier"] == "gpu"
+
+
 def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking):
     booked = booked_node(deployed, booking)
     titles = ("ray::ModelCache", "ray::RuntimeOwner", "ray::ServeReplica")

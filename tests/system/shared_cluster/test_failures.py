@@ -1,9 +1,12 @@
 """Answers and usage outlive the death of an engine, the ledger or the gateway."""
 
+import json
+
 import openai
 import psutil
 import pytest
 
+from cluster.common.paths import Paths
 from tests.support.waiting import until
 
 
@@ -33,6 +36,23 @@ def test_warm_requests_need_no_ledger_and_are_billed_once_it_is_back(server):
     until(lambda: tenant.http.get("/api/v1/usage").json().get("requests") == 6)
     assert tenant.usage()["balance_nanos"] == 10**9 - 6 * 10_000
     until(lambda: server.api.get("/api/v1/devices").is_success)
+
+
+def test_a_reload_and_a_stored_key_outlive_the_ledger_and_the_key_reaches_no_file(server, config, tenant, provider):
+    def reload(**more):
+        (server.folder / "slotbook.yaml").write_text(json.dumps(config | more))
+        return server.cli("reload", "--json")["changes"]
+
+    assert reload(prices={"gpu_hour": "9"}) == [{"key": "prices.gpu_hour.default", "old": "3.60", "new": "9"}]
+    server.api.post("/api/v1/provider-keys/THEIR_KEY", json={"key": "rotated-secret"}).raise_for_status()
+    server.actor("Ledger").kill()
+    until(lambda: server.api.get("/api/v1/devices").is_success)
+    assert reload() == [{"key": "prices.gpu_hour.default", "old": "9", "new": "3.60"}]
+    tenant.chat("team/big:1.5").raise_for_status()
+    assert provider.received[-1][0]["authorization"] == "Bearer rotated-secret"
+    files = [file for folder in (server.folder, Paths.find(server.state).run) for file in folder.rglob("*")]
+    assert [file for file in files if file.is_file() and b"rotated-secret" in file.read_bytes()] == []
+    server.cli("provider-key", "remove", "THEIR_KEY")
 
 
 def test_usage_and_results_outlive_their_gateway_and_its_background_runs_read_failed(server, tenant):
