@@ -185,11 +185,13 @@ def test_a_sleeping_engine_and_its_adapters_are_shown(operator, server):
     adapters = {"napper-sql": {"source": "acme/sql", "tenants": "search"}}
     config = {"name": "napper", "engine": "simulated", "engine_args": "--enable-sleep-mode", "adapters": adapters}
     server.api.post("/api/v1/models", json=config).raise_for_status()
-    until(lambda: server.model("napper")["adapters"][0]["state"] == "ready")
-    server.api.post("/api/v1/models?replace=true", json=config | {"min_replicas": 0, "idle_timeout": "1s"})
-    page = operator.open("devices")
-    expect(page.get_by_text("napper sleeping in 2.0 GiB of host memory")).to_be_visible()
-    row = operator.open("models").get_by_role("row").filter(has_text="napper-sql")
-    expect(row).to_contain_text("search")
-    server.api.delete("/api/v1/models/napper").raise_for_status()
+    try:
+        until(lambda: server.model("napper")["adapters"][0]["state"] == "ready")
+        server.api.post("/api/v1/models?replace=true", json=config | {"min_replicas": 0, "idle_timeout": "1s"})
+        until(lambda: server.engines("napper", "sleeping"))
+        expect(operator("devices").page.get_by_text("napper sleeping in 2 GiB of host memory")).to_be_visible()
+        adapter = operator("models").card("napper").get_by_role("row").filter(has_text="napper-sql")
+        expect(adapter).to_contain_text("search")
+    finally:
+        server.api.delete("/api/v1/models/napper").raise_for_status()
     until(lambda: all(e["model"] != "napper" for device in server.devices() for e in device["engines"]))
