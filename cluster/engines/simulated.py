@@ -28,7 +28,7 @@ class SimulatorAdapter(EngineAdapter):
             *("--max-num-seqs", str(spec.slots)),
             "--enable-prompt-tokens-details",
             *self.scheduling(launch).flags,
-            *(["--enable-lora"] if model.takes_loras else []),
+            *(["--enable-lora"] if spec.takes_loras else []),
             *(["--enable-sleep-mode"] if spec.sleeps else []),
             *("--memory-gib", str(spec.footprint.total_bytes / 2**30)),
             *(f"--memory-folder={memory_folder(launch.paths.run, gpu.id)}" for gpu in gpus),

@@ -41,10 +41,9 @@ class StartFailure(NamedTuple):
     def is_out_of_memory(self) -> bool:
         return _OUT_OF_MEMORY.search(self.cause) is not None
 
-    @property
-    def blames_sleep_mode(self) -> bool:
-        """Its allocator needs CUDA's virtual memory, which some virtual GPUs lack."""
-        return not self.is_out_of_memory and re.search(r"(?i)sleep.mode|cumem", self.cause) is not None
+    def blames(self, pattern: str) -> bool:
+        """Says whether the cause names a feature, for another reason than a lack of memory."""
+        return not self.is_out_of_memory and re.search(pattern, self.cause, re.IGNORECASE) is not None
 
     @property
     def cure(self) -> str:

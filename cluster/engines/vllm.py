@@ -101,7 +101,7 @@ class VllmAdapter(EngineAdapter):
 
     def environment(self, spec: EngineSpec) -> Mapping[str, str]:
         """Turns on the routes for sleep and adapters. Only the owner calls them: a gateway sends to fixed paths."""
-        routes = {"VLLM_SERVER_DEV_MODE": spec.sleeps, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": spec.model.takes_loras}
+        routes = {"VLLM_SERVER_DEV_MODE": spec.sleeps, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": spec.takes_loras}
         return NO_CALLS_OUT | {name: "1" for name, is_needed in routes.items() if is_needed}
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
@@ -141,11 +141,14 @@ def _memory(spec: EngineSpec) -> list[str]:
 
 def _lora(spec: EngineSpec) -> list[str]:
     """Returns the flags that make room for adapters. By default vLLM has room for one, of a rank of at most 16."""
-    if not spec.model.takes_loras:
+    if not spec.takes_loras:
         return []
     count, rank = lora_slots(spec.model)
     in_host_memory = max(count, MOST_ADAPTERS)  # None is then read from disk in the middle of a step.
-    return ["--enable-lora", f"--max-loras={count}", f"--max-lora-rank={rank}", f"--max-cpu-loras={in_host_memory}"]
+    return [
+        *("--enable-lora", f"--max-loras={count}", f"--max-lora-rank={rank}", f"--max-cpu-loras={in_host_memory}"),
+        "--api-server-count=1",  # Data parallelism would start more, and vLLM then refuses to load adapters.
+    ]
 
 
 def _parallelism(spec: EngineSpec) -> list[str]:

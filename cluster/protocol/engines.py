@@ -68,6 +68,8 @@ class EngineSpec:
     """The seats that are sold on its devices need this much of the KV cache at once, so a retry must leave it."""
     sleeps: bool = False
     """The engine is started in a way that lets it sleep."""
+    lora_error: str | None = None
+    """The engine would not start with LoRA, for this reason, and so is started without."""
 
     @cached_property
     def id(self) -> str:
@@ -93,6 +95,10 @@ class EngineSpec:
     @cached_property
     def device_ids(self) -> tuple[str, ...]:
         return tuple(device.id for device in self.devices)
+
+    @property
+    def takes_loras(self) -> bool:
+        return self.model.takes_loras and not self.lora_error
 
     @property
     def place(self) -> tuple[str, str]:

@@ -21,7 +21,7 @@ from cluster.devices.fit import with_smaller_pool
 from cluster.engines.adapter import EngineLaunch, EngineProgram, adapter_for
 from cluster.engines.process import EngineProcess
 from cluster.protocol.devices import DeviceLost
-from cluster.protocol.engines import EngineState, EngineStatus
+from cluster.protocol.engines import EngineSpec, EngineState, EngineStatus
 from cluster.protocol.models import Weights
 from cluster.runtime.device_lock import DeviceClosed, DeviceLock
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry, short_name
@@ -252,23 +252,26 @@ class EngineSupervisor:
         return round(time.monotonic() - began_s + failed_s, 3)
 
     def _start_error(self, process: EngineProcess) -> SlotbookError:
-        """Explains a start that ended. If a smaller pool or no sleep mode may cure it, the next start has that."""
+        """Explains a start that ended. If it may help, the next start lacks a feature or gets a smaller pool."""
         spec, failure = self._spec, process.read_start_failure()
         what = f"Engine {spec.id} ({spec.engine}) {process.how_it_ended()} while starting. {failure.cause}".strip()
         is_first = self.status.start_s is None  # Later, seats may have been sold that the spec does not know of.
-        if spec.sleeps and failure.blames_sleep_mode:
-            self._spec = replace(spec, sleeps=False)
-            self._enter(self.status.state, spec=self._spec)
-            return EngineCrashed(f"{what} It is started without sleep mode.")
+        if spec.sleeps and failure.blames(r"sleep.mode|cumem"):  # Some virtual GPUs lack what its allocator needs.
+            return self._retry_as(replace(spec, sleeps=False), f"{what} It is started without sleep mode.")
+        if spec.takes_loras and failure.blames(r"\blora"):  # Not every architecture has it.
+            return self._retry_as(replace(spec, lora_error=failure.cause), f"{what} It is started without LoRA.")
         smaller = with_smaller_pool(spec) if is_first and failure.is_out_of_memory else None
         if smaller and smaller.footprint.kv_tokens >= spec.sold_kv_tokens:
-            self._spec = smaller
-            self._enter(self.status.state, spec=smaller)
-            return EngineCrashed(f"{what} Its KV cache is cut to {smaller.footprint.kv_tokens} tokens.")
+            return self._retry_as(smaller, f"{what} Its KV cache is cut to {smaller.footprint.kv_tokens} tokens.")
         # An engine that refuses its very first start will refuse the next, but one that was killed may not.
         refused = is_first and (failure.is_out_of_memory or (process.exit_code or 0) >= 0)
         cure = "Its KV cache cannot shrink, since seats were sold on it. Free some memory." if smaller else failure.cure
         return (SlotbookError if refused else EngineCrashed)(f"{what} {cure} Its log is {process.log}.")
+
+    def _retry_as(self, spec: EngineSpec, message: str) -> EngineCrashed:
+        self._spec = spec
+        self._enter(self.status.state, spec=spec)
+        return EngineCrashed(message)
 
     async def _measure(self, process: EngineProcess) -> int:
         """Returns the most memory that the engine takes on one device, or the estimate if that cannot be measured."""

@@ -71,7 +71,7 @@ class LoraLoader:
     @property
     def _loads_now(self) -> bool:
         status = self._record.status
-        return status.state == "ready" and ENGINES[status.spec.engine].loras == "live" and status.spec.model.takes_loras
+        return status.state == "ready" and ENGINES[status.spec.engine].loras == "live" and status.spec.takes_loras
 
     async def _load(self, key: str, lora: LoraStatus) -> None:
         process, weights = self._record.process, await self._fetch(key, lora)
@@ -96,6 +96,9 @@ class LoraLoader:
 
     async def _fetch(self, key: str, lora: LoraStatus) -> Weights | None:
         spec = self._record.status.spec
+        if spec.lora_error:
+            self._fail(key, lora, f"The engine does not start with LoRA. {spec.lora_error}")
+            return None
         try:
             return await self._cache.fetch_lora(spec.model, lora.model, spec.engine)
         except Unavailable:  # The cache is restarting.

@@ -47,8 +47,8 @@ class Routes(BaseHTTPRequestHandler):
 
 
 def serve():
-    if os.environ.get("NO_SLEEP_MODE") and "--enable-sleep-mode" in sys.argv:
-        raise ValueError("cumem allocator is not supported on current platform.")
+    if (flag := os.environ.get("REFUSES")) in sys.argv:
+        raise ValueError(f"{flag} is not supported here.")
     command, environment = [sys.executable, __file__, "hold"], dict(os.environ)
     if environment.get("ESCAPE"):
         # Unmarked and orphaned, it is as far out of the owner's reach as memory that the driver has leaked.

@@ -298,5 +298,16 @@ async def test_a_sleeper_that_dies_is_not_restarted(bench):
 
 async def test_an_engine_that_refuses_sleep_mode_starts_without_it(bench):
     async with bench.owned():
-        engine = await bench.start(NO_SLEEP_MODE="1")
+        engine = await bench.start(REFUSES="--enable-sleep-mode")
         assert (engine.spec.sleeps, engine.error) == (False, None)
+
+
+async def test_an_engine_that_refuses_lora_serves_its_base_and_says_why_it_has_no_adapter(bench):
+    spec = bench.spec(REFUSES="--enable-lora")
+    model = ModelConfig(**spec.model.model_dump(exclude_unset=True), adapters={"sql": "a/sql"})
+    async with bench.owned():
+        await bench.owner.start(replace(spec, model=model))
+        engine = await bench.engine_when(
+            lambda found: found.state == "ready" and all(lora.error for lora in found.loras.values())
+        )
+        assert ["--enable-lora is not supported" in lora.error for lora in engine.loras.values()] == [True]

@@ -20,6 +20,7 @@ _VLLM = {"engine": "vllm", "engine_args": "--dtype bfloat16 --enforce-eager --en
 @pytest.mark.parametrize("engine", [_LLAMA_CPP, pytest.param(_VLLM, marks=needs_vllm)], ids=["llamacpp", "vllm"])
 def test_adapters_come_and_go_while_their_base_serves(paths, tmp_path, llama_server, engine):
     base, shape = write_tiny_model(tmp_path / "base"), {"context": 500, "slots": 2, "gpus": 0}
+    (base / "chat_template.jinja").write_text("{{ messages[-1].content }}")
     sources = {
         name: str(write_lora(tmp_path / name, base, tmp_path / f"{name}-merged", rank, seed))
         for name, rank, seed in (("one", 4, 1), ("two", 32, 2))
