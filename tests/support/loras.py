@@ -19,4 +19,4 @@ def complete(tenant, model, max_tokens=12, **fields):
     answer = tenant.http.post("/v1/completions", json=ask)
     assert answer.is_success, answer.text
     assert answer.json()["model"] == model
-    return answer.json()["choices"][0]["text"]
+    return answer.json()["choices"][0]["text"].replace(" ", "")  # Engines join a tiny model's tokens in different ways.
