@@ -23,6 +23,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from opentelemetry.sdk.resources import OTELResourceDetector
 
 from cluster.common.event_loop import in_slices
+from cluster.common.proxies import proxy_for
 from cluster.config.schema import GatewayConfig
 from serve_app.common.replica_errors import CONNECTION_ERRORS
 from serve_app.common.request_record import RequestRecord
@@ -117,7 +118,7 @@ async def _post(url: str, body: bytes, within_s: float) -> str | None:
     headers["content-type"] = "application/x-protobuf"
     options: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(within_s), "allow_redirects": False}
     try:
-        async with aiohttp.request("POST", url, data=body, headers=headers, **options) as answer:
+        async with aiohttp.request("POST", url, data=body, headers=headers, proxy=proxy_for(url), **options) as answer:
             return None if answer.status < 300 else f"it answers HTTP {answer.status}."
     except (*CONNECTION_ERRORS, ValueError) as error:
         return f"it does not answer ({type(error).__name__}). It must take OTLP over HTTP, usually on port 4318."
