@@ -48,7 +48,7 @@ class QuotaKey(NamedTuple):
 
 def month_of(at: datetime) -> str:
     """Returns the month in UTC, written as a `QuotaKey`'s period."""
-    return f"{at.astimezone(UTC):%Y-%m}"
+    return at.astimezone(UTC).date().isoformat()[:7]  # Each request needs this, and strftime is slow.
 
 
 def spend_quotas(tenant: str, key: str, month: str) -> tuple[QuotaKey, QuotaKey]:

@@ -10,7 +10,7 @@ import re
 import time
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Self, TypeVar
@@ -69,29 +69,25 @@ async def read_body(
     receive: Receive, encoding: str, limit_bytes: int, on_growth: Callable[[int], None] = lambda size: None
 ) -> bytes:
     """Returns the body, expanded if it has a Content-Encoding. The limit applies both before that and after it."""
+    body, has_more = bytearray(), True
 
-    async def collect(pieces: AsyncIterator[bytes]) -> bytes:
-        body = bytearray()
-        async for piece in pieces:
-            body += piece
-            if len(body) > limit_bytes:
-                raise TooLarge("body_too_large", f"The body is larger than the limit of {limit_bytes} bytes.")
-            on_growth(len(body))
-        return bytes(body)
+    def add(piece: bytes) -> None:
+        body.extend(piece)
+        if len(body) > limit_bytes:
+            raise TooLarge("body_too_large", f"The body is larger than the limit of {limit_bytes} bytes.")
+        on_growth(len(body))
 
     async with asyncio.timeout(_READ_WITHIN_S):
-        content = await collect(_received(receive))
-        return await collect(expand(content, encoding)) if content and encoding not in ("", "identity") else content
-
-
-async def _received(receive: Receive) -> AsyncIterator[bytes]:
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        yield message.get("body", b"")
-        if not message.get("more_body"):
-            return
+        while has_more:
+            if (message := await receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            add(message.get("body", b""))
+            has_more = message.get("more_body", False)
+        if body and encoding not in ("", "identity"):
+            compressed, body = bytes(body), bytearray()
+            async for piece in expand(compressed, encoding):
+                add(piece)
+    return bytes(body)
 
 
 class BodyLimiter:

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,8 +29,7 @@ from serve_app.common.request_record import RequestOutcome, RequestRecord
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Work = Callable[[sqlite3.Connection, dict[str, str]], T]
-"""It is also given the parameters `records`, of the running requests, and `oldest`, the time of the oldest kept."""
+_Row = tuple[float, str, str | None, str | None, int, int, str]
 
 _WRITE_EVERY_S, _WRITE_WITHIN_S = 1, 10
 _TRIM_EVERY_S = 600
@@ -39,6 +39,7 @@ _UNANSWERED_SHARE = 0.01
 """One key's requests that got no answer may keep this share of the size."""
 _SIZE_ON_DISK = 1.75
 """A record takes up to this many times the size of its JSON, with the indexes and the pages that are not full."""
+_ROWS_AT_ONCE = 128
 _MOST_WAITING = 50_000
 """No more records than this wait for a disk that hangs."""
 
@@ -49,12 +50,6 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS requests (at, id, tenant, key, is_answered, size, record);
     CREATE INDEX IF NOT EXISTS by_time ON requests (at, id);
     CREATE INDEX IF NOT EXISTS by_key ON requests (tenant, key, is_answered, at, size);
-"""
-_ROWS = f"""
-    SELECT json_extract(value, '$.at'), json_extract(value, '$.id'), json_extract(value, '$.tenant'),
-        json_extract(value, '$.key'), json_extract(value, '$.input_tokens') > 0,
-        CAST({_SIZE_ON_DISK} * length(CAST(value AS BLOB)) AS INTEGER), value
-    FROM json_each(:records)
 """
 _USED = """
     SELECT json_group_array(json_array(tenant, key, is_answered, used))
@@ -111,23 +106,19 @@ class RequestLog:
         self._path, self._clock, self._on_ended = path, clock, on_ended
         self._db: sqlite3.Connection | None = None
         self._lock = asyncio.Lock()
-        self._trimmed_s, self._added_bytes = -math.inf, 0.0
+        self._thread: asyncio.Task[str | None] | None = None
+        self._trimmed_s, self._added_bytes = -math.inf, 0
 
     async def search(self, query: RequestQuery) -> bytes:
         """Returns a JSON list of records, the newest first. It includes the requests that are still running."""
-        given = {name: value.isoformat() if isinstance(value, datetime) else value for name, value in query}
-        conditions = " AND ".join(condition for name, condition in _CONDITIONS.items() if given[name] is not None)
-        sql = f"""
-            SELECT '[' || coalesce(group_concat(record), '') || ']' FROM (
-                SELECT record FROM (SELECT * FROM requests UNION ALL {_ROWS})
-                WHERE at >= :oldest AND {conditions or "true"} ORDER BY at DESC LIMIT :limit
-            )
-        """
-        found: str = await self._write_and(lambda db, known: db.execute(sql, given | known).fetchone()[0])
-        return found.encode()
+        given = {name: value.timestamp() if isinstance(value, datetime) else value for name, value in query}
+        conditions = ["at >= :oldest", *(sql for name, sql in _CONDITIONS.items() if given[name] is not None)]
+        newest = f"SELECT record FROM requests WHERE {' AND '.join(conditions)} ORDER BY at DESC LIMIT :limit"
+        found = await self._write_and_select(f"SELECT group_concat(record) FROM ({newest})", given)
+        return f"[{found or ''}]".encode()
 
     async def write(self) -> None:
-        await self._write_and(lambda *_: None)
+        await self._write_and_select(None, {})
 
     async def write_when_due(self) -> None:
         await asyncio.sleep(_WRITE_EVERY_S)
@@ -140,28 +131,28 @@ class RequestLog:
         if self._db:
             self._db.close()
 
-    async def _write_and(self, then: _Work[T]) -> T:
-        """Writes the records of the requests that have ended, and calls `then` in the same thread."""
-        await self._lock.acquire()
-        work = asyncio.ensure_future(self._write(then))
-        work.add_done_callback(lambda _: self._lock.release())
-        return await asyncio.shield(work)  # The thread cannot be cancelled, so it keeps the lock until it ends.
+    async def _write_and_select(self, sql: str | None, parameters: dict[str, object]) -> str | None:
+        """Writes the records of the requests that have ended, and then selects one value in the same thread."""
+        async with self._lock:
+            if self._thread:  # A thread cannot be cancelled, so it may have outlasted the caller who began it.
+                await asyncio.wait([self._thread])
+            ended = [record for record in self.recent if record._has_ended]
+            self.recent = [record for record in self.recent if not record._has_ended]
+            self._on_ended(ended)
+            rows, running = list(map(_row, ended)), [_row(_so_far(record)) for record in self.recent if sql]
+            oldest = (self._clock() - self.config.keep_requests_for).timestamp()
 
-    async def _write(self, then: _Work[T]) -> T:
-        ended = [record for record in self.recent if record._has_ended]
-        self.recent = [record for record in self.recent if not record._has_ended]
-        self._on_ended(ended)
-        for record in self.recent:
-            record.duration_s = time.monotonic() - record._arrived_s
-        running = orjson.dumps([record._so_far() if record._so_far else record for record in self.recent])
-        known = {"records": running.decode(), "oldest": (self._clock() - self.config.keep_requests_for).isoformat()}
+            def work(db: sqlite3.Connection) -> str | None:
+                with db:
+                    self._add(db, rows, oldest)
+                try:
+                    _insert(db, running)  # They are in the table only for this search.
+                    return sql and db.execute(sql, parameters | {"oldest": oldest}).fetchone()[0]
+                finally:
+                    db.rollback()
 
-        def work(db: sqlite3.Connection, records: str = orjson.dumps(ended).decode()) -> T:
-            with db:
-                self._add(db, records, known["oldest"])
-            return then(db, known)
-
-        return await asyncio.to_thread(self._with_db, work)
+            self._thread = asyncio.create_task(asyncio.to_thread(self._with_db, work))
+            return await asyncio.shield(self._thread)
 
     def _with_db(self, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
@@ -183,15 +174,31 @@ class RequestLog:
         self._db.executescript(_SCHEMA)
         return self._db
 
-    def _add(self, db: sqlite3.Connection, records: str, oldest: str) -> None:
-        if records != "[]":
-            db.execute(f"INSERT INTO requests {_ROWS}", {"records": records})
-            self._added_bytes += _SIZE_ON_DISK * len(records.encode())
+    def _add(self, db: sqlite3.Connection, rows: list[_Row], oldest: float) -> None:
+        _insert(db, rows)
+        self._added_bytes += sum(row[-2] for row in rows)
         size_bytes = self.config.request_log_size
         if self._added_bytes > _TRIM_AFTER * size_bytes or time.monotonic() - self._trimmed_s > _TRIM_EVERY_S:
             db.execute("DELETE FROM requests WHERE at < ?", (oldest,))
             _trim(db, size_bytes)
             self._trimmed_s, self._added_bytes = time.monotonic(), 0
+
+
+def _so_far(record: RequestRecord) -> RequestRecord:
+    record.duration_s = time.monotonic() - record._arrived_s
+    return record._so_far() if record._so_far else record
+
+
+def _row(record: RequestRecord) -> _Row:
+    text, is_answered = orjson.dumps(record), int(record.input_tokens > 0)
+    size = int(_SIZE_ON_DISK * len(text))
+    return record.at.timestamp(), record.id, record.tenant, record.key, is_answered, size, text.decode()
+
+
+def _insert(db: sqlite3.Connection, rows: list[_Row]) -> None:
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[first : first + _ROWS_AT_ONCE]
+        db.execute(f"INSERT INTO requests VALUES {', '.join(['(?,?,?,?,?,?,?)'] * len(some))}", [*chain(*some)])
 
 
 def _trim(db: sqlite3.Connection, size_bytes: int) -> None:

@@ -406,7 +406,9 @@ def _can_continue(endpoint: Endpoint, body: Json, stops: list[str]) -> bool:
 
 def _is_constrained(body: Json) -> bool:
     forces_call = body.get("tools") and body.get("tool_choice") not in (None, "none", "auto")
-    return bool(forces_call) or any(body.get(name) not in (None, "", {"type": "text"}) for name in _CONSTRAINTS)
+    return bool(forces_call) or any(
+        body[name] not in (None, "", {"type": "text"}) for name in body.keys() & _CONSTRAINTS
+    )
 
 
 def _can_match(stops: list[str], body: Json) -> bool:

@@ -118,7 +118,14 @@ class Run:
     async def _answering(self, run: RunContext, scheduler: RunScheduler, relay: Relay) -> AsyncIterator[None]:
         """Gives the block its deadline, takes any error in it for the run's failure, and frees the slots after it."""
         limit_s, own_s = self._gateway.dispatcher.config.run_timeout.total_seconds(), self._options.timeout_s
-        keeping_alive = asyncio.create_task(self._keep_alive(relay))
+        keeping_alive: asyncio.TimerHandle | asyncio.Task[None]
+
+        def begin_keeping_alive() -> None:
+            nonlocal keeping_alive
+            keeping_alive = asyncio.create_task(self._keep_alive(relay))
+
+        # Most runs end before they need it, and a timer costs much less than a task.
+        keeping_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, begin_keeping_alive)
         try:
             async with asyncio.timeout(0 if self._interruption else min(limit_s, own_s or limit_s)) as self._deadline:
                 yield
@@ -137,17 +144,17 @@ class Run:
 
     async def _keep_alive(self, relay: Relay) -> None:
         """Breaks a silence at any step. It wakes about once in each `KEEP_ALIVE_S`, however many tokens pass."""
-        reply, due_s = self._handler.reply, float(KEEP_ALIVE_S)
+        reply, written_s = self._handler.reply, 0.0
         while True:
-            written_s = reply.written_s
-            await asyncio.sleep(due_s)
             if reply.written_s != written_s:
                 due_s = reply.written_s + KEEP_ALIVE_S - time.monotonic()
-                continue
-            if not self._handler.count():  # Otherwise the attempt that began the answer has set them.
-                reply.headers = relay.headers()
-            await reply.keep_alive()
-            due_s = KEEP_ALIVE_S
+            else:
+                if not self._handler.count():  # Otherwise the attempt that began the answer has set them.
+                    reply.headers = relay.headers()
+                await reply.keep_alive()
+                due_s = KEEP_ALIVE_S
+            written_s = reply.written_s
+            await asyncio.sleep(due_s)
 
     def _billable(self, run: RunContext) -> TokenCount | None:
         """Returns the run's tokens, less any that were held back from a client whom it then failed."""

@@ -60,6 +60,8 @@ class BookingIndex:
 
         Bookings that are down are left out, unless the request would then pay without having agreed to.
         """
+        if request.tenant not in self._by_tenant:
+            return SPOT_QUEUE
         active = tuple(booking for booking in self._bookings_of(request) if booking.active)
         working = tuple(booking for booking in active if not self.is_down(booking))
         return working if working or (overflows_to_spot(active) and not request.only_booking) else active

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 from datetime import datetime
-from operator import attrgetter
+from itertools import compress
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -155,14 +155,15 @@ async def _search(gateway: Gateway, caller: Caller, query: RequestQuery) -> tupl
             return await gateway.peers.call(peer, "requests", body, _PEERS_WITHIN_S)
         return None
 
-    peers = [peer for node, peer in directory.peers.items() if node != directory.node]
+    peers = [peer for peer in directory.peers.values() if peer.gateway != gateway.id]
+    nodes = [directory.node, *(peer.retired_from or peer.node for peer in peers)]
     answers = await asyncio.gather(gateway.request_log.search(query), *map(ask, peers))
-    by_node = dict(zip((directory.node, *(peer.node for peer in peers)), answers, strict=True))
-    found = []
-    async for node, answer in in_slices(by_node.items(), 1):
-        found += [record.model_copy(update={"gateway": node}) for record in _RECORDS.validate_json(answer or b"[]")]
-    unreachable = sorted(node for node, answer in by_node.items() if answer is None)
-    return sorted(found, key=attrgetter("at"), reverse=True), unreachable
+    found: dict[tuple[datetime, str], RequestView] = {}  # During an upgrade, a node's two gateways read one file.
+    async for node, answer in in_slices(zip(nodes, answers, strict=True), 1):
+        for record in _RECORDS.validate_json(answer or b"[]"):
+            found[record.at, record.id], record.gateway = record, node
+    answered = compress(nodes, answers)
+    return [found[at_and_id] for at_and_id in sorted(found, reverse=True)], sorted({*nodes} - {*answered})
 
 
 def _as_stored(given: str) -> str:

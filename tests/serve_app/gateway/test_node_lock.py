@@ -1,6 +1,7 @@
 """A node's gateway is replaced while it serves, as in an upgrade, but without Ray."""
 
 import asyncio
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import pytest
@@ -52,6 +53,9 @@ async def test_a_successor_takes_the_queue_and_grants_no_slot_that_the_retired_g
             await eventually(lambda: n.gateways[node].is_ready and waiting_at(n.gateways[node]) == 4)
             assert n.slots_in_use()[node] == 2
             assert not any(request.done() for request in queued)
+            for entry in ("old", node, "head"):
+                page = (await n.call(entry, "GET", "/api/v1/requests", key)).json()
+                assert Counter(one["gateway"] for one in page["data"]) == {"head": 4, node: 3}
 
             await running[0].aclose()
             assert [answer.status_code for answer in await asyncio.gather(*queued)] == [200] * 4
