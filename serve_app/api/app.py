@@ -130,7 +130,7 @@ class App:
     def _note_caller(self, record: RequestRecord, caller: Caller, headers: Mapping[bytes, bytes]) -> None:
         """Records who sent a request, and gives it its place in a trace."""
         record.tenant, record.key, record.key_name, record.tags = caller.tenant, caller.key, caller.name, caller.tags
-        record.parent_key, tracer = caller.parent and caller.parent.key, self._gateway.tracer
+        record.parent_key, tracer = caller.parent.key if caller.parent else None, self._gateway.tracer
         TRACEPARENT.set(tracer.begin(record, headers.get(b"traceparent", b"")) if tracer.url else "")
         if not LABEL_HEADERS.isdisjoint(headers):
             record.user, tags = labels_in_headers(headers)

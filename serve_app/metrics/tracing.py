@@ -101,7 +101,7 @@ class Tracer:
         scope = own.scope_spans.add(scope={"name": "slotbook"})
         async for record in in_slices(records, 10):
             scope.spans.extend(_spans_of(record))
-        return message.SerializeToString()
+        return bytes(message.SerializeToString())
 
     @cached_property
     def _resource(self) -> dict[str, object]:
@@ -129,13 +129,14 @@ def _spans_of(record: RequestRecord) -> Iterator[Span]:
     arrived_ns, trace_id = round(record.at.timestamp() * 1e6) * 1000, bytes.fromhex(record.trace_id or "")
 
     def span(name: str, start_s: float, end_s: float, attributes: Mapping[str, object], **fields: Any) -> Span:
+        fields = {"span_id": secrets.token_bytes(8), "parent_span_id": bytes.fromhex(record._span_id), **fields}
         return Span(
             name=name,
             trace_id=trace_id,
             start_time_unix_nano=arrived_ns + round(start_s * 1e9),
             end_time_unix_nano=arrived_ns + round(end_s * 1e9),
             attributes=_attributes(attributes),
-            **{"span_id": secrets.token_bytes(8), "parent_span_id": bytes.fromhex(record._span_id)} | fields,
+            **fields,
         )
 
     # Only a model that exists goes into the name, of which there must be few.

@@ -123,7 +123,7 @@ def _complete_record(run: RunContext, meter: Meter, last: ScheduledRequest, nano
     if run.fell_back_from:
         record.fallbacks = [{"model": model, "error": code} for model, code in run.fell_back_from]
     if first.replica:
-        record.tier, record.booking = first.tier, first.booking and first.booking.id
+        record.tier, record.booking = first.tier, first.booking.id if first.booking else None
     if error:
         refusal = error if isinstance(error, Refusal) else unexpected()
         record.status, record.error = status_of(refusal), refusal.code

@@ -80,6 +80,8 @@ def test_the_examples_of_the_client_commands_run(paths):
             if name == "drain":  # A drain would wait for the bookings to end.
                 for booking in server.api.get("/api/v1/bookings?live=true").json()["data"]:
                     server.api.delete(f"/api/v1/bookings/{booking['id']}")
+            if name == "request":  # Even a request that is refused has a record.
+                server.api.post("/v1/completions", headers={"x-request-id": examples(help_of(name))[0][-1]})
             for arguments in examples(help_of(name)):
                 done = CliRunner().invoke(
                     app, [ids.get(word, word) for word in arguments], "sk-example", env=server.env()
