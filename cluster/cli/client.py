@@ -25,7 +25,7 @@ class Client:
     """Calls the server that SLOTBOOK_URL names, or else the one that runs on this machine.
 
     The `path` of a method is the segments that follow `/api/v1/`. Arguments that are None are left out, except by
-    `patch`, in which null clears a field.
+    `patch` and `send`, in which null clears a field.
     """
 
     def __init__(self, url: str | None = None, timeout_s: float = 45) -> None:
@@ -45,8 +45,11 @@ class Client:
 
     def post(self, *path: str, query: dict[str, object] | None = None, confirmation: Any = None, **body: Any) -> Any:
         """Sends `body` as JSON. `query` and the `confirmation` code of a preview go in the URL."""
-        params = _without_none({"confirmation": confirmation, **(query or {})})
-        return self._call_api("POST", path, params=params, json=_without_none(body))
+        return self.send(*path, body=_without_none(body), **{"confirmation": confirmation, **(query or {})})
+
+    def send(self, *path: str, body: dict[str, object], **query: object) -> Any:
+        """Posts `body` with its nulls, which clear fields."""
+        return self._call_api("POST", path, params=_without_none(query), json=body)
 
     def patch(self, /, *path: str, **body: object) -> Any:
         return self._call_api("PATCH", path, json=body)

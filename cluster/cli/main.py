@@ -20,6 +20,7 @@ from cluster.cli import (
     drain,
     invoices,
     ledger,
+    members,
     models,
     reports,
     requests,
@@ -171,6 +172,7 @@ for command in (
 _move_examples_to_epilog(app)
 for name, group in {
     "tenant": tenants.tenant,
+    "member": members.member,
     "key": tenants.key,
     "model": models.model,
     "provider-key": configuration.provider_key,

@@ -66,6 +66,7 @@ def usage(
     tenant: OnlyTenant = None,
     model: Annotated[str | None, typer.Option(help="Only this model's.", autocompletion=completion.models)] = None,
     key: OnlyKey = None,
+    member: Annotated[str | None, typer.Option(help="Only this member's.")] = None,
     user: OnlyUser = None,
     tag: OnlyTag = None,
     first: FirstDay = None,
@@ -75,7 +76,7 @@ def usage(
         typer.Option(
             "--by",
             "--group-by",
-            help="Any of tenant, key, model, tier, day, user, tag, and tags for each combination of them.",
+            help="Any of tenant, member, key, model, tier, day, user, tag, and tags for each combination of them.",
             show_default="tenant,model,tier",
         ),
     ] = None,
@@ -87,7 +88,14 @@ def usage(
     $ slotbook usage --by key,day --from yesterday --csv
     """
     by = _lowered(by) or ["tenant", "model", "tier"]
-    query: dict[str, object] = {"tenant": tenant, "model": model, "key": key, "user": user, "tag": tag}
+    query: dict[str, object] = {
+        "tenant": tenant,
+        "model": model,
+        "member": member,
+        "key": key,
+        "user": user,
+        "tag": tag,
+    }
     query |= {"group_by": by, **_read_days(first, last)}
     if not (report := fetch_or_export(("usage",), query, as_csv, as_json)):
         return

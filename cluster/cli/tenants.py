@@ -132,6 +132,25 @@ def list_tenants(as_json: AsJson = False) -> None:
 
 
 @tenant.command()
+def archive(name: TenantName, dry_run: DryRun = False, confirm: Confirm = None, as_json: AsJson = False) -> None:
+    """End all its keys, sign-ins, feeds and bookings. Its history stays.
+
+    $ slotbook tenant archive cs101 --dry-run
+    """
+    post = partial(Client().post, "tenants", name, "archive")
+    _show_tenant(preview_and_apply(partial(post, "preview"), describe_ending, post, dry_run, confirm, as_json), as_json)
+
+
+@tenant.command()
+def restore(name: TenantName, as_json: AsJson = False) -> None:
+    """Let an archived tenant have new keys and bookings.
+
+    $ slotbook tenant restore cs101
+    """
+    _show_tenant(Client().delete("tenants", name, "archive"), as_json)
+
+
+@tenant.command()
 def feed(
     name: OwnOrNamedTenant = None,
     revoke: Annotated[bool, typer.Option("--revoke", help="End its address, and make no other.")] = False,
@@ -145,8 +164,7 @@ def feed(
     $ slotbook tenant feed search --revoke
     """
     client = Client()
-    if not (name := name or client.own_tenant()):
-        raise typer.BadParameter("Name the tenant.")
+    name = tenant_or_own(client, name)
     answer = client.delete("tenants", name, "feed") if revoke else client.post("tenants", name, "feed")
     if as_json:
         show_json(answer)
@@ -161,6 +179,7 @@ def feed(
 def create_key(
     tenant: OwnOrNamedTenant = None,
     name: Annotated[str | None, typer.Option(help="A label, to tell keys apart.")] = None,
+    member: Annotated[str | None, typer.Option(help="Make it for this member of the tenant.")] = None,
     role: Role = "tenant",
     expires: Expires = None,
     models: Models = None,
@@ -183,16 +202,17 @@ def create_key(
         tenant = client.own_tenant()
     if (role == "tenant") != (tenant is not None):
         raise typer.BadParameter("Name a tenant, or give --role operator or --role reader; not both.")
-    limits = _read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone, tags)
+    limits = read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone, tags)
     if tenant is None:
-        created = client.post("keys", role=role, name=name, **limits)
+        created = client.post("keys", role=role, name=name, member=member, **limits)
     else:
-        created = client.post("tenants", tenant, "keys", name=name, **limits)
+        created = client.post("tenants", tenant, "keys", name=name, member=member, **limits)
     if as_json:
         show_json(created)
         return
     until = f", until {local_time(created['expires_at'])}" if created["expires_at"] else ""
-    note(f"Made key {created['id']} for {tenant or f'the {role}'}{until}. Keep it now: it cannot be shown again.")
+    holder = created["member"] or tenant or f"the {role}"
+    note(f"Made key {created['id']} for {holder}{until}. Keep it now: it cannot be shown again.")
     say(created["key"])
 
 
@@ -213,7 +233,7 @@ def limit_key(
 
     $ slotbook key limit key_0123456789abcdef --budget 20 --rpm none
     """
-    limits = _read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone, tags)
+    limits = read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone, tags)
     changed = Client().patch("keys", key_id, **limits)
     show_json(changed) if as_json else _show_keys([changed])
 
@@ -252,16 +272,38 @@ def revoke_key(
     show_json(revoked) if as_json else _show_keys([revoked])
 
 
+def tenant_or_own(client: Client, name: str | None) -> str:
+    if not (name := name or client.own_tenant()):
+        raise typer.BadParameter("Name the tenant.")
+    return name
+
+
+def describe_ending(preview: Any) -> str:
+    """Says what ends when members are removed or a tenant is archived."""
+    counts = {name: preview[name] for name in ("members", "keys", "sign_ins", "feeds") if name in preview}
+    counts["bookings"] = len(preview["bookings"])
+    ended = ", ".join(f"{name.replace('_', '-')} {count}" for name, count in counts.items())
+    fees = f" The cancellation fees are {format_nanos(preview['fee_nanos'])}." if preview["fee_nanos"] else ""
+    left = f" Its balance of {format_nanos(preview['balance_nanos'])} stays." if preview.get("balance_nanos") else ""
+    return f"These end: {ended}.{fees}{left}"
+
+
+def describe_rates(owner: Any) -> str:
+    return ", ".join(f"{owner[name]} {unit}" for name, unit in _RATE_UNITS.items() if owner[name])
+
+
 def _describe_revocation(preview: Any) -> str:
     def describe(k: Any) -> str:
-        return one_line(f"{k['id']} ({k['tenant'] or k['role']}: {k['name'] or 'unnamed'}) by {k['created_by_name']}")
+        return one_line(
+            f"{k['id']} ({k['member'] or k['tenant'] or k['role']}: {k['name'] or 'unnamed'}) by {k['created_by_name']}"
+        )
 
     lines = [f"Ends with it: {describe(k)}" for k in preview["ended"]]
     lines += [f"Goes on working: {describe(k)}" for k in preview["kept"]]
     return "\n".join(lines) or "No key that it made is still in use."
 
 
-def _read_limits(
+def read_limits(
     expires: str | None,
     models: list[str] | None,
     budget: str | None,
@@ -286,7 +328,7 @@ def _read_limits(
     return limits
 
 
-def _format_amounts(owner: Any, *names: str) -> list[str | None]:
+def format_amounts(owner: Any, *names: str) -> list[str | None]:
     """Formats the field `NAME_nanos` of a tenant or a key for each of the names."""
     return [None if owner[f"{name}_nanos"] is None else format_nanos(owner[f"{name}_nanos"]) for name in names]
 
@@ -314,8 +356,8 @@ def _show_tenants(tenants: list[Any]) -> None:
     rows = (
         (
             t["name"],
-            "prepaid" if t["prepaid"] else "metered",
-            *_format_amounts(t, "balance", "available", "month", "monthly_budget"),
+            "archived" if t["archived_at"] else "prepaid" if t["prepaid"] else "metered",
+            *format_amounts(t, "balance", "available", "month", "monthly_budget"),
             f"{t['weight']:g}",
         )
         for t in tenants
@@ -324,13 +366,17 @@ def _show_tenants(tenants: list[Any]) -> None:
     show_table(headings, rows, empty="No tenants yet.")
 
 
+def _holder(key: Any) -> str:
+    return str(key["maker"] if key["member"] else key["tenant"] or f"({key['role']})")
+
+
 def _show_keys(keys: list[Any]) -> None:
     rows = (
         (
-            *(k["id"], k["tenant"] or f"({k['role']})", k["name"], k["state"].replace("_", " "), k["created_by"]),
+            *(k["id"], _holder(k), k["name"], k["state"].replace("_", " "), k["created_by"]),
             *(k[event] and local_time(k[event]) for event in ("created_at", "revoked_at", "expires_at")),
-            *(", ".join(k["models"] or ()), *_format_amounts(k, "own_month", "month", "monthly_budget")),
-            ", ".join(f"{k[name]} {unit}" for name, unit in _RATE_UNITS.items() if k[name]),
+            *(", ".join(k["models"] or ()), *format_amounts(k, "own_month", "month", "monthly_budget")),
+            describe_rates(k),
             ", ".join(k["tags"] or ()),
         )
         for k in keys

@@ -4,7 +4,7 @@ The manual's configuration reference describes every key.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from decimal import Decimal
 from typing import Annotated, Literal, Self, get_args
@@ -212,17 +212,28 @@ class OidcGrant(Section):
     """Gives a role, or a tenant to act for, to the people with any of these subjects or groups."""
 
     subjects: _Names = ()
+    subject_claim: str = Field(default="sub", min_length=1)
+    """`subjects` are values of this claim."""
     groups: _Names = ()
+    member_claim: str | None = Field(default=None, min_length=1)
+    """The person must be the member of the tenant whom this claim names, and acts as that member."""
     role: Annotated[Literal["operator", "reader", "tenant"], ANY_CASE] = "tenant"
     tenant: str | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not (self.subjects or self.groups):
-            raise ValueError("needs subjects or groups")
+        if not (self.subjects or self.groups or self.member_claim):
+            raise ValueError("needs subjects or groups, or a member_claim")
+        if self.member_claim and not self.tenant:
+            raise ValueError("needs a tenant, whose members member_claim names")
         if (self.role == "tenant") != (self.tenant is not None):
             raise ValueError("needs either a tenant, or role: operator or reader")
         return self
+
+    def names(self, claims: Mapping[str, str], groups: Collection[str]) -> bool:
+        """Says whether a person is among the subjects or groups. A grant with neither goes by its members alone."""
+        is_named = claims.get(self.subject_claim) in self.subjects or any(one in self.groups for one in groups)
+        return is_named or not (self.subjects or self.groups)
 
 
 class OidcConfig(Section):
@@ -240,9 +251,11 @@ class OidcConfig(Section):
         """Returns every group that some grant names."""
         return frozenset(group for grant in self.grants for group in grant.groups)
 
-    def grant_for(self, subject: str, groups: Collection[str]) -> OidcGrant | None:
-        """Returns the first grant that names the person or one of their groups."""
-        return next((g for g in self.grants if subject in g.subjects or any(one in g.groups for one in groups)), None)
+    @property
+    def claims(self) -> frozenset[str]:
+        """Returns every claim besides `sub` by which some grant names people."""
+        named = (claim for grant in self.grants for claim in (grant.subject_claim, grant.member_claim))
+        return frozenset(filter(None, named)) - {"sub"}
 
     @field_validator("issuer")
     @classmethod

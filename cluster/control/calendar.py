@@ -48,7 +48,7 @@ class _CalendarDevice(NamedTuple):
 
 
 class ClaimView(TypedDict):
-    """`id`, `tenant`, `model` and `state` are absent from another tenant's booking, and `reason` is the operator's."""
+    """`id`, `tenant`, `model` and `state` are absent from the bookings of others, and `reason` is the operator's."""
 
     kind: Literal["gpu", "seat", "maintenance", "drain"]
     start: datetime
@@ -162,7 +162,7 @@ def _of_entry(entry: DeviceTime, caller: Caller) -> ClaimView:
     claim = ClaimView(kind="gpu", start=EPOCH + entry.start_us * MICROSECOND, end=EPOCH + entry.end_us * MICROSECOND)
     if entry.share:
         claim["kind"], claim["share"] = "seat", entry.share
-    if caller.may_see(entry.tenant):
+    if caller.may_see(entry.tenant, entry.member):
         claim.update({"id": entry.booking, "tenant": entry.tenant, "model": entry.model, "state": entry.state})
     return claim
 

@@ -1,6 +1,7 @@
 """Every control feature is registered here: its records in `SCHEMA`, and its service in `Services`."""
 
 from cluster.control import (
+    archive,
     audit,
     calendar,
     capacity,
@@ -24,6 +25,7 @@ from cluster.control.invoices import records as invoices
 from cluster.control.invoices.service import InvoiceService
 from cluster.control.keys import records as keys
 from cluster.control.keys.service import KeyService
+from cluster.control.members.service import MemberService
 from cluster.control.models import records as models
 from cluster.control.models.service import ModelService
 from cluster.control.reports.service import ReportService
@@ -63,6 +65,8 @@ class Services:
         self.models = ModelService(context)
         self.provider_keys = provider_keys.ProviderKeyService(context)
         self.bookings = BookingService(context)
+        self.members = MemberService(context, self.bookings)
+        self.archive = archive.ArchiveService(context, self.bookings)
         self.maintenance = maintenance.MaintenanceService(context)
         self.nodes = nodes.NodeService(context)
         self.calendar = calendar.CalendarService(context)

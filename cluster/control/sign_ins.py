@@ -6,16 +6,19 @@ by. The secrets of keys and cookies stay with the gateway, which passes on only 
 
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
 
 from cluster.common.errors import Forbidden, Unauthenticated
 from cluster.common.ids import new_secret
 from cluster.common.units import Instant
 from cluster.config.schema import OidcConfig
-from cluster.control.common.accounts import find_tenant
+from cluster.control.common.accounts import TENANTS, open_tenant
 from cluster.control.common.service import Cached, Service, ServiceContext
-from cluster.control.keys.decisions import copy_limits, require_working
-from cluster.control.keys.records import KEYS, Key, KeyCreated, describe_key
+from cluster.control.keys.decisions import copy_limits, effective_scope, require_working
+from cluster.control.keys.records import KEYS, Key, KeyCreated, KeyIndex, describe_key
+from cluster.control.members.terms import folded
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import Decide, Events, LedgerState, TableSpec
 from cluster.protocol.callers import (
@@ -25,10 +28,11 @@ from cluster.protocol.callers import (
     ChangeContext,
     Person,
     SignIn,
+    member_id,
     require_unexpired,
     sha256,
 )
-from cluster.protocol.records import Stored
+from cluster.protocol.records import Role, Stored
 
 SIGN_IN_LASTS = timedelta(hours=12)
 MOST_FOR_A_KEY = 100
@@ -46,6 +50,8 @@ class SignedIn(Stored):
     """If the key lasts only as long as one start of Slotbook, that start is named here."""
     groups: tuple[str, ...] = ()
     """Only those of the person's groups that the configuration named are kept."""
+    claims: Mapping[str, str] = Field(default={})
+    """So are only those other claims that a grant went by."""
 
 
 class SignedOut(Stored):
@@ -89,16 +95,39 @@ def _end(state: LedgerState, cookie_sha256: str) -> Events:
         yield SignedOut(sha256=cookie_sha256, key=sign_in.key)
 
 
+class _Granted(NamedTuple):
+    role: Role
+    tenant: str | None
+    maker: str | None
+    """The id of the member as whom the person acts."""
+
+
+def _granted(state: LedgerState, oidc: OidcConfig, person: Person) -> _Granted | None:
+    """Returns what the first grant that applies gives a person. One for an archived tenant does not apply."""
+    claims = {**person.claims, "sub": person.subject}
+    for grant in (grant for grant in oidc.grants if grant.names(claims, person.groups)):
+        if grant.member_claim:
+            member = state[KEYS].get(member_id(grant.tenant or "", folded(claims.get(grant.member_claim, ""))))
+            if member and not member.revoked_at:
+                return _Granted(grant.role, grant.tenant, member.id)
+        elif not (tenant := state[TENANTS].get(grant.tenant or "")) or not tenant.archived_at:
+            return _Granted(grant.role, grant.tenant, None)
+    return None
+
+
 def _key_for(state: LedgerState, oidc: OidcConfig, person: Person, secret_sha256: str) -> KeyCreated:
     """Returns a person's key, which may exist already.
 
     Its id follows from whose it is, so that two sign-ins at once make only one key.
     """
-    if not (grant := oidc.grant_for(person.subject, person.groups)):
+    if not (granted := _granted(state, oidc, person)):
+        if person.groups_withheld:
+            raise Forbidden("groups_withheld", "The identity provider withheld your groups, since you are in too many.")
         raise Forbidden("no_role", "You have no role here. Ask the operator for one.")
-    identity = {"issuer": oidc.issuer, "subject": person.subject, "role": grant.role, "tenant": grant.tenant}
+    identity = {"issuer": oidc.issuer, "subject": person.subject, **granted._asdict()}
     revoked = sum(key.revoked_at is not None for key in _keys_of(state, identity))
-    key_id = f"key_{sha256(repr((*identity.values(), revoked)))[:16]}"
+    whose = (oidc.issuer, person.subject, granted.role, granted.maker or granted.tenant)
+    key_id = f"key_{sha256(repr((*whose, revoked)))[:16]}"
     return KeyCreated.model_validate({"key": key_id, "sha256": secret_sha256, "name": person.name, **identity})
 
 
@@ -109,12 +138,20 @@ def _provide_key(state: LedgerState, key: KeyCreated, now: datetime) -> Events:
     """
     if key.key not in state[KEYS]:
         if key.tenant:
-            find_tenant(state, key.tenant)
-        earlier = _keys_of(state, key.model_dump(include={"issuer", "subject", "role", "tenant"}))
+            open_tenant(state, key.tenant)
+        if key.maker:
+            _require_unclaimed(state, require_working(state, key.maker))
+        earlier = _keys_of(state, key.model_dump(include={"issuer", "subject", "role", "tenant", "maker"}))
         yield key
         if earlier:
             yield from copy_limits(earlier[-1], state[KEYS][key.key])
-    require_unexpired(require_working(state, key.key).expires_at, now)
+    require_unexpired(effective_scope(state, require_working(state, key.key))[0], now)
+
+
+def _require_unclaimed(state: LedgerState, member: Key) -> None:
+    """A member stays with the first person who signs in as them, since an address or a login can pass to another."""
+    if any(key.subject and not key.revoked_at for key in state[KeyIndex].children[member.id].values()):
+        raise Forbidden("member_taken", "Somebody else has signed in as this member. Ask an admin.")
 
 
 def end_unmapped(state: LedgerState, oidc: OidcConfig | None) -> Events:
@@ -126,8 +163,9 @@ def end_unmapped(state: LedgerState, oidc: OidcConfig | None) -> Events:
 def _is_mapped(state: LedgerState, sign_in: SignedIn, oidc: OidcConfig | None) -> bool:
     if not (key := state[KEYS].get(sign_in.key)) or key.subject is None:
         return True
-    grant = oidc.grant_for(key.subject, sign_in.groups) if oidc and oidc.issuer == key.issuer else None
-    return grant is not None and (grant.role, grant.tenant) == (key.role, key.tenant)
+    person = Person(key.subject, "", sign_in.groups, sign_in.claims)
+    granted = _granted(state, oidc, person) if oidc and oidc.issuer == key.issuer else None
+    return granted == (key.role, key.tenant, key.maker)
 
 
 def _keys_of(state: LedgerState, identity: Mapping[str, object]) -> list[Key]:
@@ -157,7 +195,7 @@ class SignInService(Service):
 
         def decide(state: LedgerState, now: datetime) -> Events:
             yield from _provide_key(state, key, now)
-            yield from _begin(state, now, cookie_sha256, key.key, groups=person.groups)
+            yield from _begin(state, now, cookie_sha256, key.key, groups=person.groups, claims=person.claims)
 
         await self.context.change(ChangeContext(Caller(key.key)), key.key, decide)
 

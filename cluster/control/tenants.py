@@ -11,12 +11,12 @@ from cluster.common.errors import Conflict, Invalid, NotFound
 from cluster.common.units import LARGEST_NANOS, Amount, Duration, format_nanos
 from cluster.control import feeds
 from cluster.control.common import accounts
-from cluster.control.common.accounts import ACCOUNTS, QUOTA_USAGE, TENANTS, Tenant, find_tenant
+from cluster.control.common.accounts import ACCOUNTS, QUOTA_USAGE, TENANTS, Tenant, find_tenant, open_tenant
 from cluster.control.common.service import Service
-from cluster.control.keys.records import THIS_MONTH, funds_left
+from cluster.control.keys.records import KEYS, THIS_MONTH, funds_left
 from cluster.ledger.schema import AuditedValues, Feature, Summary
 from cluster.ledger.state import Events, LedgerState
-from cluster.protocol.callers import ChangeContext, QuotaKey, month_of
+from cluster.protocol.callers import ChangeContext, QuotaKey, member_id, month_of
 from cluster.protocol.records import Stored
 
 # Records
@@ -50,6 +50,14 @@ class TenantChanged(Stored):
     gpu_hours_per_week: Amount | None = None
 
 
+class TenantArchived(Stored):
+    """A tenant is archived, or is restored. The events that end its keys and bookings come before this one."""
+
+    type: Literal["tenant_archived"] = "tenant_archived"
+    tenant: str
+    is_archived: bool = True
+
+
 class BudgetSet(Stored):
     """Releases before 0.4 wrote this and `WeightSet` in place of `TenantChanged`."""
 
@@ -64,7 +72,7 @@ class WeightSet(Stored):
     weight: float
 
 
-TenantEvent = TenantCreated | CreditAdded | TenantChanged | BudgetSet | WeightSet
+TenantEvent = TenantCreated | CreditAdded | TenantArchived | TenantChanged | BudgetSet | WeightSet
 
 
 def _settings_in(event: Stored) -> dict[str, Any]:
@@ -78,6 +86,8 @@ def _apply(state: LedgerState, event: TenantEvent, at: datetime, author: str) ->
             tenants.put(name, Tenant(name, event.prepaid, at))
         case CreditAdded():
             accounts.transfer(state, name, "credit", "available", event.nanos)
+        case TenantArchived():
+            tenants.put(name, replace(tenants[name], archived_at=at if event.is_archived else None))
         case TenantChanged() | BudgetSet() | WeightSet():
             tenants.put(name, replace(tenants[name], **_settings_in(event)))
 
@@ -88,6 +98,8 @@ def _summarize(event: TenantEvent, *_: object) -> Summary:
             return event.tenant, f"Created the {'prepaid' if event.prepaid else 'metered'} tenant {event.tenant}"
         case CreditAdded():
             return event.tenant, f"Added {format_nanos(event.nanos)} to the credit of {event.tenant}"
+        case TenantArchived():
+            return event.tenant, f"{'Archived' if event.is_archived else 'Restored'} the tenant {event.tenant}"
         case TenantChanged() | BudgetSet() | WeightSet():
             return event.tenant, f"Changed the tenant {event.tenant}"
 
@@ -118,7 +130,7 @@ def create_tenant(state: LedgerState, name: str, credit_nanos: int | None) -> Ev
 
 
 def add_credit(state: LedgerState, name: str, nanos: int) -> Events:
-    if not find_tenant(state, name).prepaid:
+    if not open_tenant(state, name).prepaid:
         raise Conflict("not_prepaid", f"Tenant {name} is metered, so it has no balance to add to.")
     if not 0 < nanos <= LARGEST_NANOS + accounts.account_nanos(state, name, "credit"):
         message = f"Add more than 0, and in all no more than {format_nanos(LARGEST_NANOS)}."
@@ -164,17 +176,21 @@ class TenantView(BaseModel):
     has_feed: bool = Field(description="Whether an address gives its bookings to calendar applications")
     feed_owner_keys: list[str] = Field(description="The tenant's key that made that address, and that key's maker")
     created_at: datetime
+    archived_at: datetime | None
 
 
-def tenant_view(state: LedgerState, tenant: Tenant, now: datetime) -> TenantView:
+def tenant_view(state: LedgerState, tenant: Tenant, now: datetime, member: str | None = None) -> TenantView:
+    """Shows a tenant. A member is shown their own budget, spending and feed in place of the tenant's."""
+    own = state[KEYS][member_id(tenant.name, member)] if member else None
+    feed, has_balance = feeds.feed_name(tenant.name, member), tenant.prepaid and not member
     return TenantView(
         **asdict(tenant),
-        balance_nanos=accounts.balance_of(state, tenant.name, now) if tenant.prepaid else None,
-        available_nanos=funds_left(state, QuotaKey("balance", tenant.name)),
-        has_feed=feeds.working_feed(state, tenant.name, now) is not None,
-        feed_owner_keys=list(feeds.feed_owner_keys(state, tenant.name)),
-        monthly_budget_nanos=tenant.monthly_nanos,
-        month_nanos=state[QUOTA_USAGE].get(QuotaKey("spend", tenant.name, "", month_of(now)), 0),
+        balance_nanos=accounts.balance_of(state, tenant.name, now) if has_balance else None,
+        available_nanos=funds_left(state, QuotaKey("balance", tenant.name)) if has_balance else None,
+        has_feed=feeds.working_feed(state, feed, now) is not None,
+        feed_owner_keys=list(feeds.feed_owner_keys(state, feed)),
+        monthly_budget_nanos=(own or tenant).monthly_nanos,
+        month_nanos=state[QUOTA_USAGE].get(QuotaKey("spend", tenant.name, own.id if own else "", month_of(now)), 0),
     )
 
 
@@ -200,5 +216,5 @@ class TenantService(Service):
         async with self.context.leases.recalled(name):  # The gateways' leases were cut from the old budget.
             return await self.get(name)
 
-    async def get(self, name: str) -> TenantView:
-        return tenant_view(self.state, find_tenant(self.state, name), self.context.clock())
+    async def get(self, name: str, member: str | None = None) -> TenantView:
+        return tenant_view(self.state, find_tenant(self.state, name), self.context.clock(), member)

@@ -91,7 +91,7 @@ class Booking:
     seat: Seat | None = None
     """The terms of the seat, or None for a booking of whole devices."""
     keys: tuple[str, ...] = ()
-    """If any keys are named here, only they may use the booking."""
+    """If any keys are named here, only they may use the booking. A member's id names all that member's keys."""
     lend: bool = False
     """The tenant agrees that its whole devices may serve spot requests while it leaves them idle."""
     hour_nanos: int
@@ -101,6 +101,8 @@ class Booking:
     made_at: datetime
     made_by: str
     """The id of the key that made the booking."""
+    member: str | None = None
+    """That key belongs to this member of the tenant."""
     capacity_version: int | None = None
     """The booking was sold under this version of the capacity limits."""
     series: str | None = None

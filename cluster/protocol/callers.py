@@ -29,6 +29,11 @@ def sha256(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
 
+def member_id(tenant: str, member: str) -> str:
+    """Returns the id of a member, which stands wherever a parent key's id does."""
+    return f"{tenant}/{member}"
+
+
 class QuotaKey(NamedTuple):
     """Names one running total that a limit applies to: a balance, a month's spending, GPU time or engine starts."""
 
@@ -43,7 +48,8 @@ class QuotaKey(NamedTuple):
         """Names a balance or a budget for a message to a user."""
         if self.kind == "balance":
             return f"the balance of {self.tenant}"
-        return f"the budget of {f'key {self.key}' if self.key else self.tenant} for {self.period}"
+        is_of_a_key = self.key and not self.key.startswith(member_id(self.tenant, ""))
+        return f"the budget of {f'key {self.key}' if is_of_a_key else self.key or self.tenant} for {self.period}"
 
 
 def month_of(at: datetime) -> str:
@@ -97,6 +103,13 @@ class Caller:
     """The tenant's prompts go to no outside provider."""
     outside_models: frozenset[str] = frozenset()
     """`keep_in_cluster` keeps the tenant from these models, which only outside providers serve."""
+    member: str | None = None
+    """The key belongs to this member of its tenant. The member's limits are then those of `parent`."""
+    is_admin: bool = False
+    """That member is an admin."""
+    may_book: bool = True
+    acts_as_member: bool = False
+    """The key is a member's and has no limit of its own, so it may do all that the member may."""
 
     @property
     def role(self) -> Role:
@@ -104,13 +117,37 @@ class Caller:
 
     @property
     def is_restricted(self) -> bool:
-        """Says whether this is a tenant's key that has any limit, has a parent key, or stands for a person."""
+        """Says whether this is a tenant's key that may change only what is its own.
+
+        An admin's key may change more, and so may a key with no member, no limit, no parent and no person.
+        """
+        if self.member:
+            return not (self.is_admin and self.acts_as_member)
         is_limited = self.expires_at or self.models is not None or self.has_budget or self.rate_limits
         return bool(self.tenant and (is_limited or self.parent or self.is_person))
 
-    def may_see(self, tenant: str | None) -> bool:
-        """Says whether the caller may see that tenant's things. Operators and readers see everyone's."""
-        return self.tenant in (None, tenant)
+    @property
+    def only_member(self) -> str | None:
+        """Returns the member to whose things the caller is confined. An admin is not confined."""
+        return None if self.is_admin else self.member
+
+    @property
+    def acts_as(self) -> str:
+        """Returns the id whose things are the caller's own: its member's if it acts as that, or else its key's."""
+        return self.parent.key if self.parent and self.acts_as_member else self.key
+
+    def may_see(self, tenant: str | None, member: str | None = None) -> bool:
+        """Says whether the caller may see a thing of that tenant and member. Operators and readers see everyone's."""
+        return self.tenant in (None, tenant) and self.only_member in (None, member)
+
+    def require_admin(self) -> None:
+        if self.is_restricted:
+            message = f"Only an admin of {self.tenant} may do this, with a key that has no limits of its own."
+            raise Forbidden("admin_required", message)
+
+    def require_booking(self) -> None:
+        if not self.may_book:
+            raise Forbidden("booking_not_allowed", f"{self.member} may not book. Ask an admin of {self.tenant}.")
 
     def may_use(self, model: str) -> bool:
         return (
@@ -136,7 +173,7 @@ class Caller:
 
         `restriction` completes the refusal's sentence "This key can ...".
         """
-        if self.is_restricted and self.key not in owner_keys:
+        if self.is_restricted and self.acts_as not in owner_keys:
             raise Forbidden("wrong_key", f"This key can {restriction}. Use the tenant's key that has no limits.")
 
     def bounds(self, at: datetime) -> list[QuotaKey]:
@@ -151,18 +188,27 @@ class Caller:
             bounds[of_key._replace(key=self.parent.key)] = self.parent.has_budget
         return [quota for quota, applies in bounds.items() if applies]
 
-    def scope(self, named: str | None) -> str | None:
+    def scope(self, named: str | None, *, for_members: bool = False) -> str | None:
         """Returns the tenant whose things a request covers, or None for everyone's.
 
-        A tenant's key covers its own tenant. An operator's covers the tenant that the request names, if any.
+        A tenant's key covers its own tenant. An operator's covers the tenant that the request names, if any. A
+        member who is no admin is refused, unless the route says `for_members` and then keeps to `only_member`.
         """
-        if named is not None and not self.may_see(named):
+        if self.only_member and not for_members:
+            self.require_admin()
+        if named is not None and self.tenant not in (None, named):
             raise Forbidden("wrong_tenant", f"This key belongs to {self.tenant}, not to {named}.", param="tenant")
         return self.tenant or named
 
-    def acting_for(self, named: str | None) -> str:
+    def member_scope(self, named: str | None) -> str | None:
+        """Returns the member whose things a request covers, or None for those of the whole tenant."""
+        if self.only_member and named not in (None, self.member):
+            self.require_admin()
+        return self.only_member or named
+
+    def acting_for(self, named: str | None, *, for_members: bool = False) -> str:
         """Returns the tenant for which a change is made. An operator must name one."""
-        if (tenant := self.scope(named)) is None:
+        if (tenant := self.scope(named, for_members=for_members)) is None:
             message = "The operator acts for a tenant: say which, with --tenant or `tenant`."
             raise Invalid("tenant_required", message, param="tenant")
         return tenant
@@ -178,6 +224,10 @@ class Person(NamedTuple):
     subject: str
     name: str
     groups: tuple[str, ...]
+    claims: Mapping[str, str] = {}
+    """The values of those other claims that some grant goes by."""
+    groups_withheld: bool = False
+    """The provider left the groups out, because the person is in too many."""
 
 
 class SignIn(NamedTuple):

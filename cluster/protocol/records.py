@@ -82,6 +82,7 @@ class UsageRecord(Stored):
     """The hash of a background run's stored result."""
     terms: TermsRecord | None = None
     """It is None if the run's tenant had no booking for it, and in the records of releases before seats had sizes."""
+    member: str | None = None
     user: str = ""
     """The tenant's program said that it made the request for this user of its own."""
     tags: tuple[str, ...] = ()

@@ -264,7 +264,7 @@ class Snapshot:
     sign_ins: Mapping[str, SignIn] = field(default_factory=dict)
     """Maps the SHA-256 of each console cookie to its session."""
     feeds: Mapping[str, str] = field(default_factory=dict)
-    """Maps the SHA-256 of each calendar feed's secret to its tenant."""
+    """Maps the SHA-256 of each calendar feed's secret to its tenant's name, or its member's id."""
     oidc: OidcConfig | None = None
     model_names: Mapping[str, str] = field(default_factory=dict)
     """Maps every name that clients may send to the model whose route serves it."""

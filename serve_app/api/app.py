@@ -24,7 +24,7 @@ from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
-from serve_app.api.control import feeds, scrape
+from serve_app.api.control import feeds, members, scrape
 from serve_app.api.control.dependencies import NodeFinder
 from serve_app.api.fastapi_app import build_api
 from serve_app.api.protocol import ClientCall
@@ -131,6 +131,7 @@ class App:
         """Records who sent a request, and gives it its place in a trace."""
         record.tenant, record.key, record.key_name, record.tags = caller.tenant, caller.key, caller.name, caller.tags
         record.parent_key, tracer = caller.parent.key if caller.parent else None, self._gateway.tracer
+        record.member = caller.member
         TRACEPARENT.set(tracer.begin(record, headers.get(b"traceparent", b"")) if tracer.url else "")
         if not LABEL_HEADERS.isdisjoint(headers):
             record.user, tags = labels_in_headers(headers)
@@ -150,7 +151,10 @@ class App:
 
     async def _serve_with_fastapi(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Bounds the body and the time, which FastAPI does not."""
-        body = await read_body(receive, _encoding(dict(scope["headers"])), SMALL_BYTES)
+        is_admins = "caller" in scope and not scope["caller"].is_restricted
+        is_roster = is_admins and scope["path"].endswith(members.ROSTER_PATHS)
+        most_bytes = members.ROSTER_BODY_BYTES if is_roster else SMALL_BYTES
+        body = await read_body(receive, _encoding(dict(scope["headers"])), most_bytes)
         require_within_limits(body, _CONTROL_VALUES)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 

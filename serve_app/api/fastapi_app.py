@@ -18,6 +18,7 @@ from serve_app.api.control import (
     fleet,
     imports,
     invoices,
+    members,
     reports,
     requests,
     scrape,
@@ -44,7 +45,7 @@ def build_api(
     api.get("/readyz")(readyz)
     for router in (scrape.router, console.router, sign_in.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
-    for part in (tenants, imports, feeds, bookings, reports, requests, invoices, audit, configuration, fleet):
+    for part in (tenants, members, imports, feeds, bookings, reports, requests, invoices, audit, configuration, fleet):
         api.include_router(part.router, prefix="/api/v1")
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer_error)

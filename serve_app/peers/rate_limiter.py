@@ -40,7 +40,7 @@ class ClusterRateLimiter:
         except BaseException as error:
             release(None)
             if isinstance(error, RateLimited) and owner != key:
-                message = f"{error.message} It shares that limit with {owner}, which made it."
+                message = f"{error.message} It shares that limit with {owner} and all its keys."
                 raise RateLimited(error.code, message, headers=error.headers) from None
             raise
         if len(permits) == 1:

@@ -201,6 +201,7 @@ def _usage_record(
         tokens_per_s=speed and round(speed, 2),
         paused_ms=math.ceil(1000 * meter.paused_s),
         result_sha256=run.result_sha256,
+        member=run.caller.member,
         user=run.options.record.user,
         tags=run.options.record.tags,
     )

@@ -1,12 +1,13 @@
-"""These checks keep one tenant from taking every device.
+"""These checks keep one tenant or member from taking every device.
 
 `gpus_at_once` says how many a tenant may have. Where nobody has set it and there are several tenants, each has a
-default share: half of the devices at once, and as much time booked as those have in a month. A device counts once
-however many seats are on it, since even one seat keeps other models off.
+default share: half of the devices at once, and as much time booked as those have in a month. A member who is no admin
+has such a share of what the tenant may have. A device counts once however many seats are on it, since even one seat
+keeps other models off.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Sequence, Set
 from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import NamedTuple, cast
@@ -18,6 +19,7 @@ from cluster.control.capacity import limit_refusal, limits_of
 from cluster.control.common.accounts import TENANTS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
+from cluster.protocol.callers import Caller
 from cluster.protocol.reconcile import ActualState
 
 _SHARE_HOURS = 31 * 24
@@ -32,27 +34,36 @@ class _Use(NamedTuple):
     devices: int
 
 
-def require_devices(state: LedgerState, added: Sequence[Booking], actual: ActualState) -> None:
-    """Refuses a sale, which the state shows already, if its tenant now has too many devices.
+def require_devices(state: LedgerState, caller: Caller, added: Sequence[Booking], actual: ActualState) -> None:
+    """Refuses a sale, which the state shows already, if its tenant or its member now has too many devices.
 
     `added` has only the time that was sold, so a limit that was lowered stands in the way of nothing else.
     """
-    tenant, calendar = added[0].tenant, state[Calendar]
-    held = cast(Iterable[Booking], calendar.of_tenant[tenant].claims.values())
-    if (most := limits_of(state, tenant).gpus_at_once) is not None:
-        if most < len(calendar.timelines) and (at := _first_beyond(most, _uses(held), added)):
-            problem = f"{tenant} may have {most} GPUs at once, and would have more at {format_time(at)}"
-            raise Conflict("limit_exceeded", limit_refusal(state, "gpus_at_once", problem, tenant))
+    tenant, calendar, shared = added[0].tenant, state[Calendar], _shared_devices(actual)
+    held = cast(Collection[Booking], calendar.of_tenant[tenant].claims.values())
+    most = limits_of(state, tenant).gpus_at_once
+    if most is not None and most < len(calendar.timelines) and (at := _first_beyond(most, _uses(held), added)):
+        problem = f"{tenant} may have {most} GPUs at once, and would have more at {format_time(at)}"
+        raise Conflict("limit_exceeded", limit_refusal(state, "gpus_at_once", problem, tenant))
+    if shared.isdisjoint(added[0].devices):
         return
-    shared = _shared_devices(actual)
-    if len(state[TENANTS]) == 1 or shared.isdisjoint(added[0].devices):
-        return
-    if problem := _beyond_share(max(1, len(shared) // 2), _uses(held, shared), added):
-        message = (
-            f"{tenant} shares the GPUs with other tenants, so it {problem}. "
-            f"The operator can allow more with `slotbook tenant set {tenant} gpus_at_once=N`."
-        )
-        raise Conflict("limit_exceeded", message)
+    if most is None and any(other.name != tenant and not other.archived_at for other in state[TENANTS].values()):
+        most = _half(len(shared))
+        if problem := _beyond_share(most, _uses(held, shared), added):
+            message = (
+                f"{tenant} shares the GPUs with other tenants, so it {problem}. "
+                f"The operator can allow more with `slotbook tenant set {tenant} gpus_at_once=N`."
+            )
+            raise Conflict("limit_exceeded", message)
+    if member := caller.only_member:
+        own = _uses((booking for booking in held if booking.member == member), shared)
+        if problem := _beyond_share(_half(min(len(shared), most or len(shared))), own, added):
+            message = f"{member} shares the GPUs with the rest of {tenant}, and so {problem}. An admin can book more."
+            raise Conflict("limit_exceeded", message)
+
+
+def _half(devices: int) -> int:
+    return max(1, devices // 2)
 
 
 def _beyond_share(share: int, uses: Sequence[_Use], added: Sequence[Booking]) -> str:

@@ -22,12 +22,12 @@ from cluster.protocol.records import UsageShipped
 
 SQL = """
     CREATE TABLE IF NOT EXISTS bookings (
-        made INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, series TEXT, ended BLOB
+        made INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, series TEXT, member TEXT, ended BLOB
     );
     CREATE INDEX IF NOT EXISTS bookings_by_tenant ON bookings (tenant);
     CREATE INDEX IF NOT EXISTS bookings_by_series ON bookings (series) WHERE series IS NOT NULL;
     CREATE TABLE IF NOT EXISTS stays (
-        device, end_us, start_us, booking, tenant, model, state, share, PRIMARY KEY (device, end_us, booking)
+        device, end_us, start_us, booking, tenant, model, state, share, member, PRIMARY KEY (device, end_us, booking)
     ) WITHOUT ROWID;
 """
 
@@ -46,12 +46,13 @@ class DeviceTime(NamedTuple):
     state: BookingState
     share: float | None
     """A seat has this fraction of the device. It is None for a whole device."""
+    member: str | None
 
     @classmethod
     def of(cls, booking: Booking, assignment: Assignment) -> "DeviceTime":
         share = round(float(booking.share), 4) if booking.seat else None
         times = microseconds(assignment.end), microseconds(assignment.start)
-        return cls(*times, booking.id, booking.tenant, booking.model, booking.state, share)
+        return cls(*times, booking.id, booking.tenant, booking.model, booking.state, share, booking.member)
 
 
 def look_up_booking(state: LedgerState, db: sqlite3.Connection, booking_id: str) -> Booking | None:
@@ -67,11 +68,13 @@ def booking_ids(
     after: str | None = None,
     limit: int = -1,
     newest_first: bool = False,
+    member: str | None = None,
 ) -> list[str]:
     """Returns the ids of the bookings that match, in the order in which they were made or its reverse."""
     beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
     conditions = {
         "tenant = ?": tenant,
+        "member = ?": member,
         "series = ?": series,
         "(ended IS NULL) = ?": live,
         f"made {beyond} (SELECT made FROM bookings WHERE id = ?)": after,
@@ -97,8 +100,8 @@ def _after_credit(credit: MissesCredited | None, booking: Booking) -> Booking:
 
 def project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
     """Adds one record's new and ended bookings to the projection."""
-    made = [(event.booking, event.tenant, event.series) for event in events if isinstance(event, BookingMade)]
-    db.executemany("INSERT INTO bookings (id, tenant, series) VALUES (?, ?, ?)", made)
+    made = [(one.booking, one.tenant, one.series, one.member) for one in events if isinstance(one, BookingMade)]
+    db.executemany("INSERT INTO bookings (id, tenant, series, member) VALUES (?, ?, ?, ?)", made)
     for table, key in changed:
         if table.spec is ENDED_BOOKINGS and key in table:
             _save_ended(db, table[key].value)
@@ -118,7 +121,7 @@ def _save_ended(db: sqlite3.Connection, booking: Booking) -> None:
     for assignment in booking.assignments:
         if assignment.start < assignment.end:
             times = [(device, *DeviceTime.of(booking, assignment)) for device in assignment.devices]
-            db.executemany("REPLACE INTO stays VALUES (?, ?, ?, ?, ?, ?, ?, ?)", times)
+            db.executemany("REPLACE INTO stays VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", times)
 
 
 def _ended_booking(db: sqlite3.Connection, booking_id: str) -> Booking | None:

@@ -40,6 +40,7 @@ class BookingMade(Stored):
     keys: tuple[str, ...] = ()
     lend: bool = False
     series: str | None = None
+    member: str | None = None
     capacity_version: int | None = None
 
 

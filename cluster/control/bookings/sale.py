@@ -17,14 +17,14 @@ from cluster.control.bookings import lifecycle
 from cluster.control.bookings.device_limits import require_devices
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingExtended, BookingMade, BookingMoved, booking_of
 from cluster.control.capacity import capacity_version
-from cluster.control.common.accounts import TENANTS, find_tenant
+from cluster.control.common.accounts import TENANTS, open_tenant
 from cluster.control.devices import drained_devices
 from cluster.control.keys.decisions import require_tenant_may_use
 from cluster.control.keys.records import KEYS, owner_keys
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import NEVER, Booking, DeviceSet, Seat
-from cluster.protocol.callers import Caller, QuotaKey, outside_cluster
+from cluster.protocol.callers import Caller, QuotaKey, member_id, outside_cluster
 
 _JUST_NOW = timedelta(minutes=1)
 """A start that is at most this far in the past means now, since people are slow and clocks differ."""
@@ -109,7 +109,7 @@ class Sale:
                 conflicts.append(start)
         if conflicts:
             raise self._no_capacity(request, offers, conflicts)
-        require_devices(self.state, made, self.catalog.bookable.actual)
+        require_devices(self.state, self.caller, made, self.catalog.bookable.actual)
         if (most := request.max_price_nanos) is not None and (price := sum(map(pricing.full_price, made))) > most:
             message = f"The price has risen from {format_nanos(most)} to {format_nanos(price)}. Nothing was booked."
             raise Conflict("price_too_high", message, param="max_price_nanos")
@@ -126,7 +126,7 @@ class Sale:
         capacity.require_allowed(self.state, booking, replace(longer, devices=placed[booking.id]), self.leased)
         yield from moves(self.state, placed)
         yield BookingExtended(booking=booking.id, end=longer.end, capacity_version=capacity_version(self.state))
-        require_devices(self.state, [replace(longer, start=booking.end)], self.catalog.bookable.actual)
+        require_devices(self.state, self.caller, [replace(longer, start=booking.end)], self.catalog.bookable.actual)
 
     def whole_device_nanos(self, made: Sequence[Booking]) -> int | None:
         """Returns what whole devices of the same types would cost in place of these bookings. A provider has none."""
@@ -168,14 +168,16 @@ class Sale:
         return BookingPlacer(self._draft(), self.catalog.alternative_for)
 
     def _require_model(self, tenant: str, model: str) -> None:
+        self.caller.require_booking()
         self.caller.require_model(model)
-        require_tenant_may_use(find_tenant(self.state, tenant), model, self.catalog.models.values())
+        require_tenant_may_use(open_tenant(self.state, tenant), model, self.catalog.models.values())
 
     def _require_keys(self, request: BookingRequest) -> None:
         self._require_model(request.tenant, request.model)
         for key_id in request.keys:
             key = self.state[KEYS].get(key_id)
-            if key is None or key.tenant != request.tenant or key.revoked_at:
+            is_visible = key and key.tenant == request.tenant and self.caller.may_see(key.tenant, key.member)
+            if not (key and is_visible) or key.revoked_at:
                 message = f"{request.tenant} has no key with the id {key_id[:20]!r}. `slotbook key list` shows the ids."
                 raise NotFound("key_not_found", message, param="keys")
 
@@ -214,8 +216,11 @@ class Sale:
         return self.catalog.hour_nanos(offer, _sized(request.seat, offer))
 
     def _propose(self, name: str, request: BookingRequest, start: datetime, offer: Offer, first: str) -> BookingMade:
-        """Returns the booking as it would be on one offer, without its devices."""
-        seat = _sized(request.seat, offer)
+        """Returns the booking as it would be on one offer, without its devices.
+
+        A member pays for it from their own budget, so it serves only their keys. An admin's serves the whole tenant.
+        """
+        seat, member = _sized(request.seat, offer), self.caller.only_member
         return BookingMade(
             booking=name,
             tenant=request.tenant,
@@ -230,7 +235,8 @@ class Sale:
             lead_s=offer.lead.total_seconds(),
             wakes_engine=offer.wakes_until is not None,
             seat=seat,
-            keys=request.keys,
+            keys=request.keys or ((member_id(request.tenant, member),) if member else ()),
+            member=self.caller.member,
             lend=request.lend,
             series=first if request.repeat else None,
             capacity_version=capacity_version(self.state),

@@ -1,5 +1,6 @@
 """The booking service quotes, makes, extends, cancels and lists bookings."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -91,7 +92,8 @@ class BookingService(Service):
         require_tenant(self.state, tenant)
         if after:
             self.visible_to(caller, after)
-        found = booking_ids(self.context.db, caller.scope(tenant), series, live, after or None, limit, newest_first)
+        tenant, member = caller.scope(tenant, for_members=True), caller.only_member
+        found = booking_ids(self.context.db, tenant, series, live, after or None, limit, newest_first, member)
         return [await self.get(caller, booking_id) for booking_id in found]
 
     async def upcoming(
@@ -104,7 +106,7 @@ class BookingService(Service):
         require_tenant(self.state, tenant)
         order = attrgetter("booked_start", "id")
         last = order(self.visible_to(caller, after)) if after else None
-        due = self.state[Calendar].due(before)
+        due = (b for b in self.state[Calendar].due(before) if caller.may_see(b.tenant, b.member))
         found = (b for b in due if tenant in (None, b.tenant) and series in (None, b.series) and b.start < before)
         soonest = nsmallest(limit, (booking for booking in found if not last or order(booking) > last), key=order)
         return list(map(self.view, soonest))
@@ -146,9 +148,9 @@ class BookingService(Service):
         return [offer for offer in found if offer.gpu or offer.seat]
 
     def visible_to(self, caller: Caller, booking_id: str) -> Booking:
-        """Returns a booking. To a tenant, the booking of another does not exist."""
+        """Returns a booking. To a tenant or a member, the booking of another does not exist."""
         booking = look_up_booking(self.state, self.context.db, booking_id)
-        if booking is None or not caller.may_see(booking.tenant):
+        if booking is None or not caller.may_see(booking.tenant, booking.member):
             raise NotFound("booking_not_found", f"There is no booking {booking_id[:80]!r}.")
         return booking
 
@@ -159,6 +161,16 @@ class BookingService(Service):
         index = self._index.get((id(actual), id(status)), lambda: ObservedIndex(actual, status))
         model, is_served = context.models.get(booking.model), context.gateways_serve(booking.id)
         return views.booking_view(self.state, booking, index, model, context.clock(), gateways_serve=is_served)
+
+    def cancel_all(self, caller: Caller, bookings: Iterable[Booking], now: datetime) -> Planned[views.CancellationView]:
+        """Cancels bookings as a part of a plan. Only a tenant pays fees for that."""
+        ending, fees = [], {}
+        for booking in sorted(bookings, key=attrgetter("booked_start", "id")):
+            caller.require_own(owner_keys(self.state, booking.made_by), "cancel only the bookings that it made")
+            fees[booking.id] = self.view(booking).cancel_fee_nanos if caller.tenant else 0
+            if (yield from cancel_booking(booking, now, fees[booking.id])):
+                ending.append(booking)
+        return views.cancellation_view(ending, fees, sum(charged(booking, now) for booking in ending))
 
     async def _preview_spending(self, caller: Caller, tenant: str, plan: Plan[Shown]) -> Shown:
         """Previews a plan that costs money, and recalls the gateways' leases if it seems too dear."""
@@ -207,14 +219,7 @@ class BookingService(Service):
     ) -> Planned[views.CancellationView]:
         named = self.visible_to(caller, booking_id)
         others = booking_ids(self.context.db, series=named.series) if series and named.series else ()
-        ending, fees = [], {}
-        for name in others or [booking_id]:
-            booking = self.visible_to(caller, name)
-            caller.require_own(owner_keys(state, booking.made_by), "cancel only the bookings that it made")
-            fees[name] = self.view(booking).cancel_fee_nanos if caller.tenant else 0
-            if (yield from cancel_booking(booking, now, fees[name])):
-                ending.append(booking)
-        return views.cancellation_view(ending, fees, sum(charged(booking, now) for booking in ending))
+        return self.cancel_all(caller, (self.visible_to(caller, name) for name in others or [booking_id]), now)
 
     def _ask_for_profile(self, sale: Sale, request: BookingRequest) -> None:
         """Asks for a profile on a type of device that has none, since a seat that was refused may fit there.

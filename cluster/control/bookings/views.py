@@ -98,6 +98,7 @@ class BookingView(SeatSize):
     overflow: Overflow | None
     keys: list[str] = Field(description="The only keys that use it, if any are named")
     owner_keys: list[str] = Field(description="The key that made it, and that key's maker")
+    member: str | None = Field(description="The member who made it")
     lend: bool = Field(description="Its tenant lets spot work use its whole devices while it is idle")
     series: str | None = Field(description="The id of the first booking of its series")
     state: BookingState

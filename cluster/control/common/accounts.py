@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import charged
-from cluster.common.errors import NotFound
+from cluster.common.errors import Conflict, NotFound
 from cluster.ledger.state import LedgerState, TableSpec
 from cluster.protocol.callers import QuotaKey
 
@@ -40,6 +40,7 @@ class Tenant:
     longest_booking: timedelta | None = None
     gpus_at_once: int | None = None
     gpu_hours_per_week: Decimal | None = None
+    archived_at: datetime | None = None
 
 
 TENANT_BOOKING_LIMITS = ("furthest_start", "longest_booking", "gpus_at_once", "gpu_hours_per_week")
@@ -61,6 +62,13 @@ def find_tenant(state: LedgerState, name: str) -> Tenant:
     if name not in state[TENANTS]:
         raise NotFound("tenant_not_found", f"There is no tenant named {name[:80]!r}. Create it first.")
     return state[TENANTS][name]
+
+
+def open_tenant(state: LedgerState, name: str) -> Tenant:
+    """Returns a tenant that is to get something new, which an archived one cannot."""
+    if (tenant := find_tenant(state, name)).archived_at:
+        raise Conflict("tenant_archived", f"Tenant {name} is archived. `slotbook tenant restore` opens it again.")
+    return tenant
 
 
 def require_tenant(state: LedgerState, name: str | None) -> None:

@@ -46,6 +46,12 @@ async def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> b
     return body.getvalue()
 
 
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """Returns a small table. It begins with the mark by which a spreadsheet knows UTF-8."""
+    csv.writer(text := io.StringIO()).writerows(map(_as_text, row) for row in rows)
+    return f"\ufeff{text.getvalue()}"
+
+
 def _compressing(body: io.BytesIO) -> TextIO:
     return gzip.open(body, "wt", compresslevel=1, encoding="utf-8", newline="")
 
@@ -59,4 +65,8 @@ def _cells(column: str, value: object) -> list[object]:
         return [value, f"{Decimal(f'{value}e-9'):f}"]
     if isinstance(value, datetime):
         return [value.isoformat()]
-    return [f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value]
+    return [_as_text(value)]
+
+
+def _as_text(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value

@@ -38,7 +38,7 @@ class SumTable:
 
 
 USAGE = SumTable(
-    "usage", ("tenant", "day", "key", "model", "tier", "user", "tags"), (*_TOKENS, "charged_nanos", _CACHED)
+    "usage", ("tenant", "day", "key", "model", "tier", "user", "tags", "member"), (*_TOKENS, "charged_nanos", _CACHED)
 )
 """`tags` holds all of a run's tags with commas between them, so that the run counts once."""
 EARNINGS = SumTable(
@@ -89,7 +89,7 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
             "output_tokens": sum(run.output_tokens for run in batch),
         }
         nanos, busy_us = sum(run.nanos for run in batch), 1000 * sum(run.busy_ms for run in batch)
-        group = (run.tenant, day, run.key, run.model, run.tier, run.user, ",".join(run.tags))
+        group = (run.tenant, day, run.key, run.model, run.tier, run.user, ",".join(run.tags), run.member or "")
         rows[USAGE, group].update(tokens, charged_nanos=nanos)
         devices = run.devices or (run.replica.removeprefix(f"{run.model}@"),)
         for device, parts in _divide(tokens | {"spot_nanos": nanos}, devices):
@@ -100,12 +100,13 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
 def of_booking(booking: Booking, now: datetime) -> SumRows:
     """Returns what a booking has come to so far, spread over the days and devices on which it ran."""
     rows: SumRows = defaultdict(Counter)
+    member = booking.member or ""
     for assignment, served, charged in pricing.charge_by_assignment(booking, now):
         window, booked_us = (assignment.start, assignment.end), int(served // MICROSECOND * booking.share)
         days = zip(prorate(charged, *window, "day"), prorate(booked_us, *window, "day"), strict=True)
         for (day, nanos), (_, time_us) in days:
             if nanos or time_us:
-                group = (booking.tenant, str(day), booking.made_by, booking.model, booking.kind, "", "")
+                group = (booking.tenant, str(day), booking.made_by, booking.model, booking.kind, "", "", member)
                 rows[USAGE, group].update(charged_nanos=nanos)
                 for device, parts in _divide({"booking_nanos": nanos}, assignment.devices):
                     rows[EARNINGS, (str(day), device)].update(parts, booked_us=time_us)

@@ -13,23 +13,53 @@ from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, Unauth
 from cluster.common.ids import new_id
 from cluster.config.models import ModelConfig
 from cluster.config.names import index_names
-from cluster.control.common.accounts import TENANTS, Tenant, find_tenant
+from cluster.control.common.accounts import TENANTS, Tenant, open_tenant
 from cluster.control.common.indexes import grouped
-from cluster.control.keys.records import KEYS, Key, KeyCreated, KeyLimited, KeyRevoked, OperatorKeySet, owner_keys
+from cluster.control.keys.records import (
+    KEYS,
+    Key,
+    KeyCreated,
+    KeyIndex,
+    KeyLimited,
+    KeyRevoked,
+    OperatorKeySet,
+    owner_keys,
+)
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
-from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, RateLimits
+from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, RateLimits, member_id
 
 _LIMITS_ON_USE = ("models", "monthly_nanos", *RateLimits._fields, "tags")
+NO_LIMITS = dict.fromkeys(("expires_at", *_LIMITS_ON_USE))
 _TURNOVER = 4
 """Revoked keys are kept for ever, so in one day a key may make only this many times as many as it may have."""
+_MOST_OF_MEMBERS = 10_000
+"""A tenant may give its members this many keys, counting those that were revoked within a day."""
 
 
 def find_key(state: LedgerState, caller: Caller, key_id: str) -> Key:
     key = state[KEYS].get(key_id)
-    if key is None or not caller.may_see(key.tenant):
+    if key is None or key.is_member or not caller.may_see(key.tenant, key.member):
         raise NotFound("key_not_found", f"There is no key with the id {key_id[:24]!r}.")
     return key
+
+
+def find_member(state: LedgerState, tenant: str, member: str) -> Key:
+    found = state[KEYS].get(member_id(tenant, member))
+    if found is None or found.revoked_at:
+        raise NotFound("member_not_found", f"{tenant} has no member named {member[:128]!r}.", param="member")
+    return found
+
+
+def parent_for(state: LedgerState, caller: Caller, tenant: str | None, member: str | None) -> str | None:
+    """Returns the parent of a key that this caller makes. A member's is for that member, unless it names another."""
+    if not tenant or not (member := member or caller.member):
+        return caller.key if caller.tenant else None
+    if member != caller.member:
+        caller.require_admin()
+    elif not caller.acts_as_member:
+        raise Forbidden("wrong_key", "A member's key that has limits of its own cannot make others.")
+    return find_member(state, tenant, member).id
 
 
 def create_key(state: LedgerState, caller: Caller, key: KeyCreated, most_made: int, now: datetime) -> Events:
@@ -37,10 +67,19 @@ def create_key(state: LedgerState, caller: Caller, key: KeyCreated, most_made: i
     if caller.key != OPERATOR.key:
         require_working(state, caller.key)
     if key.tenant is not None:
-        find_tenant(state, key.tenant)
-    if key.maker:
+        open_tenant(state, key.tenant)
+    if key.maker and caller.tenant:
         _require_may_make(state, key.maker, most_made, now)
     yield key
+
+
+def require_few_keys(state: LedgerState, caller: Caller, now: datetime) -> None:
+    """Refuses a change after which the members of the caller's tenant have too many keys. Every gateway holds them."""
+    index, yesterday = state[KeyIndex], now - timedelta(days=1)
+    keys = (key for member in index.members[caller.tenant] for key in index.children[member].values())
+    if sum(not key.revoked_at or key.revoked_at > yesterday for key in keys) > _MOST_OF_MEMBERS:
+        message = f"A tenant's members may have {_MOST_OF_MEMBERS} keys, with those revoked in the last day."
+        raise Conflict("too_many_keys", message)
 
 
 def limit_key(
@@ -53,7 +92,9 @@ def limit_key(
         if name not in names:
             raise NotFound.model(name, names)
         if key.maker and not _within(names, [name], allowed := state[KEYS][key.maker].models or ()):
-            message = f"The key that made it may use only {', '.join(allowed)}, so it could not use {name}."
+            message = (
+                f"{key.member or 'The key that made it'} may use only {', '.join(allowed)}, so it could not use {name}."
+            )
             raise Invalid("invalid_value", message, param="models")
         if key.tenant and not _within(names, [name], allowed := state[TENANTS][key.tenant].models or ()):
             message = f"{key.tenant} may use only {', '.join(allowed)}, so its key could not use {name}."
@@ -111,7 +152,7 @@ def callers_by_secret(state: LedgerState, names: Mapping[str, str], outside: fro
     by_id: dict[str, Caller] = {}
     for key in sorted(working, key=lambda key: key.maker is not None):
         by_id[key.id] = _caller(state, key, by_id[key.maker] if key.maker else None, names, outside)
-    return {key.sha256: by_id[key.id] for key in working}
+    return {key.sha256: by_id[key.id] for key in working if not key.is_member}
 
 
 def _caller(
@@ -134,6 +175,10 @@ def _caller(
         is_person=key.subject is not None,
         name=key.name,
         tags=tuple(sorted({*(key.tags or ()), *(parent.tags if parent else ())})),
+        member=key.member,
+        is_admin=(parent or key).is_admin,
+        may_book=(parent or key).may_book,
+        acts_as_member=key.member is not None and not _has_limits(key),
         **tenant_bounds(tenant, names, outside),
     )
 
@@ -153,8 +198,12 @@ def outside_models(models: Iterable[ModelConfig]) -> frozenset[str]:
     return frozenset(model.name for model in models if model.is_outside)
 
 
+def _has_limits(key: Key) -> bool:
+    return any(limit is not None for name, limit in _limits_of(key).items() if name != "tags")
+
+
 def _limits_of(key: Key) -> dict[str, Any]:
-    return {name: getattr(key, name) for name in ("expires_at", *_LIMITS_ON_USE)}
+    return {name: getattr(key, name) for name in NO_LIMITS}
 
 
 def _set_limits(key: Key, changes: Mapping[str, Any]) -> Events:
@@ -167,11 +216,11 @@ def _require_may_make(state: LedgerState, parent: str, most: int, now: datetime)
         raise Forbidden("operator_key_required", "Here only the operator makes keys.")
     if state[KEYS][parent].maker:
         raise Forbidden("wrong_key", "A key that a tenant made cannot make others. Use the key that made it.")
-    made = [key for key in state[KEYS].values() if key.maker == parent]
+    made, holder = state[KeyIndex].children[parent].values(), state[KEYS][parent].member or "This key"
     if sum(not key.revoked_at for key in made) >= most:
-        raise Conflict("too_many_keys", f"This key may have made {most} keys at a time. Revoke one of them first.")
+        raise Conflict("too_many_keys", f"{holder} may have made {most} keys at a time. Revoke one of them first.")
     if sum(now - key.created_at < timedelta(days=1) for key in made) >= _TURNOVER * most:
-        raise Conflict("too_many_keys", f"This key may make {_TURNOVER * most} keys in a day. Try again tomorrow.")
+        raise Conflict("too_many_keys", f"{holder} may make {_TURNOVER * most} keys in a day. Try again tomorrow.")
 
 
 class Revocation(NamedTuple):
@@ -186,10 +235,10 @@ def plan_revocation(state: LedgerState, caller: Caller, key_id: str, *, keep_mad
 
     The keys that a tenant's key made always end with it. Of those that an operator's key made, operators' and readers'
     keys end too unless they are to be kept, since whoever is being shut out may hold them. Tenants' keys stay, since
-    applications depend on them.
+    applications depend on them. So do the keys that an admin made for other members.
     """
     key = find_key(state, caller, key_id)
-    if key.subject and caller.tenant:  # The person's next key would begin its budget anew.
+    if key.subject and caller.tenant and not key.member:  # The person's next key would begin its budget anew.
         raise Forbidden("operator_key_required", "Only the operator revokes the key of a person who signs in.")
     caller.require_own(owner_keys(state, key.id), "revoke only itself and the keys that it made")
     if keep_made and key.tenant:
@@ -201,7 +250,10 @@ def plan_revocation(state: LedgerState, caller: Caller, key_id: str, *, keep_mad
     spared = {own.id for one in made if one.id == caller.key for own in (one, *_descendants(state, one))}
     outcome = Revocation([], [])
     for one in (one for one in made if not one.revoked_at):
-        ends = one.maker == key.id if key.tenant else not (one.tenant or keep_made or one.id in spared)
+        if key.member:
+            ends = one.member == key.member and one.id not in spared
+        else:
+            ends = one.maker == key.id if key.tenant else not (one.tenant or keep_made or one.id in spared)
         (outcome.ended if ends else outcome.kept).append(one)
     return outcome
 
@@ -215,7 +267,7 @@ def _descendants(state: LedgerState, key: Key) -> list[Key]:
 
     A person gets a new key after each revocation, so for them it counts what any of their keys for that role made.
     """
-    identity = attrgetter("issuer", "subject", "role", "tenant")
+    identity = attrgetter("issuer", "subject", "role", "tenant", "member")
     made = grouped((one.created_by, one) for one in state[KEYS].values())
     own = [one for one in state[KEYS].values() if identity(one) == identity(key)] if key.subject else [key]
     found = [child for one in own for child in made[one.id]]

@@ -2,9 +2,12 @@
 
 Only the SHA-256 of a key's secret is ever stored. Spending is bounded by the tenant's balance and monthly budget, and
 by the budgets of the key and its parent.
+
+A member of a tenant is kept as a key that has no secret, and is the parent of all the member's keys. So the member's
+limits and budget hold across those keys just as any parent's do.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -59,7 +62,19 @@ class KeyRevoked(Stored):
     key: str
 
 
-KeyEvent = KeyCreated | KeyLimited | OperatorKeySet | KeyRevoked
+class MemberSet(Stored):
+    """Adds a member, changes one, or takes back one who was removed. `KeyRevoked` removes one."""
+
+    type: Literal["member_set"] = "member_set"
+    key: str
+    tenant: str
+    member: str
+    name: str | None = None
+    is_admin: bool = False
+    may_book: bool = True
+
+
+KeyEvent = MemberSet | KeyCreated | KeyLimited | OperatorKeySet | KeyRevoked
 
 
 @dataclass(frozen=True)
@@ -87,9 +102,33 @@ class Key:
     subject: str | None = None
     created_by: str | None = None
     """The key that asked for this one may be an operator's, unlike a parent."""
+    member: str | None = None
+    """This is the member of that name, or one of that member's keys."""
+    is_admin: bool = False
+    may_book: bool = True
+    """This and `is_admin` are kept for the member, and not for each of the member's keys."""
+
+    @property
+    def is_member(self) -> bool:
+        return self.member is not None and self.maker is None
 
 
-KEYS = TableSpec("keys", str, Key)
+class KeyIndex:
+    """The index has each parent's keys and each tenant's members by their ids, with those that are revoked."""
+
+    def __init__(self) -> None:
+        self.children: defaultdict[str, dict[str, Key]] = defaultdict(dict)
+        self.members: defaultdict[str | None, dict[str, Key]] = defaultdict(dict)
+
+    def replace_claim(self, old: Key | None, new: Key | None) -> None:
+        if (key := new or old) and (key.maker or key.member):
+            group = self.children[key.maker] if key.maker else self.members[key.tenant]
+            group[key.id] = key
+            if not new:
+                del group[key.id]
+
+
+KEYS = TableSpec("keys", str, Key, index=KeyIndex)
 
 
 def owner_keys(state: LedgerState, key_id: str) -> tuple[str, ...]:
@@ -98,9 +137,15 @@ def owner_keys(state: LedgerState, key_id: str) -> tuple[str, ...]:
     return (key_id, key.maker) if key and key.maker else (key_id,)
 
 
+def keys_named_by(state: LedgerState, key_id: str) -> tuple[str, ...]:
+    """Returns the keys that a booking for this id serves. A member's id stands for all of that member's keys."""
+    is_member = key_id in state[KEYS] and state[KEYS][key_id].is_member
+    return (key_id, *(state[KeyIndex].children[key_id] if is_member else ()))
+
+
 def holder_of(key: Key) -> str:
     """Says whose key this is. The tenant or role comes first, since a tenant may give its keys any name."""
-    return ": ".join(filter(None, (key.tenant or key.role, key.name)))
+    return ": ".join(filter(None, (key.tenant or key.role, key.member, key.name)))
 
 
 def describe_key(state: LedgerState, key_id: str) -> str:
@@ -110,7 +155,12 @@ def describe_key(state: LedgerState, key_id: str) -> str:
 def _apply(state: LedgerState, event: KeyEvent, at: datetime, author: str) -> None:
     keys, fields = state[KEYS], event.model_dump(exclude={"type", "key"})
     match event:
+        case MemberSet():
+            known = keys.get(event.key) or Key(event.key, event.tenant, "tenant", "", None, at)
+            keys.put(event.key, replace(known, **fields, revoked_at=None))
         case KeyCreated():
+            parent = keys.get(event.maker or "")
+            fields["member"] = parent and parent.member
             creator = None if author == event.key else author  # A person's key is made by their own sign-in.
             keys.put(event.key, Key(event.key, **fields, created_at=at, created_by=creator))
         case KeyLimited():
@@ -125,20 +175,26 @@ def _apply(state: LedgerState, event: KeyEvent, at: datetime, author: str) -> No
 
 
 def _summarize(event: KeyEvent, state: LedgerState, *_: object) -> Summary:
-    key = describe_key(state, event.key)
+    is_member = event.key in state[KEYS] and state[KEYS][event.key].is_member
+    key = f"the member {event.key}" if is_member else describe_key(state, event.key)
     match event:
+        case MemberSet():
+            return event.key, f"Added or changed {key}"
         case KeyCreated():
             person = f" for the subject {event.subject} of {event.issuer}" if event.subject else ""
             return event.key, f"Created {key}{person}"
         case KeyLimited():
             return event.key, f"Changed the limits of {key}"
         case KeyRevoked():
-            return event.key, f"Revoked {key}"
+            return event.key, f"{'Removed' if is_member else 'Revoked'} {key}"
         case OperatorKeySet():
             return event.key, "Took the operator's key that it was started with, in place of any earlier one"
 
 
 def _audited_values(event: KeyEvent) -> AuditedValues | None:
+    if isinstance(event, MemberSet):
+        initial = {"is_admin": False, "may_book": True}
+        return AuditedValues(event.key, event.model_dump(include=set(initial)), initial)
     if not isinstance(event, KeyLimited):
         return None
     limits = event.model_dump(mode="json", exclude={"type", "key", "monthly_nanos"})

@@ -18,7 +18,9 @@ from cluster.control.keys.decisions import (
     find_key,
     limit_key,
     outside_models,
+    parent_for,
     plan_revocation,
+    require_few_keys,
     revoke,
 )
 from cluster.control.keys.records import KEYS, KeyCreated
@@ -37,20 +39,28 @@ class KeyService(Service):
         self._callers = Cached[Mapping[str, Caller]]()
 
     async def create(
-        self, origin: ChangeContext, tenant: str | None, name: str | None, role: Role = "tenant", **limits: Any
+        self,
+        origin: ChangeContext,
+        tenant: str | None,
+        name: str | None,
+        role: Role = "tenant",
+        member: str | None = None,
+        **limits: Any,
     ) -> KeyView:
         """Makes a key. Its secret is in the answer only the first time, and not for a repeated request."""
-        secret, parent = new_secret(), origin.caller.key if origin.caller.tenant else None
-        key = KeyCreated(key=new_id("key"), tenant=tenant, sha256=sha256(secret), name=name, role=role, maker=parent)
+        secret, made = new_secret(), new_id("key")
         for model in limits.get("models") or ():
             origin.caller.require_model(self.context.model_names.get(model, model))
 
         def decide(state: LedgerState, now: datetime) -> Events:
+            parent = parent_for(state, origin.caller, tenant, member)
+            key = KeyCreated(key=made, tenant=tenant, sha256=sha256(secret), name=name, role=role, maker=parent)
             yield from create_key(state, origin.caller, key, self.context.config.gateway.made_keys, now)
             yield from limit_key(state, state[KEYS][key.key], limits, self.context.model_names, now)
+            require_few_keys(state, origin.caller, now)
 
-        key_id = await self.context.change(origin, key.key, decide)
-        return self._views(origin.caller).of(self.state[KEYS][key_id], secret if key_id == key.key else None)
+        key_id = await self.context.change(origin, made, decide)
+        return self._views(origin.caller).of(self.state[KEYS][key_id], secret if key_id == made else None)
 
     async def set_limits(self, origin: ChangeContext, key_id: str, limits: Mapping[str, Any]) -> KeyView:
         def decide(state: LedgerState, now: datetime) -> Events:
@@ -85,7 +95,8 @@ class KeyService(Service):
         known = self.state[KEYS]
         first = list(known).index(find_key(self.state, caller, after).id) + 1 if after else 0
         later = islice(known.values(), first, None)
-        found = [key for key in later if key.role == role and tenant in (None, key.tenant)]
+        visible = (key for key in later if not key.is_member and caller.may_see(key.tenant, key.member))
+        found = [key for key in visible if key.role == role and tenant in (None, key.tenant)]
         views = self._views(caller)
         return [views.of(key) async for key in in_slices(found[: KEYS_IN_A_PAGE + 1])]
 

@@ -17,6 +17,8 @@ from cluster.protocol.records import Role
 
 KeyState = Literal["active", "revoked", "expired", "no_role", "no_models", "no_funds"]
 
+_ADMIN = "admin"
+
 
 class KeyView(BaseModel):
     id: str
@@ -26,10 +28,11 @@ class KeyView(BaseModel):
     state: KeyState
     state_reason: str | None = Field(description="Why it cannot be used, where its state alone does not say")
     created_by: str | None = Field(
-        description="The key that made it. A tenant is told only `operator` for an operator's"
+        description="The key that made it. A tenant is told only `operator` for an operator's, and a member `admin`"
     )
     created_by_name: str | None
     maker: str | None = Field(description="The tenant's key that made it. It shares its limits, and ends with it")
+    member: str | None = Field(description="Whose key it is. The member's id is then its `maker`")
     subject: str | None = Field(description="Of the person who acts as it, by OpenID Connect")
     created_at: datetime
     revoked_at: datetime | None
@@ -48,6 +51,7 @@ class KeyView(BaseModel):
 class MadeKey(BaseModel):
     id: str
     tenant: str | None
+    member: str | None
     role: Role
     name: str | None
     created_by_name: str | None
@@ -84,7 +88,7 @@ class KeyViews:
         month_nanos = self._state[QUOTA_USAGE].get(quota, 0)
         expires_at, models = effective_scope(self._state, key, self._models)
         state, reason = self._usability(key)
-        creator = OPERATOR.key if self._caller.tenant and key.created_by and not key.maker else key.created_by
+        creator = self._creator(key)
         return KeyView(
             **vars(key) | {"expires_at": expires_at, "models": models, "created_by": creator},
             state=state,
@@ -98,15 +102,24 @@ class KeyViews:
 
     def preview(self, key_id: str, outcome: Revocation) -> RevocationPreview:
         code = code_for(key_id, *([key.id for key in keys] for keys in outcome))
-        ended, kept = (list(map(self._made_key, keys)) for keys in outcome)
+        may_see = self._caller.may_see
+        ended, kept = ([self._made_key(key) for key in keys if may_see(key.tenant, key.member)] for keys in outcome)
         return RevocationPreview(confirmation=code, ended=ended, kept=kept)
 
     def _made_key(self, key: Key) -> MadeKey:
-        return MadeKey(**vars(key), created_by_name=key.created_by and self._name(key.created_by))
+        return MadeKey(**vars(key), created_by_name=(creator := self._creator(key)) and self._name(creator))
+
+    def _creator(self, key: Key) -> str | None:
+        """Returns the id of the key that made this one, or only its kind if the caller may not see that key."""
+        if not (self._caller.tenant and key.created_by):
+            return key.created_by
+        if not (creator := self._state[KEYS].get(key.created_by)) or not creator.tenant:
+            return OPERATOR.key
+        return creator.id if self._caller.may_see(creator.tenant, creator.member) else _ADMIN
 
     def _name(self, key_id: str) -> str | None:
-        if key_id == OPERATOR.key:
-            return "the operator"
+        if key_id in (OPERATOR.key, _ADMIN):
+            return "an admin" if key_id == _ADMIN else "the operator"
         if not (key := self._state[KEYS].get(key_id)):
             return "an earlier first key"
         return f"{key.name or key.id}{' (revoked)' if key.revoked_at else ''}"
@@ -124,7 +137,9 @@ class KeyViews:
             return "no_models", "None of its models is served." if models else "Its maker may use none of its models."
         bounds = {
             "Its budget": self._spending(key.tenant, key.id),
-            "Its maker's budget": self._spending(key.tenant, key.maker or key.id),
+            "Its member's budget" if key.member else "Its maker's budget": self._spending(
+                key.tenant, key.maker or key.id
+            ),
             "Its tenant's budget": self._spending(key.tenant, ""),
             "Its tenant's credit": QuotaKey("balance", key.tenant or ""),
         }
@@ -136,11 +151,12 @@ class KeyViews:
     def _is_granted(self, key: Key) -> bool:
         """Says whether a person may still have this role.
 
-        Only the identity provider knows a person's groups, so any grant to a group may be theirs.
+        Only the identity provider knows a person's groups and other claims, so any grant by those may be theirs.
         """
         grants = self._oidc.grants if self._oidc and self._oidc.issuer == key.issuer else ()
         return any(
-            (one.role, one.tenant) == (key.role, key.tenant) and (one.groups or key.subject in one.subjects)
+            (one.role, one.tenant, bool(one.member_claim)) == (key.role, key.tenant, bool(key.member))
+            and (one.groups or one.subject_claim != "sub" or one.names({"sub": key.subject or ""}, ()))
             for one in grants
         )
 

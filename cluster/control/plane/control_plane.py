@@ -141,7 +141,7 @@ class ControlPlane:
         version = self.publisher.publish(
             callers=self.services.keys.callers(),
             sign_ins=self.services.sign_ins.by_cookie(),
-            feeds=self.services.feeds.tenants_by_secret(),
+            feeds=self.services.feeds.names_by_secret(),
             oidc=None if self.snapshot.read_only else self.config.oidc,
             routes=self._routes.routes(
                 target,

@@ -14,6 +14,7 @@ from cluster.config.names import fallback_order, index_names
 from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
 from cluster.control.common.indexes import ObservedIndex, by_device, grouped
+from cluster.control.keys.records import keys_named_by
 from cluster.control.models.records import FINGERPRINTS, PROFILES, is_profiled
 from cluster.control.plane.loras import route_loras, served_loras
 from cluster.control.plane.outages import OutageFinder
@@ -48,7 +49,7 @@ class _BookingTerms(NamedTuple):
 class _DueBookings:
     """The bookings that have taken their devices are indexed by device and by model."""
 
-    def __init__(self, target: TargetState, drain_timeout: timedelta, now: datetime) -> None:
+    def __init__(self, target: TargetState, state: LedgerState, drain_timeout: timedelta, now: datetime) -> None:
         self._drain_timeout = drain_timeout
         self._now = now
         self._on_device = by_device(target.bookings)
@@ -58,7 +59,8 @@ class _DueBookings:
         keeping = {name for name, model in target.models.items() if not model.lend_seats}
         for booking in target.bookings:
             if booking.is_active or preemption.closes_to_spot(booking, drain_timeout, now):
-                keys, lends = frozenset(booking.keys), booking.model not in keeping if booking.seat else booking.lend
+                keys = frozenset(key for named in booking.keys for key in keys_named_by(state, named))
+                lends = booking.model not in keeping if booking.seat else booking.lend
                 published = PublishedBooking(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
                 self._published[booking.id] = published
                 self.of_model[booking.model].append(published)
@@ -108,7 +110,7 @@ class RouteBuilder:
         provider_contexts: Mapping[tuple[str, str], int] = {},
         provider_keys: Mapping[str, str] = {},
     ) -> dict[str, Route]:
-        booked = _DueBookings(target, limits.drain_timeout, now)
+        booked = _DueBookings(target, state, limits.drain_timeout, now)
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
         models = {engine.spec.model.name: engine.spec.model for engine in actual.engines} | dict(target.models)
         replicas = self._engines(actual.engines, models, booked, state)

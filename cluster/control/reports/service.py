@@ -45,7 +45,8 @@ class ReportService(Service):
     async def usage(self, query: sums.ReportQuery) -> views.UsageView:
         state, now = self.state, self.context.clock()
         require_tenant(self.state, name := query.only.get("tenant"))
-        balance = balance_of(state, name, now) if name and state[TENANTS][name].prepaid else None
+        is_whole = "member" not in query.only
+        balance = balance_of(state, name, now) if name and is_whole and state[TENANTS][name].prepaid else None
         stored = replace(query, by=["tags" if name == "tag" else name for name in query.by])
         whole, parts = await _add_up(self._parts(sums.USAGE, stored), sums.USAGE.measures, partial(_by_tag, query))
         groups = [views.usage_group(state, query, part) async for part in in_slices(parts)]

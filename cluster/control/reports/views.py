@@ -17,7 +17,7 @@ from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.verification import PROVIDER_PREFIX
 
-UsageDimension = Literal["tenant", "key", "model", "tier", "day", "user", "tag", "tags"]
+UsageDimension = Literal["tenant", "member", "key", "model", "tier", "day", "user", "tag", "tags"]
 EarningsDimension = Literal["node", "device", "day"]
 CachedInputTokens = Annotated[int, Field(description="The part of input_tokens that a tenant's own cache held")]
 EARNINGS_MEASURES = (*sums.EARNINGS.measures, "known_us", "provider_charged_nanos")
@@ -41,7 +41,7 @@ class UsageView(BaseModel):
     output_tokens: int
     charged_nanos: int
     cached_input_tokens: CachedInputTokens
-    balance_nanos: int | None = Field(description="Null for a metered tenant, and across tenants")
+    balance_nanos: int | None = Field(description="Null for a metered tenant, for a member, and across tenants")
     groups: list[UsageGroup]
 
 

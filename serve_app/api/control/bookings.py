@@ -127,7 +127,7 @@ class NewBooking(Body):
         terms = {term: value for term in _SEAT_TERMS if (value := getattr(self, term))}
         seat = Seat(**terms) if terms else None
         repeat = self.repeat.rule() if self.repeat else None
-        tenant, keys = caller.acting_for(self.tenant), tuple(dict.fromkeys(self.keys or ()))
+        tenant, keys = caller.acting_for(self.tenant, for_members=True), tuple(dict.fromkeys(self.keys or ()))
         return BookingRequest(
             tenant,
             self.model,
@@ -203,7 +203,7 @@ async def list_bookings(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     newest_first: bool = False,
 ) -> Page[BookingView]:
-    tenant = caller.scope(tenant)
+    tenant = caller.scope(tenant, for_members=True)
     if not starts_before:
         bookings = await services.bookings.find(caller, tenant, series, live, after, limit + 1, newest_first)
     elif live is False or newest_first:

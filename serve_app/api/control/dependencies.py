@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 from cluster.common.errors import Forbidden, RateLimited
 from cluster.common.event_loop import in_slices
 from cluster.control.common.bodies import BodyFormat
+from cluster.control.members.terms import member_name
 from cluster.control.registry import Services
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import Caller, ChangeContext, RateLimits, sha256
@@ -47,6 +48,9 @@ Label = Annotated[str, AfterValidator(_printable)]
 """A label is a name or a reason that people will read."""
 AnyLabel = Annotated[Annotated[str, AfterValidator(as_label)] | None, Query()]
 """The parameter names a user or a tag, which is shortened as it was in a request."""
+
+
+MemberName = Annotated[str, AfterValidator(member_name)]
 
 
 class NodeFinder(Protocol):
@@ -115,7 +119,8 @@ async def _origin(
     if not idempotency_key:
         return ChangeContext(caller)
     content = f"{request.method} {request.url.path}?{request.url.query}\n".encode() + await request.body()
-    key_sha256 = sha256(f"{caller.tenant or ''}\n{idempotency_key}")
+    owner = caller.parent.key if caller.member and caller.parent else caller.tenant or ""
+    key_sha256 = sha256(f"{owner}\n{idempotency_key}")
     return ChangeContext(caller, key_sha256, hashlib.sha256(content).hexdigest())
 
 

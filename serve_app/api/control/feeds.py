@@ -40,25 +40,25 @@ async def create_feed(
 ) -> FeedView:
     """It takes the place of the earlier one."""
     await pace_change(gateway, origin.caller)
-    secret = await services.feeds.create(origin, origin.caller.acting_for(name))
+    secret = await services.feeds.create(origin, origin.caller.acting_for(name, for_members=True))
     return FeedView(url=secret and f"{public_url(request)}{PATH}{secret}.ics")
 
 
 @router.delete("/tenants/{name}/feed")
 async def revoke_feed(services: TheServices, origin: Origin, name: str) -> TenantView:
-    await services.feeds.revoke(origin, origin.caller.acting_for(name))
-    return await services.tenants.get(name)
+    await services.feeds.revoke(origin, origin.caller.acting_for(name, for_members=True))
+    return await services.tenants.get(name, origin.caller.only_member)
 
 
 @router.head("/feeds/{secret}.ics", include_in_schema=False)  # This checks an address without reading it.
 @router.get("/feeds/{secret}.ics", response_class=CalendarResponse)
 async def read_feed(gateway: TheGateway, services: TheServices, request: Request, secret: str) -> CalendarResponse:
-    if not (tenant := gateway.snapshot.feeds.get(hashed := sha256(secret))):  # No stranger reaches the ledger.
+    if not (name := gateway.snapshot.feeds.get(hashed := sha256(secret))):  # No stranger reaches the ledger.
         gateway.require_contact()
         raise NotFound(*NO_FEED)
-    await pace(gateway, f"feed of {tenant}", per_minute=30)
-    bookings = await services.feeds.read(tenant, hashed, now := gateway.clock())
-    return CalendarResponse(await as_icalendar(tenant, bookings, f"{public_url(request)}/console", now))
+    await pace(gateway, f"feed of {name}", per_minute=30)
+    bookings = await services.feeds.read(name, hashed, now := gateway.clock())
+    return CalendarResponse(await as_icalendar(name, bookings, f"{public_url(request)}/console", now))
 
 
 async def as_icalendar(tenant: str, bookings: Iterable[Booking], console_url: str, now: datetime) -> bytes:

@@ -33,13 +33,14 @@ class Import(Body):
 
     def items(self) -> tuple[list[ImportedTenant], list[ImportedKey]]:
         tenants = [
-            ImportedTenant(t.name, None if t.credit is None else to_nanos(t.credit), t.given()) for t in self.tenants
+            ImportedTenant(t.name, None if t.credit is None else to_nanos(t.credit), t.given("name", "credit"))
+            for t in self.tenants
         ]
         return tenants, [ImportedKey(k.tenant, k.sha256, k.name, k.blocked, _limits_of(k)) for k in self.keys]
 
 
 def _limits_of(key: HashedKey) -> dict[str, object]:
-    return {name: limit for name, limit in key.given().items() if name not in ("tenant", "sha256", "blocked")}
+    return key.given("tenant", "sha256", "blocked", "name")
 
 
 @router.post("/imports/preview")

@@ -20,6 +20,7 @@ from serve_app.api.control.dependencies import (
     STAFF_ONLY,
     AnyCaller,
     AnyLabel,
+    MemberName,
     Page,
     TheServices,
     flush_usage,
@@ -68,15 +69,17 @@ async def usage(
     caller: AnyCaller,
     days: Days,
     tenant: str | None = None,
+    member: MemberName | None = None,
     key: str | None = None,
     model: str | None = None,
     tier: Annotated[Tier | None, ANY_CASE] = None,
     user: AnyLabel = None,
     tag: AnyLabel = None,
-    group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=9)] = (),
+    group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=10)] = (),
     format: Format = "json",
 ) -> Response:
-    query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier, user=user)
+    tenant, member = caller.scope(tenant, for_members=True), caller.member_scope(member)
+    query = _query(group_by, days, tenant=tenant, member=member, key=key, model=model, tier=tier, user=user)
     query = replace(query, tag=tag)
     return large_response(await services.reports.usage_body(query, format), format, "usage")
 

@@ -16,7 +16,7 @@ from cluster.config.section import ANY_CASE
 from cluster.protocol.callers import Caller
 from cluster.protocol.heartbeat import Peer
 from cluster.protocol.records import Tier
-from serve_app.api.control.dependencies import IN_TURN, AnyCaller, AnyLabel, Page, TheGateway
+from serve_app.api.control.dependencies import IN_TURN, AnyCaller, AnyLabel, MemberName, Page, TheGateway
 from serve_app.common.request_record import AttemptRecord, RequestOutcome, request_id_for
 from serve_app.gateway.gateway import Gateway
 from serve_app.metrics.request_log import RequestQuery
@@ -99,7 +99,7 @@ async def list_requests(
     id: Annotated[str | None, Query(description="An x-request-id, which a client may have sent more than once")] = None,
     tenant: str | None = None,
     key: str | None = None,
-    member: str | None = None,
+    member: MemberName | None = None,
     model: Annotated[str | None, Query(description="The one that was asked for, or the one that answered")] = None,
     user: AnyLabel = None,
     tag: AnyLabel = None,
@@ -114,9 +114,9 @@ async def list_requests(
     query = RequestQuery(
         limit=limit + 1,
         id=id and _as_stored(id),
-        tenant=caller.scope(tenant),
+        tenant=caller.scope(tenant, for_members=True),
         key=key,
-        member=member,
+        member=caller.member_scope(member),
         model=model,
         user=user,
         tag=tag,
@@ -147,7 +147,7 @@ async def get_request(gateway: TheGateway, caller: AnyCaller, id: str) -> Reques
 
 async def _search(gateway: Gateway, caller: Caller, query: RequestQuery) -> tuple[list[RequestView], list[str]]:
     """Returns the records that the caller may see, the newest first, and the nodes that did not answer."""
-    query.owner = caller.key if caller.is_restricted else None
+    query.owner = caller.acts_as if caller.is_restricted else None
     body, directory = query.model_dump_json(exclude_none=True).encode(), gateway.directory
 
     async def ask(peer: Peer) -> bytes | None:

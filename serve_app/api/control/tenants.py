@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field
 from cluster.common.errors import Forbidden
 from cluster.common.units import Amount, Duration, Time, to_nanos
 from cluster.config.section import ANY_CASE, Count
+from cluster.control.archive import ArchivePreview
 from cluster.control.keys.views import KeyView, RevocationPreview, RevokedKeyView
 from cluster.control.tenants import TenantView
 from cluster.protocol.records import Role
@@ -20,6 +21,7 @@ from serve_app.api.control.dependencies import (
     Body,
     Confirmation,
     Label,
+    MemberName,
     Origin,
     Page,
     TheServices,
@@ -49,9 +51,9 @@ class _Terms(Body):
     monthly_budget: Amount | None = Field(default=None, description="For each calendar month, in UTC; null for none")
     models: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Null for all")
 
-    def given(self) -> dict[str, Any]:
+    def given(self, *besides: str) -> dict[str, Any]:
         """Returns the terms that the request names, under the names that the ledger has for them."""
-        terms = {name: getattr(self, name) for name in self.model_fields_set - {"name", "credit"}}
+        terms = {name: getattr(self, name) for name in self.model_fields_set - set(besides)}
         if "monthly_budget" in terms:
             terms["monthly_nanos"] = _nanos(terms.pop("monthly_budget"))
         return terms
@@ -89,6 +91,7 @@ class KeyLimits(_Terms):
 
 
 class NewKey(KeyLimits):
+    member: MemberName | None = Field(default=None, description="Whose key it is to be, if an admin asks")
     name: Annotated[Label, Field(max_length=64)] | None = None
 
 
@@ -100,7 +103,7 @@ class NewStaffKey(Body):
 
 @router.post("/tenants", status_code=201, dependencies=STAFF_ONLY)
 async def create_tenant(services: TheServices, origin: Origin, body: NewTenant) -> TenantView:
-    return await services.tenants.create(origin, body.name, _nanos(body.credit), **body.given())
+    return await services.tenants.create(origin, body.name, _nanos(body.credit), **body.given("name", "credit"))
 
 
 @router.get("/tenants", response_model=Page[TenantView], dependencies=[*STAFF_ONLY, Depends(flush_usage), IN_TURN])
@@ -110,12 +113,31 @@ async def list_tenants(services: TheServices) -> Response:
 
 @router.get("/tenants/{name}", dependencies=[Depends(flush_usage)])
 async def get_tenant(services: TheServices, caller: AnyCaller, name: str) -> TenantView:
-    return await services.tenants.get(caller.acting_for(name))
+    return await services.tenants.get(caller.acting_for(name, for_members=True), caller.only_member)
 
 
 @router.patch("/tenants/{name}", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
 async def change_tenant(services: TheServices, origin: Origin, name: str, body: TenantSettings) -> TenantView:
     return await services.tenants.change(origin, name, **body.given())
+
+
+@router.post("/tenants/{name}/archive/preview", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
+async def preview_archiving(services: TheServices, caller: AnyCaller, name: str) -> ArchivePreview:
+    """Which keys, sign-ins, feeds and bookings archiving it would end. It changes nothing."""
+    return await services.archive.preview(caller, name)
+
+
+@router.post("/tenants/{name}/archive", dependencies=STAFF_ONLY)
+async def archive(services: TheServices, origin: Origin, name: str, confirmation: Confirmation = None) -> TenantView:
+    await services.archive.archive(origin, name, confirmation)
+    return await services.tenants.get(name)
+
+
+@router.delete("/tenants/{name}/archive", dependencies=STAFF_ONLY)
+async def restore(services: TheServices, origin: Origin, name: str) -> TenantView:
+    """It can have keys and bookings again. Those that ended stay so."""
+    await services.archive.restore(origin, name)
+    return await services.tenants.get(name)
 
 
 @router.post("/tenants/{name}/credits", status_code=201, dependencies=[*STAFF_ONLY, Depends(flush_usage)])
@@ -126,7 +148,8 @@ async def add_credit(services: TheServices, origin: Origin, name: str, body: New
 @router.post("/tenants/{name}/keys", status_code=201)
 async def create_key(services: TheServices, origin: Origin, name: str, body: NewKey | None = None) -> KeyView:
     body = body or NewKey()
-    return await services.keys.create(origin, origin.caller.acting_for(name), body.name, **body.given())
+    tenant = origin.caller.acting_for(name, for_members=True)
+    return await services.keys.create(origin, tenant, body.name, **body.given("name"))
 
 
 @router.post("/keys", status_code=201, dependencies=STAFF_ONLY)
@@ -144,7 +167,7 @@ async def list_keys(
 ) -> Response:
     if caller.tenant and role != "tenant":
         raise Forbidden("operator_key_required", "A tenant sees only its own keys.")
-    return large_response(await services.keys.page_body(caller.scope(tenant), role, caller, after))
+    return large_response(await services.keys.page_body(caller.scope(tenant, for_members=True), role, caller, after))
 
 
 @router.patch("/keys/{id}", dependencies=STAFF_ONLY)

@@ -61,7 +61,11 @@ class RunKey(NamedTuple):
     def for_caller(cls, response_id: str, caller: Caller) -> "RunKey":
         """A restricted key may use only its own runs and its keys'. An id without digests is the whole tenant's."""
         key = cls.of(response_id, require_tenant(caller))
-        if caller.is_restricted and key._digests and _digest(caller) not in (key._digests[:8], key._digests[8:]):
+        if (
+            caller.is_restricted
+            and key._digests
+            and _digest(caller.acts_as) not in (key._digests[:8], key._digests[8:])
+        ):
             raise Forbidden("wrong_key", "This key can use only the responses that it, or a key that it made, began.")
         return key
 
@@ -115,12 +119,12 @@ def response_of_item(item_id: str) -> str:
 
 
 def new_response_id(created_at: int, caller: Caller, gateway: str) -> str:
-    digests = _digest(caller) + _digest(caller.parent or caller)
+    digests = _digest(caller.key) + _digest((caller.parent or caller).key)
     return f"resp_{created_at:010x}{secrets.token_hex(8)}{digests}{gateway[-_GATEWAY_DIGITS:]}"
 
 
-def _digest(caller: Caller) -> str:
-    return sha256(caller.key)[:8]
+def _digest(key_id: str) -> str:
+    return sha256(key_id)[:8]
 
 
 class RunStore:

@@ -68,8 +68,8 @@ class IdentityProvider:
             options = {claim: {"essential": True, "value": value} for claim, value in required.items()}
             if not (claims := await client.parse_id_token(token, attempt.nonce, options)):
                 raise SlotbookError("Its answer has no ID token.")
-            lacks_claims = "email" not in claims or (config.groups and config.groups_claim not in claims)
-            if lacks_claims and "userinfo_endpoint" in client.server_metadata:
+            wanted = {"email", *config.claims, *([config.groups_claim] if config.groups else [])}
+            if not wanted <= claims.keys() and "userinfo_endpoint" in client.server_metadata:
                 claims = {**await client.userinfo(token={**token, "userinfo": claims}), **claims}
             return _person_from(claims, config)
 
@@ -130,4 +130,24 @@ def _person_from(claims: Mapping[str, Any], config: OidcConfig) -> Person:
     subject, groups = str(claims["sub"]), claims.get(config.groups_claim)
     name = str(claims.get("email") or claims.get("preferred_username") or claims.get("name") or subject)
     known_groups = config.groups.intersection(map(str, groups if isinstance(groups, list) else filter(None, [groups])))
-    return Person(subject, "".join(filter(str.isprintable, name))[:_MAX_NAME_LENGTH], tuple(sorted(known_groups)))
+    others = {claim: str(claims[claim]) for claim in config.claims if claims.get(claim)}
+    if str(claims.get("email_verified")).lower() == "false":  # The person may have typed somebody else's address.
+        others.pop("email", None)
+    name = "".join(filter(str.isprintable, name))[:_MAX_NAME_LENGTH]
+    if withheld := _are_groups_withheld(claims, config):
+        logger.warning(
+            "%s withheld the groups of %s, who is in too many, so no grant to a group applies. Have it send only the "
+            "groups that are assigned to the application, or name the person in a grant's subjects.",
+            config.issuer,
+            name,
+        )
+    return Person(subject, name, tuple(sorted(known_groups)), others, withheld)
+
+
+def _are_groups_withheld(claims: Mapping[str, Any], config: OidcConfig) -> bool:
+    """Microsoft Entra puts one of two markers in place of the groups of a person who is in too many.
+
+    The marker may give an address at which to ask for them. Slotbook has no permission for that, and never follows it.
+    """
+    marked = {*(claims.get("_claim_names") or ()), *(["groups"] if claims.get("hasgroups") else [])}
+    return bool(config.groups) and config.groups_claim in marked and config.groups_claim not in claims

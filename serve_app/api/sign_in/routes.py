@@ -49,10 +49,15 @@ class CallerView(BaseModel):
     restricted: bool = Field(description="Whether the key may act only on itself and on what it made")
     may_change: bool = Field(description="False for a reader, and for everyone on a read-only server")
     may_make_keys: bool
+    may_book: bool
+    member: str | None
+    sees_all: bool = Field(description="False for a member who is no admin")
+    acts_as: str = Field(description="A restricted key may act on what has this among its `owner_keys`")
 
     @classmethod
     def of(cls, caller: Caller, snapshot: Snapshot) -> Self:
         may_change = not caller.is_reader and not snapshot.read_only
+        may_be_a_maker = snapshot.config.made_keys > 0 and (not caller.parent or caller.acts_as_member)
         return cls(
             role=caller.role,
             tenant=caller.tenant,
@@ -60,7 +65,11 @@ class CallerView(BaseModel):
             name=caller.name,
             restricted=caller.is_restricted,
             may_change=may_change,
-            may_make_keys=may_change and (not caller.tenant or (snapshot.config.made_keys > 0 and not caller.parent)),
+            may_make_keys=may_change and (not caller.tenant or may_be_a_maker),
+            may_book=may_change and caller.may_book,
+            member=caller.member,
+            sees_all=not caller.only_member,
+            acts_as=caller.acts_as,
         )
 
 

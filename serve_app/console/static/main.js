@@ -15,6 +15,7 @@ import { a, button, div, header, img, main, nav, span, strong } from "./lib/dom.
 import { toast } from "./lib/dialog.js";
 import { viewer } from "./lib/viewer.js";
 import { empty, failure, page } from "./lib/widgets.js";
+import { membersPage } from "./members/page.js";
 import { auditPage } from "./operator/audit.js";
 import { configurationPage } from "./operator/configuration.js";
 import { devicesPage } from "./operator/devices.js";
@@ -31,6 +32,7 @@ const COMMON_PAGES = {
   requests: ["Requests", (query, id) => (id ? requestPage(decodeURIComponent(id)) : requestsPage(query))],
   invoices: ["Invoices", (query, tenant) => (tenant ? invoicePage(query, tenant) : invoicesPage(query))],
   keys: ["Keys", keysPage],
+  members: ["Members", membersPage],
 };
 const TENANT_PAGES = { models: ["Models", offeredModelsPage] };
 const STAFF_PAGES = {
@@ -85,10 +87,13 @@ function route() {
   scrollTo(0, 0);
 }
 
+/** The operator reaches a tenant's members from the Tenants page, and a member who is no admin gets no invoice. */
+const isOffered = (name) => ({ members: !viewer.isStaff && viewer.seesAll, invoices: viewer.seesAll })[name] ?? true;
+
 function sidebar(current) {
   const links = (pages) =>
-    Object.entries(pages).map(([name, [title]]) =>
-      a({ href: `#/${name}`, "aria-current": name === current && "page" }, title),
+    Object.entries(pages).map(
+      ([name, [title]]) => isOffered(name) && a({ href: `#/${name}`, "aria-current": name === current && "page" }, title),
     );
   return header(
     { class: "sidebar" },
@@ -96,7 +101,7 @@ function sidebar(current) {
     nav(links(COMMON_PAGES), viewer.isStaff ? [span("Operator"), links(STAFF_PAGES)] : links(TENANT_PAGES)),
     div(
       { class: "viewer" },
-      div(strong(viewer.tenant ?? viewer.role), span(viewer.name && `Key: ${viewer.name}`)),
+      div(strong(viewer.tenant ?? viewer.role), span(viewer.member ?? (viewer.name && `Key: ${viewer.name}`))),
       button({ onclick: signOut }, "Sign out"),
     ),
   );

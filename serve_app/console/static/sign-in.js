@@ -14,6 +14,11 @@ const FAILURES = new Map([
   ["oidc_refused", "The sign-on provider did not let you in."],
   ["oidc_expired", "That took too long. Start again."],
   ["no_role", "You are known to the provider, but have no role here. Ask the operator for one."],
+  [
+    "groups_withheld",
+    "The sign-on provider withheld your groups, since you are in too many. Ask the operator to name you directly.",
+  ],
+  ["member_taken", "Somebody else has signed in as this member. Ask an admin to revoke that key."],
   ["expired_api_key", EXPIRED],
   ["tenant_not_found", "Your tenant does not exist yet. Ask the operator to add it."],
 ]);

@@ -9,6 +9,7 @@ from cluster.common.errors import Forbidden, SlotbookError, Unauthenticated
 from cluster.config.schema import Config, OidcConfig
 from cluster.config.secrets import require_oidc_secret
 from cluster.control import sign_ins
+from cluster.control.members.terms import MemberTerms
 from cluster.control.sign_ins import SIGN_INS
 from cluster.protocol.callers import BootInfo, ChangeContext, Person, sha256
 from tests.support.builders import after
@@ -90,6 +91,7 @@ async def test_a_start_with_another_mapping_ends_a_sign_in_for_good(world, oidc)
     [
         ({"issuer": "http://id.example.org"}, "https URL"),
         ({"grants": [{"role": "operator"}]}, "needs subjects or groups"),
+        ({"grants": [{"role": "operator", "member_claim": "email"}]}, "needs a tenant"),
         ({"grants": [{"groups": "search"}]}, "needs either a tenant"),
         ({"grants": [{"groups": "search", "role": "reader", "tenant": "search"}]}, "needs either a tenant"),
         ({"grants": [{"subjects": [7], "role": "reader"}]}, "valid string"),
@@ -104,3 +106,37 @@ def test_a_secret_in_place_of_its_variable_is_refused_without_being_repeated():
     with pytest.raises(SlotbookError) as refusal:
         require_oidc_secret(OidcConfig(**OIDC, client_secret_env="Zq81secret"))
     assert "Zq81" not in str(refusal.value)
+
+
+BY_ROSTER = OIDC | {"grants": [{"tenant": "acme", "member_claim": "email"}]}
+
+
+async def test_a_person_acts_as_the_member_whom_a_claim_names_for_as_long_as_they_are_one(world):
+    w = await world(oidc=BY_ROSTER)
+    student = Person("first", "Student 001", (), {"email": "Student001@Example.org"})
+    with pytest.raises(Forbidden, match="no role"):
+        await w.services.sign_ins.with_oidc(ISSUER, student, "a")
+    terms = MemberTerms("student001@example.org", {"concurrency": 2, "may_book": False})
+    await w.services.members.add(AS_OPERATOR, "acme", terms)
+    await w.services.sign_ins.with_oidc(ISSUER, student, "a")
+    caller = (await (await w.open()).ledger.watch(None)).sign_ins["a"].caller
+    assert (caller.only_member, caller.may_book, list(caller.rate_limits)) == (terms.member, False, [caller.acts_as])
+
+    successor = student._replace(subject="second")
+    with pytest.raises(Forbidden, match="Somebody else"):
+        await w.services.sign_ins.with_oidc(ISSUER, successor, "b")
+    await w.services.keys.revoke(AS_OPERATOR, caller.key)
+    await w.services.sign_ins.with_oidc(ISSUER, successor, "b")
+    assert list(await signed_in(w)) == ["b"]
+    await w.services.members.remove(AS_OPERATOR, "acme", terms.member)
+    await w.services.members.add(AS_OPERATOR, "acme", terms)
+    assert await signed_in(w) == {}
+
+
+async def test_a_grant_for_an_archived_tenant_gives_way_to_the_next(world):
+    w = await world(oidc=OIDC | {"grants": [*OIDC["grants"], {"groups": "search", "tenant": "next"}]})
+    await w.services.tenants.create(AS_OPERATOR, "next", None)
+    await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "a")
+    await w.services.archive.archive(AS_OPERATOR, "acme")
+    await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "b")
+    assert {c: one.caller.tenant for c, one in (await w.ledger.watch(None)).sign_ins.items()} == {"b": "next"}

@@ -1,7 +1,8 @@
-// Makes the fields for a key's limits. A blank field sets no limit.
+// Shows the limits of a key or a member, and makes the fields for them. A blank field sets no limit.
 
-import { amount } from "../lib/format.js";
+import { amount, money, number } from "../lib/format.js";
 import { field, labelled, pair, timeInput } from "../lib/forms.js";
+import { showDated } from "../lib/time.js";
 
 export function expiryField({ expires_at }) {
   const input = timeInput("expires_at", expires_at && new Date(expires_at));
@@ -30,4 +31,15 @@ export function limitsOf(values) {
     ...(models && { models: models.split(/[\s,]+/).filter(Boolean) }),
     ...(tags && { tags: tags.split(",") }),
   };
+}
+
+export function limitTexts(key) {
+  return [
+    key.models?.join(", "),
+    key.monthly_budget_nanos != null && `${money(key.monthly_budget_nanos)} a month`,
+    key.requests_per_minute && `${number(key.requests_per_minute)} requests/min`,
+    key.tokens_per_minute && `${number(key.tokens_per_minute)} tokens/min`,
+    key.concurrency && `${number(key.concurrency)} at once`,
+    key.expires_at && `until ${showDated(key.expires_at)}`,
+  ].filter(Boolean);
 }

@@ -3,15 +3,16 @@
 import { api, path } from "../lib/api.js";
 import { formDialog, orToast, toast } from "../lib/dialog.js";
 import { span } from "../lib/dom.js";
-import { money, number } from "../lib/format.js";
+import { money } from "../lib/format.js";
 import { changesOf, choice, field, pair } from "../lib/forms.js";
 import { liveQuery } from "../lib/query.js";
 import { actions, column, numeric, table } from "../lib/table.js";
+import { openTenants } from "../lib/tenants.js";
 import { showDated } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, badge, card, page, stack, switcher, twoLines } from "../lib/widgets.js";
 import { feed } from "./feed.js";
-import { expiryField, limitFields, limitsOf } from "./key-limits.js";
+import { expiryField, limitFields, limitTexts, limitsOf } from "./key-limits.js";
 import { revoke } from "./revoke.js";
 import { showOnce } from "./secret.js";
 
@@ -31,6 +32,7 @@ function draw(keys, { role, tenant }) {
   const columns = [
     column("Key", named),
     viewer.isStaff && role === "tenant" && column("Tenant", (key) => key.tenant),
+    viewer.seesAll && keys.some((key) => key.member) && column("Member", (key) => key.member),
     column("State", (key) => twoLines(badge(key.state.replace("_", " ")), key.state_reason)),
     column("Limits", (key) => limits(key).join(" · ") || "None"),
     column("Made", madeBy),
@@ -61,22 +63,15 @@ function spending({ own_month_nanos: own, month_nanos: all }) {
 }
 
 function limits(key) {
-  return [
-    key.maker && "Shares its maker's limits",
-    key.models?.join(", "),
-    key.monthly_budget_nanos != null && `${money(key.monthly_budget_nanos)} a month`,
-    key.requests_per_minute && `${number(key.requests_per_minute)} requests/min`,
-    key.tokens_per_minute && `${number(key.tokens_per_minute)} tokens/min`,
-    key.concurrency && `${number(key.concurrency)} at once`,
-    key.expires_at && `until ${showDated(key.expires_at)}`,
-  ].filter(Boolean);
+  const shared = key.member ? "Shares its member's limits" : "Shares its maker's limits";
+  return [...(key.maker ? [shared] : []), ...limitTexts(key)];
 }
 
 function changes(key, keys) {
   // A person's next key takes the limits of their last, so an expiry on that one keeps them out until it is lifted.
   const isSamePerson = (other) => other.subject === key.subject && other.tenant === key.tenant;
   const hasLimits = !key.revoked_at || (key.subject && keys.findLast(isSamePerson) === key);
-  const mayRevoke = key.subject ? viewer.isOperator : viewer.mayActOn([key.id, key.maker]);
+  const mayRevoke = key.subject && !key.member ? viewer.isOperator : viewer.mayActOn([key.id, key.maker]);
   return [
     viewer.isOperator && hasLimits && action("Limits", () => limit(key), "small"),
     mayRevoke && !key.revoked_at && action("Revoke", () => revoke(key), "small danger"),
@@ -84,7 +79,7 @@ function changes(key, keys) {
 }
 
 async function create({ role, tenant }) {
-  const tenants = viewer.isStaff && role === "tenant" && (await api.list("/tenants")).map(({ name }) => name);
+  const tenants = viewer.isStaff && role === "tenant" && (await openTenants());
   if (tenants.length === 0) return toast("Add a tenant first.");
   const name = field("Name", { name: "name", maxlength: 64, placeholder: "What will use it" });
   formDialog(role === "tenant" ? "New key" : `New ${role} key`, {

@@ -20,6 +20,7 @@ export function usagePage(query) {
   const report = liveQuery(query, { days: "30", by: "model" }, load, draw, 30_000);
   const groupings = {
     model: "By model",
+    ...(viewer.seesAll && { member: "By member" }),
     key: "By key",
     tier: "By tier",
     user: "By user",
@@ -36,7 +37,7 @@ export function usagePage(query) {
 
 async function load({ days: period, by }) {
   const days = lastDays(period);
-  const isOfOneTenant = ["key", "user"].includes(by); // Two tenants' users of one name are different people.
+  const isOfOneTenant = ["member", "key", "user"].includes(by); // Two tenants' users of one name are different people.
   const query = { from: days[0], group_by: isOfOneTenant && viewer.isStaff ? `day,tenant,${by}` : `day,${by}` };
   const [usage, tenant] = await Promise.all([
     api.get("/usage", query),
@@ -47,7 +48,7 @@ async function load({ days: period, by }) {
 
 function draw({ usage, tenant, days, csv }, { by }) {
   const totals = stats(
-    tenant && balance(tenant),
+    tenant && viewer.seesAll && balance(tenant),
     tenant && thisMonth(tenant),
     ["Spent", money(usage.charged_nanos), `in ${days.length} days`],
     ["Tokens", compact(tokens(usage)), `${compact(usage.input_tokens)} in, ${compact(usage.output_tokens)} out`],

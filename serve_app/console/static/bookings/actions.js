@@ -35,7 +35,7 @@ function summarize(booking) {
 export function changes(booking, size = "") {
   if (!viewer.mayActOn(booking.owner_keys) || !isLive(booking)) return null;
   return [
-    action("Extend", () => extend(booking), size),
+    viewer.mayBook && action("Extend", () => extend(booking), size),
     action("Cancel", () => cancel(booking), `danger ${size}`),
   ];
 }

@@ -5,6 +5,7 @@ import { confirmDialog } from "../lib/confirm.js";
 import { orToast, toast } from "../lib/dialog.js";
 import { a, div } from "../lib/dom.js";
 import { checkbox, choice, field, labelled, offer, pair, timeInput } from "../lib/forms.js";
+import { openTenants } from "../lib/tenants.js";
 import { MINUTE, ZONE, now, showDuration } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { addressOf } from "./describe.js";
@@ -37,7 +38,7 @@ export function openBookingForm(given = {}) {
 }
 
 async function tenants() {
-  return viewer.isStaff ? (await api.list("/tenants")).map(({ name }) => name) : null;
+  return viewer.isStaff ? await openTenants() : null;
 }
 
 function openWith(given, offers, tenants) {

@@ -42,7 +42,7 @@ export function bookingsPage(query) {
     switcher("Show", { live: "Current", ended: "Ended" }, list.choices.show, (show) =>
       list.choose({ show, after: "" }),
     ),
-    viewer.mayChange && action("New booking", () => openBookingForm(), "primary"),
+    viewer.mayBook && action("New booking", () => openBookingForm(), "primary"),
   ];
   return page("Bookings", { tools }, list.element);
 }

@@ -89,7 +89,7 @@ function requests({ tenant, model, kind, tokens_per_s, overflow }, { summary, ad
     "Requests",
     {},
     div(summary.map((sentence) => p(sentence))),
-    advice && notice("warn", p(advice.text), viewer.mayChange && action("Book such a seat", book)),
+    advice && notice("warn", p(advice.text), viewer.mayBook && action("Book such a seat", book)),
   );
 }
 
@@ -122,6 +122,7 @@ function details(booking) {
     facts({
       Id: booking.id,
       Tenant: viewer.isStaff && booking.tenant,
+      "Made by": booking.member,
       Device: [booking.gpu_type, booking.devices.map(shortId).join(", ")].filter(Boolean).join(" · "),
       "Model check": booking.model_check && badge(booking.model_check),
       Covers: describeSize(booking),

@@ -50,7 +50,7 @@ export function calendarPage(query) {
 
   const tools = [
     viewer.isOperator && action("Plan maintenance", () => planMaintenance()),
-    viewer.mayChange && action("New booking", () => openBookingForm(), "primary"),
+    viewer.mayBook && action("New booking", () => openBookingForm(), "primary"),
   ];
   const spans = { day: "Day", week: "Week", month: "Month" };
   return page(
@@ -75,7 +75,7 @@ export function calendarPage(query) {
         ),
       ),
       container,
-      div({ class: "key" }, colors, viewer.mayChange && p({ class: "quiet small" }, HOW)),
+      div({ class: "key" }, colors, viewer.mayBook && p({ class: "quiet small" }, HOW)),
     ),
   );
 }

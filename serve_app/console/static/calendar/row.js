@@ -19,7 +19,7 @@ export const colorOf = palette();
 
 export function row(device, window) {
   const claims = device.claims.map((claim) => ({ ...claim, start: new Date(claim.start), end: new Date(claim.end) }));
-  const book = (times) => viewer.mayChange && openBookingForm({ device: device.id, type: device.type, ...times });
+  const book = (times) => viewer.mayBook && openBookingForm({ device: device.id, type: device.type, ...times });
 
   /** Draws one bar. Overlapping seats are drawn together, so their bar has several `claims`. */
   function bar({ start, end, name, note, kind, onclick, marks, claims }) {
@@ -55,7 +55,7 @@ export function row(device, window) {
       device.in_service ? span(device.type) : span({ class: "out" }, "Out of service"),
     ),
     div(
-      { class: "track", onpointerdown: viewer.mayChange ? (event) => beginDrag(event, window, bars, book) : null },
+      { class: "track", onpointerdown: viewer.mayBook ? (event) => beginDrag(event, window, bars, book) : null },
       window.span !== "month" && device.changeovers.map(changeover), // In a month they would be narrower than a pixel.
       bars.map(bar),
       device.has_more && span({ class: "more" }, "More are booked than fit. Choose a shorter span."),

@@ -73,6 +73,6 @@ function openSeats({ claims, start, end }, book) {
       numeric("Share", (seat) => percent(seat.share)),
       actions((seat) => seat.id && action("Open", () => openBooking(seat.id), "small")),
     ]),
-    footer(closer(), viewer.mayChange && end > now() && action("Book a seat", () => book(another), "primary")),
+    footer(closer(), viewer.mayBook && end > now() && action("Book a seat", () => book(another), "primary")),
   );
 }

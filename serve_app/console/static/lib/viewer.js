@@ -8,12 +8,19 @@ export const viewer = {
   isRestricted: false,
   mayChange: false,
   mayMakeKeys: false,
+  mayBook: false,
+  member: null,
+  seesAll: false,
+  actsAs: null,
 
   set(caller) {
-    for (const part of ["role", "tenant", "key", "name"]) this[part] = caller?.[part] ?? null;
+    for (const part of ["role", "tenant", "key", "name", "member"]) this[part] = caller?.[part] ?? null;
     this.isRestricted = Boolean(caller?.restricted);
     this.mayChange = Boolean(caller?.may_change);
     this.mayMakeKeys = Boolean(caller?.may_make_keys);
+    this.mayBook = Boolean(caller?.may_book);
+    this.seesAll = Boolean(caller?.sees_all);
+    this.actsAs = caller?.acts_as;
   },
   get isStaff() {
     return this.role !== "tenant";
@@ -24,6 +31,6 @@ export const viewer = {
   },
   /** Tells whether the viewer may change a booking, key or feed that belongs to these keys. */
   mayActOn(ownerKeys) {
-    return this.mayChange && (!this.isRestricted || ownerKeys.includes(this.key));
+    return this.mayChange && (!this.isRestricted || ownerKeys.includes(this.actsAs));
   },
 };

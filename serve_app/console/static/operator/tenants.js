@@ -2,6 +2,7 @@
 
 import { limitsOf, modelsField } from "../account/key-limits.js";
 import { api, path } from "../lib/api.js";
+import { confirmDialog } from "../lib/confirm.js";
 import { formDialog, toast } from "../lib/dialog.js";
 import { a, div } from "../lib/dom.js";
 import { amount, money } from "../lib/format.js";
@@ -11,12 +12,13 @@ import { actions, column, numeric, table } from "../lib/table.js";
 import { showDuration } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, meter, page, twoLines } from "../lib/widgets.js";
+import { ending } from "../members/ending.js";
 
 const moneyField = (text, attributes, hint) => field(text, { inputmode: "decimal", ...attributes }, hint);
 
 export function tenantsPage() {
   const columns = [
-    column("Tenant", (tenant) => twoLines(tenant.name, tenant.prepaid ? "Prepaid" : "Metered")),
+    column("Tenant", (tenant) => twoLines(tenant.name, tenant.archived_at ? "Archived" : tenant.prepaid ? "Prepaid" : "Metered")),
     column("This month", thisMonth),
     numeric("Balance", (tenant) => (tenant.prepaid ? money(tenant.balance_nanos) : "–")),
     numeric("After bookings", (tenant) => (tenant.prepaid ? money(tenant.available_nanos) : "–")),
@@ -42,10 +44,14 @@ function thisMonth({ month_nanos: spent, monthly_budget_nanos: budget }) {
 }
 
 function changes(tenant) {
+  const isOpen = !tenant.archived_at;
   return [
-    viewer.isOperator && tenant.prepaid && action("Add credit", () => credit(tenant), "small"),
+    viewer.isOperator && isOpen && tenant.prepaid && action("Add credit", () => credit(tenant), "small"),
     viewer.isOperator && action("Settings", () => change(tenant), "small"),
     a({ class: "button small", href: path`#/keys?tenant=${tenant.name}` }, "Keys"),
+    a({ class: "button small", href: path`#/members?tenant=${tenant.name}` }, "Members"),
+    viewer.isOperator && isOpen && action("Archive", () => archive(tenant), "small danger"),
+    viewer.isOperator && !isOpen && action("Restore", () => restore(tenant), "small"),
   ];
 }
 
@@ -97,5 +103,24 @@ function change(tenant) {
     fields: settingFields(tenant),
     action: "Save",
     submit: (_, form) => api.patch(path`/tenants/${tenant.name}`, limitsOf(changesOf(form))),
+  });
+}
+
+function archive({ name }) {
+  confirmDialog(`Archive ${name}?`, {
+    about: "Its usage, statements and invoices stay. What ends cannot be brought back.",
+    preview: () => api.post(path`/tenants/${name}/archive/preview`),
+    show: ending,
+    action: "Archive",
+    tone: "destroy",
+    submit: (_, confirmation) => api.post(path`/tenants/${name}/archive?` + confirmation),
+  });
+}
+
+function restore({ name }) {
+  formDialog(`Restore ${name}?`, {
+    about: "It can have members, keys and bookings again. Those that ended stay so.",
+    action: "Restore",
+    submit: () => api.delete(path`/tenants/${name}/archive`),
   });
 }

@@ -115,6 +115,37 @@ async def test_whatever_does_not_hold_signs_nobody_in(signing_in):
         assert [await outcome(b, back), await outcome(other, back)] == ["operator", "oidc_failed"]
 
 
+async def test_with_entras_claims_a_grant_goes_by_oid_and_withheld_groups_are_named(signing_in, caplog):
+    """The tokens have the claims that Microsoft documents for a person who is in more than 200 groups."""
+    oid = "00000000-0000-0000-0000-000000000001"
+    grants = [*GRANTS, {"subjects": oid, "subject_claim": "oid", "role": "reader"}]
+    async with signing_in() as n:
+        await configure(n, grants=grants)
+        source = {"src1": {"endpoint": f"{n.urls['head']}/never-asked"}}
+        overage = {"_claim_names": {"groups": "src1"}, "_claim_sources": source}
+        for person, claims, expected in [
+            ("pairwise-1", {"oid": oid}, "reader"),
+            ("pairwise-2", {"oid": oid, **overage}, "reader"),
+            (oid, {"oid": "another"}, "no_role"),
+            ("pairwise-3", overage, "groups_withheld"),
+            ("pairwise-4", {"hasgroups": True}, "groups_withheld"),
+            ("pairwise-5", {"_claim_names": {"address": "src1"}}, "no_role"),
+        ]:
+            async with browser(n.urls["head"]) as b:
+                assert await outcome(b, await authorize(b, {"sub": person, "fault": claims})) == expected, person
+        assert [f"withheld the groups of pairwise-{n}" in caplog.text for n in (1, 2, 3)] == [False, True, True]
+
+
+async def test_an_address_names_a_member_unless_the_provider_calls_it_unverified(signing_in):
+    async with signing_in() as n, browser(n.urls["head"]) as b:
+        await configure(n, grants=[{"tenant": "search", "member_claim": "email"}])
+        person = {"sub": "student", "email": "student001@example.org"}
+        await n.call("head", "POST", "/api/v1/tenants/search/members", json={"member": person["email"]})
+        assert await outcome(b, await authorize(b, person | {"fault": {"email_verified": False}})) == "no_role"
+        assert await outcome(b, await authorize(b, person)) == "tenant"
+        assert (await b.get(SIGN_IN)).json()["caller"]["member"] == person["email"]
+
+
 async def test_the_page_that_was_asked_for_is_kept_and_never_leads_off_the_console(signing_in):
     async with signing_in() as n, browser(n.urls["head"]) as b:
 

@@ -119,7 +119,7 @@ async def test_keys_share_the_rates_of_their_parent_besides_having_their_own(nod
         asked = [("one", slow), ("two", slow), ("two", fast), ("head", parent), ("one", fast), ("head", parent)]
         answers = [await n.chat(node, key) for node, key in asked]
         assert [answer.status_code for answer in answers] == [200, 429, 200, 200, 429, 429]
-        assert ["which made it" in answer.text for answer in answers] == [False, False, False, False, True, False]
+        assert ["shares that limit" in answer.text for answer in answers] == [False, False, False, False, True, False]
         assert not any(key.running for gateway in n.gateways.values() for key in gateway.rate_limiter._by_key.values())
 
         rival = await n.key("vision")
