@@ -34,6 +34,7 @@ def test_a_tenant_follows_the_guide_and_then_the_task_pages(server, operator):
         "docs/monitoring.md",
         "docs/backups.md",
         "docs/changes.md",
+        "docs/courses.md",
     ],
 )
 def test_an_operator_follows(page, server, operator):

@@ -75,6 +75,7 @@ WHO = {
     "POST /api/v1/tenants/{name}/roster": OWNER,
     "POST /api/v1/tenants/{name}/roster/preview": OWNER,
     "POST /api/v1/tenants/{name}/archive/preview": STAFF,
+    **{f"{method} /api/v1/tenants/{{name}}/archive": STAFF for method in ("POST", "DELETE")},
     "PATCH /api/v1/capacity": STAFF,
     "GET /api/v1/earnings": STAFF,
     "GET /api/v1/faults": STAFF,
@@ -127,6 +128,7 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
     later = {"model": "sim", "duration": "1m", "start": (datetime.now(UTC) + timedelta(days=50)).isoformat()}
     booking = tenant.http.post("/api/v1/bookings", json=later).json()["id"]
     key = server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json={}).json()["id"]
+    tenant.http.post(f"/api/v1/tenants/{tenant.name}/members", json={"member": "student001"}).raise_for_status()
 
     def outcome(route, client):
         """Bodies and other ids are such that what is allowed changes little, or is refused for its content."""
@@ -134,10 +136,13 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
         subject = {"bookings": booking, "keys": key, "tenants": tenant.name}.get(
             path.split("/")[3] if path.count("/") > 3 else ""
         )
-        path = path.format(id=subject or "none", name=subject or "none", model="sim", secret="none", month="none")
+        others = {"model": "sim", "secret": "none", "month": "none", "member": "student001"}
+        path = path.format(id=subject or "none", name=subject or "none", **others)
         body = later | {"tenant": tenant.name} if path.endswith(("/bookings", "/quotes")) else {}
         body = {"duration": "1m"} if "/extend" in path else body
-        answer = client.request(method, path, params={"tenant": tenant.name} if "{" not in route else None, json=body)
+        body = {"member": "student001"} if path.endswith("/members") else {"file": ""} if "/roster" in path else body
+        params = {"confirmation": "outdated"} if path.endswith(("/archive", "/student001")) else None
+        answer = client.request(method, path, params={"tenant": tenant.name} if "{" not in route else params, json=body)
         is_hidden = answer.status_code == 404 and subject is not None
         assert answer.status_code < 500, answer.text
         return (

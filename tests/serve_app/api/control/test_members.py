@@ -3,6 +3,7 @@
 import csv
 import json
 from datetime import timedelta
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -60,13 +61,14 @@ def test_no_route_shows_a_member_anything_of_another(server):
     members = {name: enrol(server, course, name) for name in ("student001", "student002")}
     for days, (name, member) in enumerate(members.items(), 1):
         sibling = another_key(server, member, headers={"idempotency-key": "the same for both"})
-        run = member.http.post("/v1/responses", json={"model": "chat", "input": "Hi", "user": f"user-of-{name}"})
+        body, request_id = {"model": "chat", "input": "Hi", "user": f"user-of-{name}"}, str(uuid4())
+        run = member.http.post("/v1/responses", json=body, headers={"x-request-id": request_id})
         traces[name] = {
             "member": name,
             "keys": sibling.http.get("/api/v1/sign-in").json()["caller"]["key"],
             "bookings": member.ask_to_book("m", start=(now + timedelta(days)).isoformat()).json()["id"],
             "responses": run.raise_for_status().json()["id"],
-            "requests": run.headers["x-request-id"],
+            "requests": request_id,
         }
         assert sibling.http.get(f"/v1/responses/{run.json()['id']}").is_success
     until(lambda: len(course.http.get("/api/v1/requests").json()["data"]) == 2)
