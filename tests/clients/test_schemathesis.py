@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from base64 import b64encode
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
@@ -83,6 +84,7 @@ def known_values(server, tenant):
         **{"/bookings": [booking], "/keys": [key["id"]], "/maintenance": [block], "/responses": [run]},
         **{"/tenants": [tenant.name], "/models": ["m", "e"], "/devices": ["gpu-a"], "/nodes": ["node"]},
         **{"/feeds": [feed], "query": ["Hi"], "documents": [["Hi", {"text": "Ho"}]]},
+        **{"member": [tenant.name], "file": [b64encode(b"Login\nstudent001").decode()]},
     }
 
 
@@ -142,7 +144,8 @@ def test_generated_requests_get_only_the_answers_in_the_schema(server, tmp_path,
     # It uses the ids that it sees in answers, so it would revoke its own key. The local key has none.
     its_routes = [] if EXAMPLES else ["--include-path-regex", "^/v[12]/|bookings|quotes|keys"]
     sent = generate(server, tenant.key, tmp_path, *its_routes, "--exclude-name", "DELETE /api/v1/keys/{id}")
-    sent += generate(server, server.local_key, tmp_path, "--exclude-path-regex", "^/v[12]/")
+    # An archived tenant would have every later request refused.
+    sent += generate(server, server.local_key, tmp_path, "--exclude-path-regex", "^/v[12]/|archive$")
     print(len(sent), "requests:", sorted(Counter(status for *_, status in sent).items()))
     print("Only refused:", sorted(never_served(schema, sent)))
     assert {status for *_, status in sent} >= {200, 201, 400}
