@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from cluster.common.errors import Conflict, Invalid, Refusal, Unavailable
 from cluster.config.models import ModelConfig
+from cluster.devices.fit import engine_spec
 from cluster.devices.placement_map import PlacementMap, device_groups
 from cluster.protocol.booking import DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed, is_cpu_embedder
-from cluster.protocol.engines import changed_settings
+from cluster.protocol.engines import EngineSpec, changed_settings
 from cluster.protocol.reconcile import ActualState
 
 
@@ -22,7 +23,7 @@ class EligibleDevices(NamedTuple):
     """The devices of one type that can each serve a model."""
 
     sample: Device
-    """One device that stands for them all."""
+    """The device with the least memory for engines stands for them all."""
     nodes: tuple[DeviceSet, ...]
     """The ids of the devices, node by node."""
 
@@ -45,6 +46,15 @@ class BookableDevices:
         """Returns the devices on which an engine of the model sleeps that could be woken."""
         specs = (engine.spec for engine in self.actual.asleep if engine.spec.model.name == model.name)
         return frozenset(spec.devices[0].id for spec in specs if not changed_settings(model, spec))
+
+    @cached_property
+    def replicas(self) -> frozenset[str]:
+        """The ids of the engines that exist, awake or asleep."""
+        return frozenset(engine.spec.id for engine in (*self.actual.engines, *self.actual.asleep))
+
+    def spec_alone(self, model: ModelConfig, device: Device) -> EngineSpec:
+        """Returns the engine that the model would have with the device to itself."""
+        return engine_spec(model, self.actual.metadata(model), (device,), self._placement_map.capacity(device))
 
     def occupied(self, besides: str) -> frozenset[str]:
         """Returns the devices on which any other model is running."""
@@ -69,7 +79,7 @@ class BookableDevices:
             if not is_inspected or self._placement_map.fits_alone(model, metadata, sample):
                 by_type[sample.type].append(sample)
         eligible = [
-            EligibleDevices(samples[0], nodes)
+            EligibleDevices(min(samples, key=self._placement_map.capacity), nodes)
             for samples in by_type.values()
             if (nodes := tuple(node for node in self._by_node(tuple(samples)) if len(node) >= devices_needed(model)))
         ]

@@ -6,7 +6,7 @@ The `Calendar` has a `Timeline` for each device and for each tenant. It only fin
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import accumulate
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cluster.common.units import MICROSECOND
 from cluster.perf.seat_capacity import reserved_kv_tokens
-from cluster.protocol.booking import Booking, Claim, DeviceSet
+from cluster.protocol.booking import Booking, Claim, DeviceSet, EngineSize
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -107,14 +107,14 @@ class Calendar:
         self.of_tenant: dict[str, Timeline] = defaultdict(Timeline)
         self._agenda: list[Booking] = []
         self._device_sets: dict[str, Counter[DeviceSet]] = defaultdict(Counter)
-        self._sold_kv_tokens: dict[tuple[str, DeviceSet], int] = {}
-        """A change of seats leaves 0 here, and the figure is worked out when it is next needed."""
+        self._sold: dict[tuple[str, DeviceSet], EngineSize | None] = {}
+        """A change of bookings leaves None here, and the size is worked out when it is next needed."""
 
     def replace_claim(self, old: Claim | None, new: Claim | None) -> None:
         """Updates the indexes. `old` is None for a new claim, and `new` is None for one that has ended."""
         for claim in (old, new):
-            if isinstance(claim, Booking) and claim.seat:
-                self._sold_kv_tokens[claim.model, claim.devices] = 0
+            if isinstance(claim, Booking):
+                self._sold[claim.model, claim.devices] = None
         if old:
             for device in old.devices:
                 self.timelines[device].remove(old)
@@ -145,14 +145,14 @@ class Calendar:
         """Returns the sets of devices on which the model has live bookings."""
         return set(+self._device_sets[model])
 
-    def sold_kv_tokens(self) -> dict[tuple[str, DeviceSet], int]:
-        """Returns, for a model and its devices, the most KV memory that the seats sold there need at once."""
-        sold = {
-            (model, devices): tokens or _most_kv_tokens(b for b in self.bookings_on(devices) if b.model == model)
-            for (model, devices), tokens in self._sold_kv_tokens.items()
-        }
-        self._sold_kv_tokens = {place: tokens for place, tokens in sold.items() if tokens}
-        return self._sold_kv_tokens.copy()
+    def sold(self) -> dict[tuple[str, DeviceSet], EngineSize]:
+        """Returns, for a model and its devices, the least engine that keeps the terms of every booking there."""
+        sold = {}
+        for (model, devices), size in self._sold.items():
+            if size := size or _size_for([b for b in self.bookings_on(devices) if b.model == model]):
+                sold[model, devices] = size
+        self._sold = dict(sold)
+        return sold
 
     def bookings_on(self, devices: DeviceSet) -> list[Booking]:
         """Returns the bookings that use any of the devices, in order of their starts."""
@@ -169,10 +169,14 @@ def _agenda_order(booking: Booking) -> tuple[datetime, str]:
     return booking.taken_at, booking.id
 
 
-def _most_kv_tokens(bookings: Iterable[Booking]) -> int:
-    """The engine's context is not known here, so a seat without a size counts as needing more than any engine has."""
+def _size_for(bookings: Sequence[Booking]) -> EngineSize | None:
+    """A seat that has neither a size nor a context counts as needing more KV memory than any engine has."""
+    if not bookings:
+        return None
     changes = []
     for booking in bookings:
-        tokens = booking.seat.streams * reserved_kv_tokens(booking.seat, 1 << 32) if booking.seat else 0
+        seat = booking.seat
+        tokens = seat.streams * reserved_kv_tokens(seat, booking.context or 1 << 32) if seat else 0
         changes += [(booking.start, tokens), (booking.end, -tokens)]
-    return max(accumulate(tokens for _, tokens in sorted(changes)), default=0)
+    kv_tokens = max(accumulate(tokens for _, tokens in sorted(changes)))
+    return EngineSize(max(b.context or 0 for b in bookings), max(b.slots or 0 for b in bookings), kv_tokens)

@@ -53,6 +53,9 @@ class Offer:
     """The changeover before a booking takes this long."""
     gpu_hour_nanos: int = 0
     """The price of an hour of all the devices of one replica."""
+    context: int | None = None
+    slots: int | None = None
+    """A booking is promised an engine with at least this context and these slots."""
     profile: Profile | None = None
     capacity: SeatCapacity | None = None
     """Seats are sold from this. It is None until the model has been profiled on this type of device."""
@@ -217,10 +220,26 @@ class OfferCatalog:
             failing=self.bookable.failing(model),
         )
         if loads and model.task == "generate":
-            context = min(model.context, *(load.context or model.context for load in loads))
-            kv_tokens = min(load.kv_tokens or load.most_streams * context for load in loads)
-            offer = self._with_seats(offer, loads[-1].profile_key, model.slots, context, kv_tokens)
+            offer = self._as_loaded(offer, model, loads)
+        else:
+            alone = self.bookable.spec_alone(model, eligible.sample)
+            offer = replace(offer, context=alone.context, slots=alone.slots)
         return replace(offer, gpu_hour_nanos=self._device_set_price(model, offer))
+
+    def _as_loaded(self, offer: Offer, model: ModelConfig, loads: Sequence[EngineLoaded]) -> Offer:
+        """Sells what every engine that exists can hold, since a booking may get any, or else the most that one has."""
+
+        def size(load: EngineLoaded) -> tuple[int, int]:
+            return load.context or model.context, load.slots or model.slots
+
+        largest = max(map(size, loads))
+        loads = [one for one in loads if one.replica in self.bookable.replicas] or [
+            one for one in loads if size(one) == largest
+        ]
+        context = model.at_most_written("context", min(size(load)[0] for load in loads))
+        slots = model.at_most_written("slots", min(size(load)[1] for load in loads))
+        kv_tokens = min(load.kv_tokens or load.most_streams * context for load in loads)
+        return self._with_seats(offer, min(reversed(loads), key=size).profile_key, slots, context, kv_tokens)
 
     def _changeover(self, load_s: float) -> timedelta:
         return self.config.gateway.drain_timeout + timedelta(
@@ -257,6 +276,7 @@ class OfferCatalog:
 
     def _with_seats(self, offer: Offer, key: str, slots: int, context: int, kv_tokens: int | None = None) -> Offer:
         """Adds the profile with this key to the offer, and the capacity for seats if the profile measured prompts."""
+        offer = replace(offer, context=context, slots=slots)
         profile = self.profiles[key].profile if key in self.profiles else None
         if not profile or not profile.prompts:
             return replace(offer, profile=profile)

@@ -16,6 +16,7 @@ from cluster.cli import completion
 from cluster.cli.client import Client
 from cluster.cli.options import ModelName
 from cluster.cli.output import AsJson, note, printable, say, show_json, show_table
+from cluster.cli.plan import plan
 from cluster.cli.status import describe_progress, show_models
 from cluster.common.errors import NotFound, SlotbookError
 
@@ -114,6 +115,9 @@ def add(
     body = config.model_dump(mode="json", exclude_unset=True)
     client.post("models", query={"replace": replace}, **body)
     _wait_and_show(client, name, _is_loaded if wait and config.runs_engines and config.min_replicas else None, as_json)
+
+
+model.command()(plan)
 
 
 @model.command()

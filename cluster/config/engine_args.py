@@ -1,9 +1,15 @@
 """Reads a model's `engine_args`, in any of the forms in which operators write command-line flags."""
 
 import json
+import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from cluster.common.errors import SlotbookError
+
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 def to_arguments(written: object) -> list[str]:
@@ -44,6 +50,22 @@ def with_flags(arguments: Sequence[str], table: Mapping[str, object]) -> list[st
 
 def _switch(argument: str) -> str:
     return flag_name(argument).lstrip("-").removeprefix("no-")
+
+
+def flag_number(arguments: Sequence[str], *flags: str) -> float | None:
+    """Returns the value of a flag as a number, which may end in a letter as vLLM's sizes do."""
+    if not (text := flag_value(arguments, *flags)):
+        return None
+    with suppress(ValueError):
+        number = float(text[:-1]) * _MULTIPLES[text[-1]] if text[-1] in _MULTIPLES else float(text)
+        if 0 <= number < math.inf:
+            return number
+    raise SlotbookError(f"{flags[0]} in the model's engine_args needs a number, not {text!r}.")
+
+
+def has_flag(arguments: Sequence[str], flags: Sequence[str]) -> bool:
+    """Says whether any of the flags is given, also with one of its keys as in `--speculative-config.method`."""
+    return any(flag_name(argument).partition(".")[0] in flags for argument in arguments)
 
 
 def _flag(name: str, value: object) -> list[str]:

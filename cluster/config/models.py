@@ -231,6 +231,10 @@ class ModelConfig(Section):
         """Returns the keys that an engine is started with, other than its context."""
         return {key: getattr(self, key) for key in _ENGINE_SETTINGS}
 
+    def at_most_written(self, key: Literal["context", "slots"], value: int) -> int:
+        """Cuts an engine's value down to what the operator has written since it started."""
+        return min(value, int(getattr(self, key))) if key in self.model_fields_set else value
+
     @model_validator(mode="before")
     @classmethod
     def _dependent_defaults(cls, keys: object) -> object:

@@ -230,7 +230,7 @@ class DeviceViews:
             wake_s=engine.wake_s,
             devices=list(spec.device_ids),
             context=spec.context,
-            kv_tokens=spec.footprint.kv_tokens,
+            kv_tokens=engine.kv_tokens or spec.footprint.kv_tokens,
             estimated_bytes=spec.footprint.total_bytes,
             memory_bytes=engine.memory_bytes,
             host_bytes=engine.host_bytes,

@@ -9,10 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from cluster.config.models import ModelConfig
-from cluster.devices.fit import engine_spec, explain_misfit, footprint
+from cluster.devices.fit import engine_spec, explain_misfit, least_bytes
+from cluster.protocol.booking import DeviceSet, EngineSize
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus, changed_settings
@@ -59,8 +61,14 @@ class _Allocation(NamedTuple):
 class PlacementMap:
     """Tracks the free memory of each device. Most plans place nothing, so each index is built on its first use."""
 
-    def __init__(self, devices: Iterable[DeviceStatus]) -> None:
-        self._statuses = list(devices)
+    def __init__(
+        self,
+        devices: Iterable[DeviceStatus],
+        sold: Mapping[tuple[str, DeviceSet], EngineSize] = {},
+        booked: Collection[str] = (),
+    ) -> None:
+        """An engine gets what was `sold` on its devices if there is room, and in any case if they are `booked` now."""
+        self._statuses, self._sold, self._booked = list(devices), sold, booked
         self._engines = [engine for status in self._statuses for engine in status.engines]
         self._leaving = {engine.spec.id for engine in self._engines if engine.leaving}
 
@@ -72,13 +80,37 @@ class PlacementMap:
         return engine.spec.id in self._leaving
 
     def reserve(self, placement: EnginePlacement) -> None:
-        """Counts the placement's memory as taken for the rest of the plan."""
+        """Counts the least that the placement needs as taken for the rest of the plan. `grow` hands out the rest."""
         spec = placement.spec
         self._replica_counts[spec.model.name, spec.devices[0].node] += 1
-        sleeper = self._asleep.get(spec.place)
-        size = sleeper.awake_bytes if sleeper and sleeper.spec == spec else spec.footprint.total_bytes
+        size = min(self._bytes_of(spec), self._resized(spec, 0).footprint.total_bytes)
         for device in spec.devices:
             self._allocations[device.id].append(_Allocation(size, spec))
+
+    def grow(self, specs: Sequence[EngineSpec]) -> Iterator[EngineSpec]:
+        """Shares each device's spare memory evenly among its reserved engines, and yields `specs` at their full size.
+
+        It leaves out one that is better off waiting for the memory of an engine that is leaving.
+        """
+        grown = {}
+        for device in dict.fromkeys(spec.devices[0] for spec in specs):
+            reserved = [held for held in self._allocations[device.id] if not held.engine]
+            spare = min(self._spare_once_left(other) for held in reserved for other in held.spec.devices)
+            # What one does not want goes to those after it. A sleeper can wake only at the size that it had.
+            reserved.sort(key=lambda held: (not self._wakes(held.spec), self._bytes_of(held.spec) - held.memory_bytes))
+            for number, held in enumerate(reserved):
+                spec = held.spec
+                if not (self._wakes(spec) and self._bytes_of(spec) - held.memory_bytes <= spare):
+                    spec = self._resized(spec, held.memory_bytes + spare // (len(reserved) - number))
+                spare = max(0, spare + held.memory_bytes - self._bytes_of(spec))
+                grown[spec.id] = spec
+                for allocations in (self._allocations[other] for other in spec.device_ids):
+                    allocations[allocations.index(held)] = _Allocation(self._bytes_of(spec), spec)
+        for spec in (grown[spec.id] for spec in specs):
+            is_awaiting = any(held.engine and self.is_leaving(held.engine) for held in self._allocations[spec.place[1]])
+            is_larger = spec.footprint.total_bytes > least_bytes(spec.model, spec.metadata, spec.devices[0])
+            if not (is_awaiting and is_larger and self.spare_bytes(spec.devices[0]) < 0):
+                yield spec
 
     def spare_bytes(self, device: Device) -> int:
         """Returns the memory that the device has left for sleeping engines."""
@@ -94,8 +126,7 @@ class PlacementMap:
 
     def fits_alone(self, model: ModelConfig, metadata: ModelMetadata | None, device: Device) -> bool:
         """Says whether the model would fit on the device if no other engine ran there."""
-        capacity = self._capacity[device.id]
-        return footprint(model, metadata, device, capacity).total_bytes <= capacity
+        return least_bytes(model, metadata, device) <= self._capacity[device.id]
 
     def find_placement(
         self,
@@ -119,10 +150,10 @@ class PlacementMap:
         evictable: Mapping[str, float],
     ) -> Iterator[DeviceCandidate]:
         """Yields the devices that can take the model. `evictable` maps the engines that may go to their idle time."""
-        least: dict[tuple[str, int], int] = {}
+        least: dict[tuple[str, int], float] = {}
         for device in devices:
             if (kind := (device.kind, device.memory_bytes)) not in least:
-                least[kind] = footprint(model, metadata, device, 0).total_bytes
+                least[kind] = least_bytes(model, metadata, device)
             if found := self._by_waking(model, device, evictable) or self._with(least[kind], model, device, evictable):
                 yield found
 
@@ -131,10 +162,31 @@ class PlacementMap:
     ) -> EnginePlacement:
         """Specifies an engine on the chosen devices, sized for the one with the least free memory."""
         devices = tuple(sorted((candidate.device for candidate in chosen), key=lambda device: device.id))
-        spec = engine_spec(model, metadata, devices, min(candidate.free_bytes for candidate in chosen))
+        spec = self._spec(model, metadata, devices, min(candidate.free_bytes for candidate in chosen))
         spec = chosen[0].sleeper.spec if chosen[0].sleeper else spec
         evicted = {engine.spec.id: engine for candidate in chosen for engine in candidate.evicted}
         return EnginePlacement(spec, tuple(evicted.values()), any(candidate.blocked for candidate in chosen))
+
+    def by_shrinking(
+        self, model: ModelConfig, metadata: ModelMetadata | None, devices: Iterable[Device], shrinkable: Collection[str]
+    ) -> EnginePlacement | None:
+        """Finds a device that has room once the fewest of the `shrinkable` engines have restarted with less memory."""
+        found = []
+        for device in devices if model.gpus <= 1 else ():
+            held = self._allocations[device.id]
+            if any(len(one.spec.devices) > 1 or one.spec.model.name == model.name for one in held):
+                continue
+            engines = [one.engine for one in held if one.engine and one.spec.id in shrinkable]
+            engines = sorted(
+                (engine for engine in engines if not self.is_leaving(engine)), key=self._surplus, reverse=True
+            )
+            need, room = least_bytes(model, metadata, device), self._free_bytes(model, device, self._leaving)
+            for count, free in enumerate(accumulate(map(self._surplus, engines)), 1):
+                if room + free >= need:
+                    found.append(DeviceCandidate(device, room + free, True, tuple(engines[:count])))
+                    break
+        best = min(found, key=lambda candidate: (len(candidate.evicted), -candidate.free_bytes), default=None)
+        return best and self.placement_on(model, metadata, [best])
 
     def explain_no_capacity(
         self, model: ModelConfig, metadata: ModelMetadata | None, devices: Sequence[Device], gone: Iterable[str]
@@ -182,14 +234,44 @@ class PlacementMap:
     def _asleep(self) -> dict[tuple[str, str], EngineStatus]:
         return {engine.spec.place: engine for status in self._statuses for engine in status.asleep}
 
+    def _spec(
+        self, model: ModelConfig, metadata: ModelMetadata | None, devices: tuple[Device, ...], free_bytes: int
+    ) -> EngineSpec:
+        """A booking that is not yet due takes no memory from other models, since its changeover can replace this."""
+        sold = self._sold.get((model.name, tuple(device.id for device in devices)))
+        spec = engine_spec(model, metadata, devices, free_bytes, sold)
+        if sold and spec.footprint.total_bytes > free_bytes and devices[0].id not in self._booked:
+            return engine_spec(model, metadata, devices, free_bytes)
+        return spec
+
+    def _resized(self, spec: EngineSpec, free_bytes: int) -> EngineSpec:
+        return self._spec(spec.model, spec.metadata, spec.devices, free_bytes)
+
+    def _surplus(self, engine: EngineStatus) -> int:
+        """Returns the memory that the engine could do without."""
+        held = min(engine.memory_bytes, engine.spec.footprint.total_bytes)
+        return max(0, held - self._resized(engine.spec, 0).footprint.total_bytes)
+
+    def _wakes(self, spec: EngineSpec) -> bool:
+        return spec.place in self._asleep and self._asleep[spec.place].spec == spec
+
+    def _bytes_of(self, spec: EngineSpec) -> int:
+        return self._asleep[spec.place].awake_bytes if self._wakes(spec) else spec.footprint.total_bytes
+
+    def _spare_once_left(self, device: Device) -> int:
+        leaving = (held for held in self._allocations[device.id] if held.engine and self.is_leaving(held.engine))
+        return max(0, self.spare_bytes(device) + sum(held.memory_bytes for held in leaving))
+
     def _by_waking(self, model: ModelConfig, device: Device, evictable: Mapping[str, float]) -> DeviceCandidate | None:
         if not (sleeper := self._asleep.get((model.name, device.id))) or changed_settings(model, sleeper.spec):
+            return None
+        if not sleeper.holds(self._sold.get((model.name, (device.id,)))):
             return None
         found = self._with(sleeper.awake_bytes, model, device, evictable)
         return found and found._replace(sleeper=sleeper)
 
     def _with(
-        self, need: int, model: ModelConfig, device: Device, evictable: Mapping[str, float]
+        self, need: float, model: ModelConfig, device: Device, evictable: Mapping[str, float]
     ) -> DeviceCandidate | None:
         """Returns the device as a candidate if it has `need` bytes, or can have them."""
         if (free := self._free_bytes(model, device)) >= need:
@@ -197,7 +279,7 @@ class PlacementMap:
         return self._by_evicting(model, device, need, evictable) if evictable or self._leaving else None
 
     def _by_evicting(
-        self, model: ModelConfig, device: Device, need: int, evictable: Mapping[str, float]
+        self, model: ModelConfig, device: Device, need: float, evictable: Mapping[str, float]
     ) -> DeviceCandidate | None:
         """Frees `need` bytes from the engines that are leaving anyway, then the fewest others, longest idle first."""
         gone, movable = set(), []

@@ -9,7 +9,6 @@ from cluster.config.engines import EngineName
 from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
 
-_RESERVED_PERCENT = 5
 _NEVER_WITH = ("--no-enable-sleep-mode", "--config", "--kv-transfer-config", "--kv-offloading-size")
 """The operator's file may say anything, and vLLM refuses sleep mode beside most KV connectors."""
 
@@ -20,11 +19,3 @@ def can_sleep(model: ModelConfig, engine: EngineName, device: Device) -> bool:
         return False
     is_asked = flag_value(model.engine_args, "--enable-sleep-mode") is not None
     return is_asked or (engine == "vllm" and flag_value(model.engine_args, *_NEVER_WITH) is None)
-
-
-def reserved_bytes(device: Device) -> int:
-    """Returns the memory that the KV pool of an engine that can sleep leaves for others that are asleep.
-
-    It is left whether or not any is, so that an engine's size, and what is sold of it, never depends on them.
-    """
-    return device.memory_bytes * _RESERVED_PERCENT // 100

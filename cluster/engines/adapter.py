@@ -12,15 +12,12 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from cluster.common.paths import Paths
-from cluster.config.engine_args import flag_name
 from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
+from cluster.devices.steps import prefill_cap
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 from cluster.protocol.models import Weights
-
-_GPU_PREFILL_PER_STEP, _CPU_PREFILL_PER_STEP = 512, 64
-"""Each is about the least that keeps its kind of device busy. More would only hold running streams up for longer."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +71,8 @@ class EngineAdapter(ABC):
     the dialect that its row in `cluster.config.engines` names.
     """
 
+    program = "python"
+    """The name of the executable, which `model plan` shows."""
     installs_itself = True
     """If this is False, `install` only raises an error that tells the operator how to install the engine."""
 
@@ -128,23 +127,10 @@ def optional(flag: str, value: str | None) -> list[str]:
     return [flag, value] if value else []
 
 
-def has_flag(arguments: Sequence[str], flags: Sequence[str]) -> bool:
-    """Says whether any of the flags is given, also with one of its keys as in `--speculative-config.method`."""
-    return any(flag_name(argument).partition(".")[0] in flags for argument in arguments)
-
-
 def capped_prefill(spec: EngineSpec, flag: str, *, on_cpu: bool, is_plain: bool) -> Scheduling:
-    """Caps the tokens of a step with this flag.
-
-    `is_plain` says that neither the model nor the operator's flags have a say in the size of a step. Otherwise there
-    is no default, with which the engine might not start, and the profiler finds out what came of a written cap.
-    """
-    model = spec.model
-    default = _CPU_PREFILL_PER_STEP if on_cpu else _GPU_PREFILL_PER_STEP
-    if not (cap := model.prefill_per_step or (default if is_plain else None)) or model.is_pooling:
-        return Scheduling()
-    cap = max(cap, 2 * spec.slots)  # Each running stream takes one of a step's tokens.
-    return Scheduling((flag, str(cap)), cap if is_plain else None)
+    """Caps the tokens of a step with this flag. What came of the cap is known only if the engine `is_plain`."""
+    cap = prefill_cap(spec.model, spec.slots, on_cpu=on_cpu, is_plain=is_plain)
+    return Scheduling((flag, str(cap)), cap if is_plain else None) if cap else Scheduling()
 
 
 def gpu_environment(devices: tuple[Device, ...]) -> dict[str, str]:

@@ -10,6 +10,7 @@ import psutil
 
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
+from cluster.config.engine_args import has_flag
 from cluster.config.models import ModelConfig
 from cluster.engines import conda
 from cluster.engines.adapter import (
@@ -20,7 +21,6 @@ from cluster.engines.adapter import (
     Scheduling,
     capped_prefill,
     gpu_environment,
-    has_flag,
     on_path,
     optional,
 )
@@ -38,6 +38,8 @@ _STEP_VARIABLES = {"LLAMA_ARG_BATCH", "LLAMA_ARG_UBATCH", "LLAMA_ARG_MMPROJ", "L
 
 class LlamaCppAdapter(EngineAdapter):
     """Prefers the operator's own `llama-server` on PATH, and otherwise installs a build from conda-forge."""
+
+    program = "llama-server"
 
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         own = on_path("llama-server")

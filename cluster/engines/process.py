@@ -15,6 +15,7 @@ import psutil
 from cluster.common import processes
 from cluster.common.units import MIB
 from cluster.engines.adapter import EngineAdapter, EngineLaunch, gpu_environment, search_path
+from cluster.engines.dialects.kv_metrics import parse_kv_metrics
 from cluster.engines.start_failure import StartFailure, find_start_failure
 
 _TERMINATE_GRACE_S = 5
@@ -95,17 +96,24 @@ class EngineProcess:
 
     async def call(self, method: str, path: str, timeout_s: float, body: object = None) -> str | None:
         """Makes a request of the engine. It returns None, or words that say how that failed and can follow "it"."""
-        connector = aiohttp.UnixConnector(str(self.socket))
         try:
-            async with (
-                aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(timeout_s)) as session,
-                session.request(method, f"http://engine{path}", json=body) as answer,
-            ):
+            async with self._session(timeout_s) as session, session.request(method, path, json=body) as answer:
                 return None if answer.ok else f"answered {answer.status}: {(await answer.text(errors='replace'))[:400]}"
         except TimeoutError:
             return f"gave no answer in {timeout_s:g} s"
         except (aiohttp.ClientError, OSError) as error:
             return f"could not be reached ({type(error).__name__})"
+
+    async def read_kv_tokens(self, timeout_s: float) -> int | None:
+        """Returns the size of the KV cache, if the engine's metrics give it."""
+        with suppress(aiohttp.ClientError, OSError):
+            async with self._session(timeout_s) as session, session.get("/metrics") as answer:
+                return parse_kv_metrics(await answer.read()).tokens
+        return None
+
+    def _session(self, timeout_s: float) -> aiohttp.ClientSession:
+        connector = aiohttp.UnixConnector(str(self.socket))
+        return aiohttp.ClientSession("http://engine", connector=connector, timeout=aiohttp.ClientTimeout(timeout_s))
 
     def tree(self) -> set[psutil.Process]:
         """Returns the living processes of this generation."""

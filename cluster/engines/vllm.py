@@ -3,13 +3,14 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
-from cluster.config.engine_args import flag_value
+from cluster.config.engine_args import flag_value, has_flag
 from cluster.config.models import MOST_ADAPTERS, ModelConfig
 from cluster.devices.loras import lora_slots
+from cluster.devices.parallelism import parallelism
+from cluster.devices.steps import VLLM_SCHEDULER_FLAGS, VLLM_STEP_FLAGS, vllm_can_cap
 from cluster.engines.adapter import (
     EngineAdapter,
     EngineLaunch,
@@ -17,7 +18,6 @@ from cluster.engines.adapter import (
     Need,
     Scheduling,
     capped_prefill,
-    has_flag,
     on_path,
     optional,
     search_path,
@@ -39,27 +39,18 @@ NO_CALLS_OUT = {
 _SIGMOID = {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}
 _SCORES_FROM_0_TO_1 = ("--hf-overrides", json.dumps(_SIGMOID))
 """Cohere's clients expect such scores, and some rerankers' files ask for logits."""
-_PARALLEL_FLAGS = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
 _SLEEP_MODE = ("--enable-sleep-mode", "--sleep-mode-offload-cudagraph", "--no-log-error-stack")
 """With its development routes on, vLLM would log the traceback of each refused request, which may quote a prompt."""
-_SCHEDULER_FLAGS = ("--config", "--scheduler-cls")
-"""With these, Slotbook cannot tell how the engine schedules, and its own flags would override the operator's file."""
-_STEP_FLAGS = (
-    *("--max-num-batched-tokens", "--max-num-scheduled-tokens", "--long-prefill-token-threshold"),
-    *("--no-enable-chunked-prefill", "--speculative-config", "-sc", "--spec-method", "--spec-model"),
-    *_SCHEDULER_FLAGS,
-)
-_WHOLE_STEP_KEYS = ("vision_", "audio_", "mamba", "ssm_", "conv_", "linear_", "hybrid_", "attn_type_list")
-"""A key of config.json that begins like this marks a model with media or with recurrent layers."""
 
 
 class VllmAdapter(EngineAdapter):
     """Starts the `vllm` command that the operator has installed."""
 
+    program = "vllm"
     installs_itself = False
 
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
-        path = on_path("vllm")
+        path = on_path(self.program)
         if path is None:
             return None
         return EngineProgram(path, f"vllm {installed_version(path.resolve(), 'vllm') or 'of unknown version'}")
@@ -88,7 +79,7 @@ class VllmAdapter(EngineAdapter):
             *(_SCORES_FROM_0_TO_1 if model.task == "rerank" else ()),
             *self.scheduling(launch).flags,
             *_memory(spec),
-            *_parallelism(spec),
+            *(parallelism(model, spec.metadata).flags(model) if spec.metadata else ()),
             *_lora(spec),
             *(_SLEEP_MODE if spec.sleeps else ()),
             *optional("--quantization", model.quantization),
@@ -105,31 +96,22 @@ class VllmAdapter(EngineAdapter):
         return NO_CALLS_OUT | {name: "1" for name, is_needed in routes.items() if is_needed}
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
-        model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"
-        return vllm_scheduling(launch.spec, model.engine_args, on_cpu=on_cpu, can_cap=_can_cap(launch.fetched.folder))
+        spec = launch.spec
+        can_cap = spec.metadata is not None and vllm_can_cap(spec.metadata)
+        return vllm_scheduling(spec, spec.model.engine_args, on_cpu=spec.devices[0].kind == "cpu", can_cap=can_cap)
 
 
 def vllm_scheduling(spec: EngineSpec, arguments: Sequence[str], *, on_cpu: bool, can_cap: bool) -> Scheduling:
     """Returns the scheduling flags for vLLM or the simulator, given the operator's own arguments."""
-    is_plain = can_cap and not has_flag(arguments, _STEP_FLAGS)
+    is_plain = can_cap and not has_flag(arguments, VLLM_STEP_FLAGS)
     capped = capped_prefill(spec, "--max-num-batched-tokens", on_cpu=on_cpu, is_plain=is_plain)
-    if spec.model.is_pooling or has_flag(arguments, (*_SCHEDULER_FLAGS, "--scheduling-policy")):
+    if spec.model.is_pooling or has_flag(arguments, (*VLLM_SCHEDULER_FLAGS, "--scheduling-policy")):
         return capped._replace(has_priorities=flag_value(arguments, "--scheduling-policy") == "priority")
     return Scheduling((*capped.flags, "--scheduling-policy", "priority"), capped.prefill_per_step, has_priorities=True)
 
 
-def _can_cap(folder: Path) -> bool:
-    """vLLM does not start if a step cannot hold a model's image or audio, or a block of its recurrent layers."""
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        is_decoder = config["architectures"][0].endswith(("ForCausalLM", "LMHeadModel"))
-        return is_decoder and not any(key.startswith(_WHOLE_STEP_KEYS) for key in config)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return False
-
-
 def _memory(spec: EngineSpec) -> list[str]:
-    """Returns the flags that hold vLLM to its footprint. Left alone, it takes nine tenths of the GPU for any model."""
+    """Returns the flags that hold vLLM to its footprint. Left alone, it takes all of the GPU for any model."""
     need = spec.footprint
     if flag_value(spec.model.engine_args, "--gpu-memory-utilization"):
         return []
@@ -149,10 +131,3 @@ def _lora(spec: EngineSpec) -> list[str]:
         *("--enable-lora", f"--max-loras={count}", f"--max-lora-rank={rank}", f"--max-cpu-loras={in_host_memory}"),
         "--api-server-count=1",  # Data parallelism would start more, and vLLM then refuses to load adapters.
     ]
-
-
-def _parallelism(spec: EngineSpec) -> list[str]:
-    """Returns the flags that split the model across its GPUs, unless the operator has chosen a way."""
-    if len(spec.devices) == 1 or flag_value(spec.model.engine_args, *_PARALLEL_FLAGS):
-        return []
-    return ["--tensor-parallel-size", str(len(spec.devices))]

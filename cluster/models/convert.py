@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from cluster.common.errors import SlotbookError
-from cluster.devices.fit import NotConvertible
+from cluster.devices.per_slot import NotConvertible
 from cluster.protocol.models import FetchProgress, OnProgress
 
 Floats = NDArray[np.float32]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,13 +22,15 @@ from cluster.common.units import MIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
 from cluster.config.source import parse_source
-from cluster.devices.fit import converted_bytes, target_type
+from cluster.devices.per_slot import converted_bytes, target_type
 from cluster.models import hub
 from cluster.models.cache_disk import CacheDisk
 from cluster.models.chat_template import gguf_template, read_template, with_template
 from cluster.models.download import DigestCache, download, partial_of
+from cluster.models.gguf_header import from_gguf_settings, read_gguf_settings
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select, select_lora
-from cluster.models.metadata import from_gguf_settings, from_transformers_config, max_seq_length, read_gguf_settings
+from cluster.models.metadata import from_transformers_config, max_seq_length
+from cluster.protocol.engine_choice import speculation
 from cluster.protocol.models import ModelMetadata, OnProgress, Weights, cache_key, ignore_progress
 
 _CONVERTER_VERSION = 1
@@ -60,15 +62,25 @@ class ModelStore:
     What it has fetched is kept from eviction until it is released.
     """
 
-    def __init__(self, root: Path, limits: CacheConfig) -> None:
+    def __init__(
+        self, root: Path, limits: CacheConfig, list_local: Callable[[Path], FileListing] = list_folder
+    ) -> None:
         self._root = root
+        self._list_local = list_local
         self._digests = DigestCache(root / ".digests")
         self.disk = CacheDisk(root, limits)
         self._holds: dict[tuple[str, Path], FileIO] = {}
         self._holds_lock = threading.Lock()
 
     def inspect(self, model: ModelConfig) -> ModelMetadata:
-        """Reads the model's metadata, and none of its weights."""
+        """Reads the metadata of the model and of its draft model, and none of their weights."""
+        metadata = self._inspect(model)
+        if source := speculation(model).source:
+            with suppress(SlotbookError, ValidationError):  # The engine takes formats that Slotbook does not read.
+                return replace(metadata, draft=self._inspect(ModelConfig(name=model.name, source=source)))
+        return metadata
+
+    def _inspect(self, model: ModelConfig) -> ModelMetadata:
         origin = self._locate(model)
         selection = origin.selection
         size = sum(file.size for file in (selection.files if selection.format == "gguf" else selection.weights))
@@ -90,7 +102,7 @@ class ModelStore:
                 max_seq_length=max_seq_length(metadata.longest_context, *configs),
                 onnx_bytes=sum(file.size for file in for_cpu.weights) if for_cpu.format == "onnx" else 0,
             )
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
             raise SlotbookError(
                 f"The metadata of {model.source} cannot be read: {error}. Check that the source is a whole model."
             ) from error
@@ -170,7 +182,7 @@ class ModelStore:
         if named and not named.endswith(".gguf"):
             raise SlotbookError(f"{source} is not a .gguf file. Point the source at one, or at a model's folder.")
         cached_in = self._root / f"local@{hashlib.sha256(bytes(source)).hexdigest()[:40]}"
-        return _Origin(choose(model, list_folder(folder), named), folder, cached_in)
+        return _Origin(choose(model, self._list_local(folder), named), folder, cached_in)
 
     def _pinned(self, repo: str, revision: str) -> FileListing:
         """Lists a repository. A branch stays at the commit that it had at first, so a restart changes no weights."""

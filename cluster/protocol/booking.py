@@ -6,7 +6,7 @@ The ledger's projection saves these classes by the names of their fields, so the
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from fractions import Fraction
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 BookingKind = Literal["gpu", "seat"]
 Overflow = Literal["spot", "wait"]
@@ -52,6 +52,18 @@ class Seat:
 
 
 @dataclass(frozen=True)
+class EngineSize:
+    """What an engine can hold, or must hold for the bookings that were sold on it. A 0 demands nothing."""
+
+    context: int = 0
+    slots: int = 0
+    kv_tokens: int = 0
+
+    def covers(self, other: Self) -> bool:
+        return self.context >= other.context and self.slots >= other.slots and self.kv_tokens >= other.kv_tokens
+
+
+@dataclass(frozen=True)
 class StartCheck:
     """The result of the model check that allowed a booking to start."""
 
@@ -90,6 +102,10 @@ class Booking:
     devices: DeviceSet
     seat: Seat | None = None
     """The terms of the seat, or None for a booking of whole devices."""
+    context: int | None = None
+    slots: int | None = None
+    """Its engine has at least this context and these slots. With None it has what the configuration says, or the
+    defaults of 4,096 and 4."""
     keys: tuple[str, ...] = ()
     """If any keys are named here, only they may use the booking. A member's id names all that member's keys."""
     lend: bool = False

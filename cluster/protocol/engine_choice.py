@@ -3,8 +3,11 @@
 The ledger sells bookings and the reconciler starts engines by these same rules, so that what is sold can be run.
 """
 
+import json
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from cluster.common.errors import SlotbookError
 from cluster.common.units import MIB
 from cluster.config.engine_args import flag_value
 from cluster.config.engines import EngineName
@@ -66,6 +69,36 @@ def parsers_for(
 def devices_needed(model: ModelConfig) -> int:
     """Returns how many devices one replica takes. A model with `gpus: 0` takes the CPU."""
     return max(model.gpus, 1)
+
+
+class Speculation(NamedTuple):
+    """What the operator's flags say of speculative decoding."""
+
+    source: str | None = None
+    """The path or repository of the draft model."""
+    has_layers: bool = False
+    """The drafts come from layers with a KV cache of their own, and not from looking up n-grams."""
+    tokens: int = 0
+
+
+def speculation(model: ModelConfig) -> Speculation:
+    """Reads vLLM's and llama.cpp's flags, in each of the forms that they take."""
+    arguments, table = model.engine_args, ("--speculative-config", "-sc")
+
+    def setting(key: str, *flags: str) -> str | None:
+        dotted = (f"{flag}.{key.replace('_', '-')}" for flag in table)
+        return flag_value(arguments, *flags, *dotted) or json.loads(flag_value(arguments, *table) or "{}").get(key)
+
+    try:
+        source = setting("model", "--spec-model", "--model-draft", "-md", "--spec-draft-model")
+        method, tokens = (
+            setting("method", "--spec-method"),
+            int(setting("num_speculative_tokens", "--spec-tokens") or 0),
+        )
+    except (ValueError, TypeError, AttributeError) as error:
+        raise SlotbookError(f"The --speculative-config of model {model.name} cannot be read: {error}.") from None
+    has_layers = bool(method or source) and not str(method or source).startswith(("ngram", "suffix"))
+    return Speculation(source if has_layers else None, has_layers, tokens)
 
 
 def is_cpu_embedder(model: ModelConfig, device: Device) -> bool:

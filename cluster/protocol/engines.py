@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from cluster.config.engine_args import flag_value
 from cluster.config.engines import EngineName
 from cluster.config.models import ModelConfig
+from cluster.protocol.booking import EngineSize
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engine_choice import has_own_template
 from cluster.protocol.models import ModelMetadata
@@ -25,12 +26,11 @@ class Footprint:
 
     weights_bytes: int
     overhead_bytes: int
-    kv_bytes_per_token: int
+    kv_bytes: int
     kv_tokens: int
-
-    @property
-    def kv_bytes(self) -> int:
-        return self.kv_bytes_per_token * self.kv_tokens
+    """The KV cache holds this many tokens of requests that fill the context, which is how vLLM counts."""
+    short_request_share: float = 1
+    """It holds only this part as many tokens of shorter requests, if each has a window or a state of its own."""
 
     @property
     def total_bytes(self) -> int:
@@ -40,10 +40,6 @@ class Footprint:
     def offloaded_bytes(self) -> int:
         """Returns the host memory that the engine is expected to take when it sleeps."""
         return self.total_bytes - self.kv_bytes
-
-    def tokens_within(self, free_bytes: int) -> int:
-        """Returns how many tokens of KV cache would fit in `free_bytes` beside the weights and the overhead."""
-        return max(0, free_bytes - self.weights_bytes - self.overhead_bytes) // max(self.kv_bytes_per_token, 1)
 
 
 @dataclass(frozen=True)
@@ -64,8 +60,8 @@ class EngineSpec:
     metadata: ModelMetadata | None = None
     tool_parser: str | None = None
     reasoning_parser: str | None = None
-    sold_kv_tokens: int = 0
-    """The seats that are sold on its devices need this much of the KV cache at once, so a retry must leave it."""
+    sold: EngineSize | None = None
+    """The live bookings on its devices need this much, so a retry with less memory must leave it."""
     sleeps: bool = False
     """The engine is started in a way that lets it sleep."""
     lora_error: str | None = None
@@ -104,6 +100,12 @@ class EngineSpec:
     def place(self) -> tuple[str, str]:
         """Returns the model's name and the first device's id."""
         return self.model.name, self.devices[0].id
+
+    def size(self, reported_kv_tokens: int | None = None) -> EngineSize:
+        """Returns what the engine holds. The size of the KV cache that it has reported outranks the estimate."""
+        tokens = reported_kv_tokens or self.footprint.kv_tokens
+        usable = max(int(tokens * self.footprint.short_request_share), min(tokens, self.context))
+        return EngineSize(self.context, self.slots, usable)
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,8 @@ class EngineStatus:
     """The seconds that this generation took to wake. It is None for one that was started anew."""
     loras: Mapping[str, LoraStatus] = field(default_factory=dict)
     """The adapters that the engine is to have, under the keys of `ModelConfig.loras`."""
+    kv_tokens: int | None = None
+    """The engine reported that its KV cache holds this many tokens."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the status only once, and unpickles an unchanged one as the same object as before.
@@ -169,6 +173,14 @@ class EngineStatus:
     @cached_property
     def _pickled(self) -> bytes:
         return pickle.dumps([getattr(self, part.name) for part in fields(self)])
+
+    @property
+    def size(self) -> EngineSize:
+        return self.spec.size(self.kv_tokens)
+
+    def holds(self, sold: EngineSize | None) -> bool:
+        """Says whether the engine has what was sold, or was started for that, so that another would be no larger."""
+        return not sold or self.size.covers(sold) or bool(self.spec.sold and self.spec.sold.covers(sold))
 
     @property
     def leaving(self) -> bool:
@@ -228,7 +240,15 @@ def changed_settings(model: ModelConfig, running: EngineSpec) -> tuple[str, ...]
     A smaller context is no change, since the engine has enough. Memory is not checked either: an engine that runs has
     proved that it fits.
     """
-    return _changed_settings(model, running.model, running.context)
+    changed = _changed_settings(model, running.model, running.context)
+    if model is running.model or model.model_fields_set == running.model.model_fields_set:
+        return changed
+    # A key that is left out equals its default, but does not mean the same.
+    erased = {"context", "slots"} & running.model.model_fields_set - model.model_fields_set
+    written = (
+        {"slots"} & model.model_fields_set - running.model.model_fields_set if model.slots != running.slots else ()
+    )
+    return tuple(dict.fromkeys([*changed, *sorted(erased), *written]))
 
 
 @lru_cache(maxsize=4096)

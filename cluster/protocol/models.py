@@ -1,16 +1,49 @@
 """Describes what a node's model cache knows of a model: its metadata, the progress of its download, and its weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cluster.common.errors import SlotbookError
 from cluster.common.ids import stable_hash
 from cluster.config.engines import WeightsFormat
 from cluster.config.models import ModelConfig
+
+
+class Layers(NamedTuple):
+    """Layers that each keep the same of a request: the keys and values of its tokens, or a state of fixed size."""
+
+    number: int
+    kv_heads: int = 0
+    head_values: int = 0
+    """Each head keeps this many numbers of each token."""
+    window: int | None = None
+    """The layers attend to only this many of the latest tokens."""
+    state_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The dimensions that decide how vLLM can split a model across GPUs, and how large its activations are."""
+
+    depth: int = 1
+    hidden_size: int = 0
+    heads: int = 0
+    mlp_size: int = 0
+    active_mlp_size: int = 0
+    """A token passes through this many units of the widest layer, counting all the experts that are chosen for it."""
+    vocabulary: int = 0
+    ties_embeddings: bool = False
+    expert_share: float = 0
+    """Experts make up at least this part of the layers' weights."""
+    is_latent: bool = False
+    has_encoder: bool = False
+    """The model takes images or audio."""
+    needs_long_steps: bool = False
+    """It has an encoder or recurrent layers."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +58,12 @@ class ModelMetadata:
     """The size of the weights as they are stored."""
     bytes_per_weight: int | None
     """The size of one stored weight, or None if the weights are already quantised."""
-    kv_values_per_token: int
-    """Each token adds this many numbers to the KV cache, counting keys and values in all layers."""
-    kv_heads: int
+    layers: tuple[Layers, ...]
+    shape: Shape = field(default_factory=Shape)
+    native_context: int | None = None
+    """The model takes this many tokens without stretching its position encoding, so a default context ends here."""
+    draft: "ModelMetadata | None" = None
+    """The draft model that the operator's flags name, if it could be read."""
     max_seq_length: int | None = None
     """sentence-transformers cuts a pooling model's input to this length, which is often below `longest_context`."""
     tool_parser: str | None = None
@@ -46,7 +82,7 @@ class ModelMetadata:
 
 
 def context_of(model: ModelConfig, metadata: ModelMetadata | None) -> int:
-    """Returns the tokens per slot: what the operator wrote, or else the default cut down to the model's limit."""
+    """Returns the least context that an engine has: what is written, or the default cut down to the model's limit."""
     if metadata and metadata.max_seq_length and "context" not in model.model_fields_set:
         return min(model.context, metadata.max_seq_length)
     longest = metadata.longest_context if metadata else None

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from cluster.config.models import ModelConfig
-from cluster.protocol.booking import Booking, DeviceSet
+from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.engines import DeviceStatus, EngineStatus
@@ -51,8 +51,8 @@ class TargetState:
     """The bookings that have taken their devices. The earliest comes first."""
     upcoming: frozenset[tuple[str, str]] = frozenset()
     """Bookings will soon take their devices for these pairs of a model and a device."""
-    sold_kv_tokens: Mapping[tuple[str, DeviceSet], int] = field(default_factory=dict)
-    """Maps a model and its devices to the most KV memory that the seats sold there need at once, now or later."""
+    sold: Mapping[tuple[str, DeviceSet], EngineSize] = field(default_factory=dict)
+    """Maps a model and its devices to what the bookings there need of its engine, now or later."""
     blocked: frozenset[str] = frozenset()
     """Nothing may run on these devices: they are under maintenance, or drained and without an active booking."""
     drained: frozenset[str] = frozenset()
@@ -112,6 +112,14 @@ class TargetState:
         providers = self.models[booking.model].providers if booking.model in self.models else ()
         numbers = (n for n, p in enumerate(providers) if p.exclusive and (provider_device(p),) == booking.devices)
         return next((provider_replica(booking.model, number) for number in numbers), None)
+
+    def is_too_small(self, engine: EngineStatus) -> bool:
+        """Says whether the engine must make way for a larger one before the bookings that are due on it can begin."""
+        place = (engine.spec.model.name, engine.spec.device_ids)
+        if engine.holds(self.sold.get(place)):
+            return False
+        due = [booking for booking in self.bookings if (booking.model, booking.devices) == place]
+        return bool(due) and all(booking.is_moving or not booking.is_active for booking in due)
 
     def failure_of(self, engine: EngineStatus) -> str | None:
         """Says why the engine is out of service, or returns None if it is not."""

@@ -157,5 +157,7 @@ class EngineLoaded(Stored):
     context: int | None = None
     kv_tokens: int | None = None
     """The engine's KV cache holds this many tokens in all. Like `context`, it is None in older records."""
+    slots: int | None = None
+    """It is None in records from when every engine had the slots of its model's configuration."""
     slowest_wake_s: float | None = None
     """The slowest of this replica's recent wakes took this many seconds, if it has ever slept."""

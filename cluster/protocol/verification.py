@@ -90,20 +90,30 @@ class CheckResults:
 def engine_keys(engine: EngineStatus) -> tuple[str, str]:
     """Returns the keys of the engine's fingerprint and of its profile.
 
-    The first hashes whatever can change an answer, and the second also whatever can change the speed.
+    The first hashes whatever can change an answer, and the second whatever can change the speed.
     """
     spec = engine.spec
-    numerics = (engine.weights_digest, engine.build, spec.devices[0].type, len(spec.devices))
-    fingerprint_key, profile_key = _engine_keys(spec.model, spec.context, spec.reasoning_parser, *numerics)
-    return fingerprint_key + " without a template" * spec.may_show_date, profile_key
+    fingerprint_key = (
+        _key(spec.model, spec.reasoning_parser, _numerics(engine)) + " without a template" * spec.may_show_date
+    )
+    return fingerprint_key, profile_key_at(engine, spec.context, spec.slots)
+
+
+def profile_key_at(engine: EngineStatus, context: int, slots: int) -> str:
+    """Returns the key of the profile that the engine would have with this context and these slots."""
+    model = engine.spec.model
+    cap = [model.prefill_per_step] if model.prefill_per_step else []  # Without one, stored profiles keep their keys.
+    return _key(model, model.reasoning_parser, _numerics(engine), slots, context, *cap)
+
+
+def _numerics(engine: EngineStatus) -> tuple[str | int | None, ...]:
+    return engine.weights_digest, engine.build, engine.spec.devices[0].type, len(engine.spec.devices)
 
 
 @lru_cache(maxsize=4096)
-def _engine_keys(model: ModelConfig, context: int, parser: str | None, *numerics: str | int | None) -> tuple[str, str]:
+def _key(model: ModelConfig, parser: str | None, numerics: tuple[str | int | None, ...], *sizes: int) -> str:
     settings = (model.quantization, model.kv_cache_dtype, parser, model.engine_args, model.engine_env)
-    answers = (*numerics, model.task, *settings)
-    cap = [model.prefill_per_step] if model.prefill_per_step else []  # Without one, stored profiles keep their keys.
-    return stable_hash(*answers), stable_hash(*answers, model.slots, context, *cap)
+    return stable_hash(*numerics, model.task, *settings, *sizes)
 
 
 def provider_profile_key(model: ModelConfig, provider: ProviderConfig) -> str:

@@ -34,7 +34,7 @@ class Inventory:
                 self.next_bookings.setdefault(device, booking)
                 if not booking.seat:
                     self._booked_whole.add(device)
-        self.placement_map = PlacementMap(actual.devices)
+        self.placement_map = PlacementMap(actual.devices, target.sold, self.next_bookings)
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, DeviceSet], EngineStatus] = {}
         """These engines serve bookings, and are listed by their model and devices."""
@@ -124,6 +124,13 @@ class Inventory:
         """Returns the spare engines that have been idle long enough to be evicted now."""
         return {engine: idle_s for engine, idle_s in self.spare.items() if idle_s >= EVICT_AFTER_IDLE_S}
 
+    @cached_property
+    def shrinkable(self) -> dict[str, float]:
+        """Maps the engines that may restart with less memory once they are idle to how long they have been."""
+        engines = (engine for model in self._target.models.values() for engine in self.working(model))
+        unbooked = (e for e in engines if (e.spec.model.name, e.spec.device_ids) not in self.booked_engines)
+        return {e.spec.id: self.idle_s(e) for e in unbooked if e.spec.place not in self._target.counted_on}
+
     def _classify(self, engine: EngineStatus) -> None:
         """Retires the engine, or counts it as a booking's, as a spot replica or, where there are seats, as both.
 
@@ -140,6 +147,8 @@ class Inventory:
             self.retire(engine, f"booking {booking.id} has its device", urgently=True)
         elif engine.leaving:
             self.retire(engine, "it has drained")
+        elif booking and self._target.is_too_small(engine):
+            self.retire(engine, f"booking {booking.id} was sold a larger engine", urgently=True)
         elif self.has_failed(engine) and self._should_retry(engine, booking):
             self.retire(engine, "it is to be tried again")
         elif model is not spec.model and (reason := self._why_replace(model, engine, booking)):

@@ -6,7 +6,7 @@ step after that.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import islice
@@ -19,7 +19,7 @@ from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
 from cluster.protocol.engines import EngineSpec, EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
-from cluster.reconcile.inventory import Inventory
+from cluster.reconcile.inventory import EVICT_AFTER_IDLE_S, Inventory
 from cluster.reconcile.search import WeightLocations, placements
 from cluster.reconcile.steps import Fetch, Inspect, Start, Step, Stop
 
@@ -75,6 +75,8 @@ class _Planner:
         """These devices' owners fell silent under 30 s ago, so no request is refused for want of their memory yet."""
         self._coming_for_seats: Counter[str] = Counter()
         """Each model has this many engines on their way for seats, which will serve spot requests too."""
+        self._starting: dict[str, tuple[EngineSpec, str]] = {}
+        """These engines start for these reasons, at a size that is settled once all have been placed."""
         self._started: set[str] = set()
         self._model_problems: dict[str, ServingProblem] = {}
         self._booking_problems: dict[tuple[str, DeviceSet], ServingProblem] = {}
@@ -82,6 +84,9 @@ class _Planner:
         self._settled = not self._awaited  # A silent owner may have engines that nobody can see.
 
     def finish(self) -> Plan:
+        for spec in self._placement_map.grow([spec for spec, _ in self._starting.values()]):
+            if self._clear_sleepers(spec):
+                self._inventory.add(Start(spec, self._starting[spec.id][1]))
         status = ReconcileStatus(self._model_problems, self._booking_problems, self._settled, self._lacking)
         return Plan(tuple(self._inventory.steps.values()), status)
 
@@ -185,6 +190,8 @@ class _Planner:
             return self._inspect(model, dict.fromkeys(device.node for device in free), required=required)
         found = islice(placements(self._placement_map, model, locations, free, self._inventory.evictable), count)
         problems = [self._start(placement, reason, required=required) for placement in found]
+        if not problems and not self._inventory.working(model) and (placement := self._by_shrinking(model, free)):
+            problems = [self._start(placement, reason, required=required)]
         if len(problems) < count and device_type is None:
             self._lacking[model.name] = self._target.waiting_s.get(model.name, 0.0)
         # There is no problem to report while the model has engines, or while a silent owner may be back with free
@@ -196,6 +203,11 @@ class _Planner:
             can_wait = self._placement_map.find_placement(model, locations.metadata, sound, self._inventory.spare)
             return None if can_wait else problems[0]
         return self._why_taken(model, free, device_type) or self._why_no_capacity(model, free)
+
+    def _by_shrinking(self, model: ModelConfig, devices: Sequence[Device]) -> EnginePlacement | None:
+        """Engines take the memory that is spare when they start, so a model that comes later must ask for some back."""
+        idle = {engine for engine, idle_s in self._inventory.shrinkable.items() if idle_s >= EVICT_AFTER_IDLE_S}
+        return self._placement_map.by_shrinking(model, self._locations[model.name].metadata, devices, idle)
 
     def _free_for(self, model: ModelConfig, device_type: str | None) -> list[Device]:
         """Returns the devices that a new spot engine of the model may use, however full they are."""
@@ -224,9 +236,8 @@ class _Planner:
             return self._wait_for_cache(model, node, required=required)
         for engine in placement.evicted:
             self._inventory.retire(engine, f"{model.name} needs its memory")
-        if not placement.blocked and self._clear_sleepers(placement.spec):
-            sold = self._target.sold_kv_tokens.get((model.name, placement.spec.device_ids), 0)
-            self._inventory.add(Start(replace(placement.spec, sold_kv_tokens=sold), reason))
+        if not placement.blocked:
+            self._starting[placement.spec.id] = placement.spec, reason
             self._started.add(model.name)
         self._settled &= not required
         return None
@@ -291,6 +302,8 @@ class _Planner:
         """Explains that the model does not fit. It returns None if it will fit once busy engines fall idle."""
         metadata, spare = self._locations[model.name].metadata, self._inventory.spare
         if self._placement_map.find_placement(model, metadata, devices, spare):
+            return None
+        if self._placement_map.by_shrinking(model, metadata, devices, self._inventory.shrinkable):
             return None
         return ServingProblem(self._placement_map.explain_no_capacity(model, metadata, devices, spare))
 

@@ -20,6 +20,7 @@ from cluster.config.models import ModelConfig
 from cluster.devices.fit import with_smaller_pool
 from cluster.engines.adapter import EngineLaunch, EngineProgram, adapter_for
 from cluster.engines.process import EngineProcess
+from cluster.protocol.booking import EngineSize
 from cluster.protocol.devices import DeviceLost
 from cluster.protocol.engines import EngineSpec, EngineState, EngineStatus
 from cluster.protocol.models import Weights
@@ -172,6 +173,7 @@ class EngineSupervisor:
         self._enter(
             "ready",
             memory_bytes=await self._measure(process),
+            kv_tokens=await process.read_kv_tokens(_HEALTH_EVERY_S),
             socket=str(socket),
             weights_digest=weights and weights.digest,
             tokenizer=str(weights.tokenizer) if weights and weights.tokenizer else None,
@@ -261,7 +263,7 @@ class EngineSupervisor:
         if spec.takes_loras and failure.blames(r"\blora"):  # Not every architecture has it.
             return self._retry_as(replace(spec, lora_error=failure.cause), f"{what} It is started without LoRA.")
         smaller = with_smaller_pool(spec) if is_first and failure.is_out_of_memory else None
-        if smaller and smaller.footprint.kv_tokens >= spec.sold_kv_tokens:
+        if smaller and smaller.size().covers(spec.sold or EngineSize()):
             return self._retry_as(smaller, f"{what} Its KV cache is cut to {smaller.footprint.kv_tokens} tokens.")
         # An engine that refuses its very first start will refuse the next, but one that was killed may not.
         refused = is_first and (failure.is_out_of_memory or (process.exit_code or 0) >= 0)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.common.errors import Moved, Refusal, Unavailable
+from cluster.perf.seat_capacity import ANSWER_TOKENS
 from cluster.protocol.snapshot import ANY_WEIGHTS
 from serve_app.common.prompts import PromptCount
 from serve_app.common.request_record import AttemptRecord, RequestRecord
@@ -22,6 +23,7 @@ from serve_app.pipeline.settle import Meter
 from serve_app.routing.dispatcher import device_booked, resume_timeout
 from serve_app.routing.request_handle import Interrupt
 from serve_app.routing.router import SlotLease
+from serve_app.scheduler.queues import SPOT_QUEUE, is_open_to
 from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
 
 _MOST_RECORDED_ATTEMPTS = 16
@@ -104,6 +106,26 @@ class RunScheduler:
         run = self._run
         run.demand, self._prompt = await run.handler.count_prompt(run.gateway, run.route)
         self.request.input_tokens, self.request.input_error = self._prompt
+        if (too_short := self._replicas_too_short()) and not (run.options.replica or self.is_booked):
+            run.demand = run.demand._replace(unsuitable=run.demand.unsuitable | too_short)
+            self.request.avoid |= too_short
+
+    def _replicas_too_short(self) -> frozenset[str]:
+        """Returns the engines that may lack the context for the prompt and an answer, if another replica has more."""
+        run, request = self._run, self.request
+        answer = min(request.max_tokens or ANSWER_TOKENS, ANSWER_TOKENS)
+        needed = request.input_tokens * (1 + request.input_error) + answer
+        if not (
+            short := [one for one in run.route.replicas if not one.is_provider and (one.context or needed) < needed]
+        ):
+            return frozenset()
+        usable = (
+            replica.context or needed
+            for replica in run.route.replicas
+            if replica.state == "ready" and is_open_to(replica, SPOT_QUEUE) and request.may_use(replica)
+        )
+        longest = max(usable, default=0)
+        return frozenset(replica.id for replica in short if (replica.context or 0) < longest)
 
     async def schedule(self) -> SlotLease:
         """Waits until the present attempt has its slots. It raises a refusal if it cannot have them."""

@@ -86,10 +86,10 @@ def target_state(*models, bookings=(), **keys):
     return TargetState({config.name: config for config in models}, tuple(bookings), **keys)
 
 
-def actual_state(devices, engines=(), fetched=()):
+def actual_state(devices, engines=(), fetched=(), metadata=None):
     """`devices` may hold whole statuses. The models in `fetched` are in every node's cache."""
     statuses = [device if isinstance(device, DeviceStatus) else DeviceStatus(device) for device in devices]
-    cache = {cache_key(config): CacheStatus(config, inspected=True, fetched=True) for config in fetched}
+    cache = {cache_key(config): CacheStatus(config, True, metadata, fetched=True) for config in fetched}
     return ActualState(
         tuple(device_status(status, engines) for status in statuses),
         {status.device.node: cache for status in statuses},

@@ -56,6 +56,8 @@ class World:
         self.wake_s = 2
         self.load_s, self.check, self.generation, self.gateway = 10, "passed", 0, "gateway"
         self.steps, self.measured = [], PROFILE
+        self.metadata = self.kv_tokens = None
+        """Every model has this metadata, and every engine reports a KV cache of this size."""
         self.dead, self.silent = set(), set()
         """Dead nodes are absent from what is observed, and the owners on silent nodes do not answer."""
 
@@ -84,11 +86,12 @@ class World:
             if engine.state == "loading" and (self.clock() - engine.since).total_seconds() >= (
                 engine.wake_s or self.load_s
             ):
-                self.engines[name] = replace(engine, state="ready", start_s=self.load_s, build="1", since=self.clock())
+                loaded = {"start_s": self.load_s, "build": "1", "kv_tokens": self.kv_tokens}
+                self.engines[name] = replace(engine, state="ready", since=self.clock(), **loaded)
         statuses = [
             DeviceStatus(device, self._state(device)) for device in self.devices if device.node not in self.dead
         ]
-        seen = actual_state(statuses, self.engines.values(), self.config.models)
+        seen = actual_state(statuses, self.engines.values(), self.config.models, self.metadata)
         decided = plan(await self.ledger.target_state(), seen, self.clock())
         for step in decided.steps:
             self._obey(step)
@@ -180,7 +183,7 @@ class World:
             ProfileMeasured(key=replica.verification.profile_key, model=name, profile=self.measured)
             for name, route in routes.items()
             for replica in route.replicas
-            if replica.verification and not replica.verification.profiled
+            if replica.verification and not replica.verification.profiled and self.measured
         )
         await self.ledger.report(Heartbeat(self.gateway, loads=loads, verification_records=verification_records))
 

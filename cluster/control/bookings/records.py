@@ -37,6 +37,8 @@ class BookingMade(Stored):
     starts_engine: bool = False
     wakes_engine: bool = False
     seat: Seat | None = None
+    context: int | None = None
+    slots: int | None = None
     keys: tuple[str, ...] = ()
     lend: bool = False
     series: str | None = None

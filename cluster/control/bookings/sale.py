@@ -235,6 +235,8 @@ class Sale:
             lead_s=offer.lead.total_seconds(),
             wakes_engine=offer.wakes_until is not None,
             seat=seat,
+            context=offer.context,
+            slots=offer.slots,
             keys=request.keys or ((member_id(request.tenant, member),) if member else ()),
             member=self.caller.member,
             lend=request.lend,

@@ -46,7 +46,7 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
     is_alone = all((e.spec.model.name, e.spec.device_ids) == (booking.model, booking.devices) for e in engines)
     engine = engines[0] if engines and is_alone else None
     load = target.load_of(engine) if engine else None
-    if not engine or engine.state != "ready" or (load and load.down):
+    if not engine or engine.state != "ready" or (load and load.down) or target.is_too_small(engine):
         return ReplicaHealth("its engine was not running")
     check = load.checks.model_check if load else None
     return ReplicaHealth(None, load, None if check == "failed" else check)

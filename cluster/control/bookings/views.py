@@ -90,7 +90,7 @@ class BookingView(SeatSize):
     kind: BookingKind
     model: str
     task: Task | None = Field(description="Its model's, while that is served")
-    context: int | None = Field(description="Its model's, in tokens, while that is served")
+    context: int | None = Field(description="A request under it may have at least this many tokens")
     devices: list[str] = Field(description="They may change to equal ones")
     gpu_type: str | None
     tokens_per_s: float | None
@@ -186,12 +186,12 @@ def booking_view(
     progress = actual.cached(seen.value.node, model).progress if is_loading and model and seen else None
     risk = _risk(state, booking, actual, model) if booking.is_live else None
     has_fee = booking.is_live and not risk
+    shown_state = "verifying" if booking.is_active and not gateways_serve else booking.state
     return BookingView(
-        **vars(booking) | {"state": "verifying" if booking.is_active and not gateways_serve else booking.state},
+        **vars(booking) | {"state": shown_state, "context": booking.context or (model and model.context)},
         kind=booking.kind,
         owner_keys=list(owner_keys(state, booking.made_by)),
         task=model.task if model else None,
-        context=model.context if model else None,
         booked_end=booking.booked_end,
         changeover_start=max(booking.booked_start - booking.lead, booking.made_at),
         gpu_type=_gpu_type_of(state, booking),

@@ -171,7 +171,8 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
         earlier = state[ENGINE_LOADS][spec.id].value if spec.id in state[ENGINE_LOADS] else None
         if engine.start_s is None or engine.state != "ready" or name not in models:
             continue
-        if earlier and (earlier.generation, earlier.settings) == (engine.generation, keys[name]):
+        known = earlier and (earlier.generation, earlier.settings, earlier.context, earlier.slots or spec.model.slots)
+        if known == (engine.generation, keys[name], spec.context, spec.slots):
             continue
         if not changed_settings(models[name], spec):
             same = earlier if earlier and earlier.settings == keys[name] else None
@@ -184,9 +185,10 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
                 slowest_s=_slowest(engine.start_s, start_s) if engine.wake_s is None else start_s,
                 slowest_wake_s=wake_s if engine.wake_s is None else _slowest(engine.wake_s, wake_s or 0),
                 profile_key=engine_keys(engine)[1],
-                most_streams=min(spec.slots, spec.footprint.kv_tokens // spec.context),
+                most_streams=min(spec.slots, engine.size.kv_tokens // spec.context),
                 context=spec.context,
-                kv_tokens=spec.footprint.kv_tokens,
+                kv_tokens=engine.size.kv_tokens,
+                slots=spec.slots,
             )
 
 

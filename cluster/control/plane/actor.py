@@ -141,8 +141,7 @@ class Ledger(Fenced):
         soon = calendar.due(self.plane.clock() + _FETCH_AHEAD)
         upcoming = frozenset((booking.model, booking.devices[0]) for booking in soon)
         counted_on = frozenset((booking.model, booking.devices[0]) for booking in soon if booking.wakes_engine)
-        sold = calendar.sold_kv_tokens()
-        return replace(self.plane.target_state(), upcoming=upcoming, counted_on=counted_on, sold_kv_tokens=sold)
+        return replace(self.plane.target_state(), upcoming=upcoming, counted_on=counted_on)
 
     async def observe(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""

@@ -190,6 +190,7 @@ class ControlPlane:
             changed_at={name: change.at for name, change in state[MODEL_CHANGES].items()},
             # A booking whose time is up is served no more, even if its end could not be recorded yet.
             bookings=tuple(b for b in state[Calendar].due(now) if not lifecycle.end_if_due(b, lately)),
+            sold=state[Calendar].sold(),
             blocked=blocked_devices(state, now) | cluster.withheld,
             drained=drained_devices(state) | cluster.withheld,
             to_profile={model: device_type for model, (device_type, _) in cluster.to_profile.items()},

@@ -18,17 +18,20 @@ from cluster.control.keys.records import keys_named_by
 from cluster.control.models.records import FINGERPRINTS, PROFILES, is_profiled
 from cluster.control.plane.loras import route_loras, served_loras
 from cluster.control.plane.outages import OutageFinder
+from cluster.control.plane.route_size import RouteSizes
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import Booking, DeviceSet
+from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
+from cluster.protocol.models import context_of
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import ANY_WEIGHTS, PublishedBooking, Replica, Route, TokenPrices
 from cluster.protocol.verification import (
     Profile,
     VerificationSpec,
     engine_keys,
+    profile_key_at,
     provider_device,
     provider_profile_key,
     provider_replica,
@@ -126,9 +129,10 @@ class RouteBuilder:
         in_grace = grouped((b.model, b.id) for b in ended if preemption.is_in_grace(b, grace, now))
         names = index_names(target.models.values())
         outages = OutageFinder(target, ObservedIndex(actual, status), state, limits, now)
+        sizes = RouteSizes(target, actual)
         return {
             name: replace(
-                _route(model, replicas[name], target, status),
+                _route(model, replicas[name], sizes.of(model, replicas[name]), target, status),
                 bookings=tuple(booked.of_model[name]),
                 covered=frozenset([booking.id for booking in booked.of_model[name]] + in_grace[name]),
                 outages=outages.of(model, booked.of_model[name], replicas[name]),
@@ -154,7 +158,7 @@ class RouteBuilder:
             bookings = [] if is_cpu_embedder(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
             if not (built := earlier.get(spec.id)) or (built.engine, built.bookings) != (engine, bookings):
                 terms = booked.terms(model.name, spec.device_ids) if bookings else _BookingTerms()
-                built = _BuiltReplica(engine, bookings, _engine(engine, model.check_tolerance, terms, state))
+                built = _BuiltReplica(engine, bookings, _engine(engine, model.check_tolerance, bookings, terms, state))
             # Any other replica changes as time passes, and cannot be kept.
             if len(built.replica.bookings) == len(bookings) and not built.replica.is_changing:
                 self._built[spec.id] = built
@@ -162,16 +166,18 @@ class RouteBuilder:
         return replicas
 
 
-def _route(model: ModelConfig, replicas: list[Replica], target: TargetState, status: ReconcileStatus) -> Route:
+def _route(
+    model: ModelConfig, replicas: list[Replica], engines: EngineSize, target: TargetState, status: ReconcileStatus
+) -> Route:
     problem = status.models.get(model.name)
     no_engine = None if model.runs_engines else f"No provider of {model.name} is answering."
     shared = [one.id for one in replicas if not one.is_provider and all(booking.seat for booking in one.bookings)]
-    contexts = [one.context for one in replicas if one.is_provider] + [model.context] * model.runs_engines
+    contexts = [one.context for one in replicas if one.is_provider] + [engines.context] * model.runs_engines
     context = max(one or ASSUMED_CONTEXT for one in contexts)
     return Route(
         model=model.name,
         context=context,
-        slots=max([model.slots if model.runs_engines else 0, *(provider.slots for provider in model.providers)]),
+        slots=max([engines.slots, *(provider.slots for provider in model.providers)]),
         task=model.task,
         prices=TokenPrices.of(model.prices),
         long_input=(model.long_input or context // 2) if model.task == "generate" else None,
@@ -187,12 +193,16 @@ def _route(model: ModelConfig, replicas: list[Replica], target: TargetState, sta
     )
 
 
-def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state: LedgerState) -> Replica:
+def _engine(
+    engine: EngineStatus, tolerance: float, bookings: list[Booking], terms: _BookingTerms, state: LedgerState
+) -> Replica:
     spec, model = engine.spec, engine.spec.model
     fingerprint_key, profile_key = engine_keys(engine)
     profile = _profile(state, profile_key)
-    # The footprint assumes a full context for every slot if the operator has sized the engine's memory.
-    kv_tokens = min(spec.footprint.kv_tokens, (profile and profile.kv_tokens) or spec.footprint.kv_tokens)
+    kv_tokens = min(engine.size.kv_tokens, (profile and profile.kv_tokens) or engine.size.kv_tokens)
+    # Until it has its own profile, seats that were sold on a smaller engine are kept by that engine's.
+    sold_at = ((b.context or context_of(model, spec.metadata), b.slots or model.slots) for b in bookings if b.seat)
+    profile = profile or next(filter(None, (_profile(state, profile_key_at(engine, *size)) for size in sold_at)), None)
     recorded = state[FINGERPRINTS].get(fingerprint_key)
     verification = VerificationSpec(
         fingerprint_key,

@@ -40,7 +40,9 @@ class ReportService(Service):
         runs = sums.total(self.context.db, sums.DELIVERED, sums.ReportQuery({"booking": booking_id}))[()]
         model, trace = self.context.models.get(booking.model), trace_of(self.context.db, booking_id)
         state = self._bookings.view(booking).state
-        return statement_view(booking, state, runs, trace, model.context if model else None, self.context.clock())
+        return statement_view(
+            booking, state, runs, trace, booking.context or (model.context if model else None), self.context.clock()
+        )
 
     async def usage(self, query: sums.ReportQuery) -> views.UsageView:
         state, now = self.state, self.context.clock()

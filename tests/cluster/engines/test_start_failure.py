@@ -18,7 +18,7 @@ from cluster.devices.node import find_devices
 from cluster.engines.start_failure import find_start_failure
 from cluster.models.actor import ModelCache
 from cluster.models.store import ModelStore
-from cluster.protocol.booking import Seat
+from cluster.protocol.booking import EngineSize, Seat
 from cluster.runtime import engine as supervisor
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import booking, gpu, model
@@ -92,7 +92,7 @@ def start(paths, tmp_path, monkeypatch):
         (tmp_path / "vllm").chmod(0o755)
         owner = RuntimeOwner(cpu, paths, ModelCache([cpu], paths, CacheConfig()))
         try:
-            await owner.start(replace(spec, sold_kv_tokens=int(sold * spec.footprint.kv_tokens)))
+            await owner.start(replace(spec, sold=EngineSize(kv_tokens=int(sold * spec.footprint.kv_tokens))))
             (engine,) = owner._engines.values()
             await eventually(lambda: engine.status.state in ("ready", "failed"))
             assert (engine.status.spec.context, engine.status.spec.slots) == (64, 64)
@@ -127,9 +127,9 @@ def test_what_was_sold_is_the_most_that_seats_need_at_once():
     seats = [booking(model(), gpu("a"), at=at, id=f"bk-{at}", seat=seat) for at in (0, 20, 50, 9000)]
     for made in (*seats, booking(model(), gpu("b"))):
         calendar.replace_claim(None, made)
-    assert calendar.sold_kv_tokens() == {("m", ("a",)): 20_000}
+    assert calendar.sold()["m", ("a",)].kv_tokens == 20_000
     calendar.replace_claim(seats.pop(1), None)
-    assert calendar.sold_kv_tokens() == {("m", ("a",)): 10_000}
+    assert calendar.sold()["m", ("a",)].kv_tokens == 10_000
     for made in seats:
         calendar.replace_claim(made, None)
-    assert calendar.sold_kv_tokens() == {}
+    assert calendar.sold() == {("m", ("b",)): EngineSize()}

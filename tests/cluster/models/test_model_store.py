@@ -10,7 +10,7 @@ from cluster.config.schema import CacheConfig
 from cluster.models.hub import list_repo
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
-from cluster.protocol.models import context_of, ignore_progress
+from cluster.protocol.models import Layers, context_of, ignore_progress
 from tests.support.builders import gpu
 from tests.support.tiny_models import write_tiny_model
 
@@ -65,7 +65,7 @@ def test_two_first_starts_agree_on_a_revision_though_the_branch_moves(hub, store
 def test_metadata_is_read_without_the_weights(hub, store, tiny):
     hub.publish("acme/tiny", tiny)
     metadata = store.inspect(model())
-    assert (metadata.longest_context, metadata.kv_values_per_token, weights_downloads(hub)) == (512, 2 * 2 * 2 * 32, [])
+    assert (metadata.longest_context, metadata.layers, weights_downloads(hub)) == (512, (Layers(2, 2, 2 * 32),), [])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_single_gguf_file_with_its_parts(hub, store, tiny):
     gguf = fetch(store, model(tiny), as_gguf=True).path.read_bytes()
     parts = {"q4/m-Q4-00001-of-00002.gguf": gguf, "q4/m-Q4-00002-of-00002.gguf": b"rest"}
     hub.publish("acme/many", {"m-Q8.gguf": gguf, **parts})
-    assert store.inspect(model("acme/many/m-Q8.gguf")).kv_values_per_token == 2 * 2 * 2 * 32
+    assert store.inspect(model("acme/many/m-Q8.gguf")).layers == (Layers(2, 2, 2 * 32),)
     path = fetch(store, model("acme/many", quantization="q4"), as_gguf=True).path
     assert sorted(part.read_bytes() for part in path.parent.iterdir()) == [gguf, b"rest"]
     with pytest.raises(SlotbookError, match=r"one of: m-Q8\.gguf, q4/m-Q4-00001"):

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.common.units import GIB
+from cluster.protocol.booking import EngineSize
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, ReplicaLoad
@@ -27,8 +28,10 @@ def on_demand(name, gib=20, **keys):
 
 
 def test_an_engine_is_told_what_was_sold_on_it():
-    (start,) = decide(target_state(M, sold_kv_tokens={("m", ("a",)): 9000, ("m", ("b",)): 1}), [A]).steps
-    assert start.spec.sold_kv_tokens == 9000
+    (start,) = decide(
+        target_state(M, sold={("m", ("a",)): EngineSize(kv_tokens=9000), ("m", ("b",)): EngineSize()}), [A]
+    ).steps
+    assert start.spec.sold.kv_tokens == 9000
 
 
 def test_a_model_is_inspected_then_fetched_then_started():

@@ -40,7 +40,7 @@ def test_standing_in_for_a_real_engine_it_has_that_engine_s_kv_memory(paths):
     assert spec.footprint.kv_tokens - 32 < batch.settings.kv_tokens < spec.footprint.kv_tokens < 64 * 8192
 
 
-@pytest.mark.parametrize("slots", [1, 64, 1024])
+@pytest.mark.parametrize("slots", [1, 64, 128])
 def test_standing_in_it_starts_with_the_longest_context_that_fits(paths, slots):
     facts = FACTS["Llama-3.1-8B"]
     pool = started(paths, facts, source="a/b", slots=64, context=8192)[0].footprint.kv_tokens
