@@ -21,7 +21,7 @@ from cluster.protocol.models import Layers, ModelMetadata
 _MOST_SLOTS = 64
 _CHAT_TOKENS, _SEAT_TOKENS = 2048, 8192
 """A default slot needs room in the pool for a request of the first length. Most seats are sold at the second."""
-_SPARE_TOKENS = 256
+_SPARE_BLOCKS = 16
 """These cover the block that vLLM keeps back, and the larger blocks of some attention kernels."""
 _QUANTIZED_WEIGHT_BYTES = {"fp8": 1.0, "bitsandbytes": 0.6}
 
@@ -80,8 +80,8 @@ class PagedEstimate(Estimate):
 
     def _least_pool(self, context: int, slots: int) -> int:
         """Kernels may round the blocks of unlike layers up in other ways, so those get a little more."""
-        needed = self._request_bytes(context + _SPARE_TOKENS, slots)
-        return needed if self._pool.is_uniform else needed * 103 // 100 + self._pool.block_bytes
+        needed, block = self._request_bytes(context, slots), self._pool.block_bytes
+        return needed + _SPARE_BLOCKS * block if self._pool.is_uniform else needed * 103 // 100 + block
 
     def _request_bytes(self, context: int, slots: int) -> int:
         in_flight = (self._split.pipeline + 1) * self._step_tokens(context, slots)
@@ -175,7 +175,7 @@ class BlockLayout:
 
         def pages(page_tokens: int, window: int | None) -> int:
             if not page_tokens:
-                # The prefix cache keeps the state before the current one, and a third while a prompt is read.
+                # The prefix cache keeps the state before the current one, and some kernels a third during a prompt.
                 return 2 + speculative_tokens + (in_flight_tokens > 1)
             if window:
                 return math.ceil(min(tokens, window - 1 + in_flight_tokens) / page_tokens) + 1

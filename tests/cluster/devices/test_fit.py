@@ -49,9 +49,13 @@ def test_a_request_takes_what_vllm_itself_works_out(name):
     for context, vllm_bytes in expected["request_bytes"].items():
         # Where layers are unlike, blocks are a multiple of 32 tokens on the CPU that was asked, and of 16 on a GPU.
         tolerance = 0.03 if any(layers.state_bytes or layers.window for layers in metadata.layers) else 0
-        assert layout.request_bytes(int(context), 2 * VLLM["step_tokens"]) == pytest.approx(vllm_bytes, rel=tolerance)
+        peak = layout.request_bytes(int(context), 2 * VLLM["step_tokens"])
+        is_delta_net = name.startswith(("Qwen3-Next", "Qwen3.5"))  # Its kernel there keeps no third state.
+        assert (layout.request_bytes(int(context)) if is_delta_net else peak) == pytest.approx(
+            vllm_bytes, rel=tolerance
+        )
         keys = {"context": int(context), "engine_args": {"max-num-batched-tokens": VLLM["step_tokens"]}}
-        assert vllm_bytes < spec(metadata, 0, **keys).footprint.kv_bytes < 1.2 * vllm_bytes
+        assert vllm_bytes < spec(metadata, 0, **keys).footprint.kv_bytes < 1.15 * peak
     assert spec(metadata, 2000).context == min(expected["longest_context"], 131_072)
 
 

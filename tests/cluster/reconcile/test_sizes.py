@@ -68,8 +68,13 @@ async def world_of(paths, devices, *models):
     world = World(paths, devices, models)
     world.metadata = LLAMA
     await world.open()
-    await world.run(seconds=30)
+    await world.run(seconds=30, step_s=5)
     return world
+
+
+async def let_settle(world):
+    for _ in range(10):
+        await world.run(seconds=5, step_s=5)
 
 
 def sizes(world):
@@ -84,8 +89,7 @@ async def test_a_model_that_comes_later_gets_its_share_and_then_nothing_changes(
     world = await world_of(paths, [BIG], llama("m"), llama("n", min_replicas=0))
     assert sizes(world) == {"m@a": (131_072, 64)}
     await world.services.models.set_loaded(AS_OPERATOR, "n", loaded=True)
-    for _ in range(30):
-        await world.run(seconds=1)
+    await let_settle(world)
     assert sizes(world) == {"m@a": (131_072, 64), "n@a": (131_072, 64)}
     assert sorted(step for step in world.steps if step.startswith("start")) == ["start m@a", "start m@a", "start n@a"]
 
@@ -101,16 +105,15 @@ async def test_a_route_has_the_context_of_its_largest_engine_and_a_booking_that_
 async def test_a_booking_gets_the_engine_that_it_was_sold_though_its_gpu_was_shared_meanwhile(paths):
     others = [llama(name, min_replicas=0) for name in "xyz"]
     world = await world_of(paths, [BIG], llama("m"), *others)
-    seat = await world.book(at=60, seat=Seat(10, prompt_tokens=100_000, requests_per_minute=0.1))
+    seat = await world.book(at=4, seat=Seat(10, prompt_tokens=100_000, requests_per_minute=0.1))
     await world.services.models.set_loaded(AS_OPERATOR, "m", loaded=False)
     for other in others:
         await world.services.models.set_loaded(AS_OPERATOR, other.name, loaded=True)
-    await world.run(seconds=30)
+    await world.run(seconds=30, step_s=5)
     await world.services.models.set_loaded(AS_OPERATOR, "m", loaded=True)
-    for _ in range(40):
-        await world.run(seconds=1)
+    await let_settle(world)
     assert (len(sizes(world)), sizes(world)["m@a"][0] < 100_000) == (4, True)
-    await world.run(minutes=57)
+    await world.run(minutes=3, step_s=5)
     seat = await world.view(seat)
     assert (seat.state, seat.context, seat.start, sizes(world)) == (
         "active",
@@ -125,7 +128,7 @@ async def test_a_booking_keeps_its_terms_when_the_configuration_shrinks_and_its_
     seat = await world.book(at=10, rate=20)
     world.config, world.measured = world.config.model_copy(update={"models": (llama("m", context=1024),)}), None
     await world.open()
-    await world.run(minutes=11)
+    await world.run(minutes=11, step_s=5)
     (replica,) = route(world).replicas
     assert world.state[LIVE_BOOKINGS][seat.id].is_active
     assert (route(world).context, replica.context, replica.slots) == (4096, 4096, 64)
@@ -135,7 +138,7 @@ async def test_a_booking_keeps_its_terms_when_the_configuration_shrinks_and_its_
 async def test_seats_are_sold_from_the_kv_cache_that_the_engine_reports(paths):
     world = World(paths, [BIG], [llama("m")])
     world.metadata, world.kv_tokens = LLAMA, 140_000
-    await (await world.open()).run(seconds=30)
+    await (await world.open()).run(seconds=30, step_s=5)
     assert route(world).replicas[0].kv_tokens == 140_000
     seat = Seat(10, prompt_tokens=100_000, requests_per_minute=0.1)
     await world.book(seat=seat)
