@@ -84,8 +84,9 @@ def set_keys(
     from cluster.config.source import normalize_source
 
     changes = json.loads(json.dumps(keys_from_settings(settings), default=str))  # YAML has dates, and JSON none.
-    adapters = changes["adapters"].values() if isinstance(changes.get("adapters"), dict) else ()
-    for table in (changes, *adapters):
+    adapters = changes["adapters"] if isinstance(changes.get("adapters"), dict) else {}
+    adapters |= {key: {"source": source} for key, source in adapters.items() if isinstance(source, str)}
+    for table in (changes, *adapters.values()):
         with suppress(LookupError, TypeError, ValueError):  # It has no source, or the server says what is wrong.
             table["source"] = normalize_source(table["source"], relative_to=Path.cwd())
     found = Client().patch("models", name, **changes)

@@ -3,8 +3,9 @@
 from tests.support.waiting import DOWNLOAD_PATIENCE_S, until
 
 
-def set_adapters(server, config, **adapters):
-    server.api.post("/api/v1/models?replace=true", json=config | {"adapters": adapters}).raise_for_status()
+def set_adapters(server, model, **sources):
+    """Adds or replaces adapters, and removes those whose source is None."""
+    server.api.patch(f"/api/v1/models/{model}", json={"adapters": sources}).raise_for_status()
 
 
 def adapter_in(state, server, model, name):

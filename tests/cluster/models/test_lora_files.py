@@ -53,3 +53,15 @@ def test_wrong_and_damaged_files_are_named(fetch, base, paths, tmp_path):
     (lora / "adapter_model.safetensors").write_bytes(b"cut short")
     with pytest.raises(SlotbookError, match="damaged"):
         fetch(lora)
+
+
+def test_only_an_adapters_own_files_come_from_the_hub_and_their_hashes_are_checked(fetch, base, hub, tmp_path):
+    (write_lora(tmp_path / "lora", base) / "optimizer.pt").write_bytes(b"large")
+    hub.publish("acme/lora", tmp_path / "lora")
+    hub.tamper = lambda name, content: content[::-1] if name.endswith(".safetensors") else content
+    with pytest.raises(SlotbookError, match=r"adapter_model\.safetensors"):
+        fetch("acme/lora", as_gguf=False)
+    hub.tamper = lambda name, content: content
+    fetched = fetch("acme/lora", as_gguf=False)
+    assert {name for name, _ in hub.downloads} == {"adapter_config.json", "adapter_model.safetensors"}
+    assert fetched.path.read_bytes() == (tmp_path / "lora/adapter_model.safetensors").read_bytes()

@@ -69,7 +69,8 @@ def test_an_adapter_has_its_own_answers_prices_and_tenants_and_a_booking_of_its_
 
         until(lambda: charged() == {"m": 10_000, "open": 10_000, "sql": 10_000_000})
         acme.book("m")
-        assert acme.chat("sql").headers["x-slotbook-tier"] == "gpu"
+        set_adapters(server, "m", late="acme/late")
+        assert [acme.chat(name).headers["x-slotbook-tier"] for name in ("sql", "late")] == ["gpu", "gpu"]
 
 
 def test_only_the_first_adapter_takes_a_new_engine_and_all_outlast_a_crash_and_a_sleep(paths):
@@ -77,15 +78,15 @@ def test_only_the_first_adapter_takes_a_new_engine_and_all_outlast_a_crash_and_a
     with Standalone(paths, [A], models=[config]) as server, ThreadPoolExecutor(1) as background:
         tenant = server.tenant()
         stream, (first,) = tenant.stream("m", 1000, stream_options={"include_usage": True}), server.engines("m")
-        set_adapters(server, config, one="acme/one")
+        set_adapters(server, "m", one="acme/one")
         waiting = background.submit(complete, tenant, "one")
         assert list(stream)[-1].usage.completion_tokens == 1000
         text, (second,) = waiting.result(), server.engines("m")
         assert second["pid"] != first["pid"]
 
-        set_adapters(server, config, one="acme/one", two="acme/two")
+        set_adapters(server, "m", two="acme/two")
         assert complete(tenant, "two") != complete(tenant, "one")
-        set_adapters(server, config, one="acme/one", two="acme/one")
+        set_adapters(server, "m", two="acme/one")
         assert complete(tenant, "two") == complete(tenant, "one")
         assert server.engines("m")[0]["pid"] == second["pid"]
 
@@ -94,7 +95,7 @@ def test_only_the_first_adapter_takes_a_new_engine_and_all_outlast_a_crash_and_a
         psutil.Process(second["pid"]).kill()
         assert begun + text_of(chunks) == text_of(tenant.stream("one", 600)) != text_of(tenant.stream("m", 600))
 
-        set_adapters(server, config | {"idle_timeout": "1s"}, one="acme/one")
+        server.api.patch("/api/v1/models/m", json={"idle_timeout": "1s", "adapters": {"two": None}}).raise_for_status()
         (sleeper,) = until(lambda: server.engines("m", "sleeping"))
         assert complete(tenant, "one") == text
         assert (server.engines("m", None)[0]["pid"], tenant.chat("two").status_code) == (sleeper["pid"], 404)

@@ -37,19 +37,16 @@ def test_adapters_come_and_go_while_their_base_serves(paths, tmp_path, llama_ser
 
         stream = tenant.stream("base", 400, extra_body={"ignore_eos": True}, stream_options={"include_usage": True})
         misfit = write_lora(tmp_path / "misfit", write_tiny_model(tmp_path / "other", intermediate_size=128))
-        set_adapters(server, config, misfit=str(misfit), **sources)
-        assert [complete(tenant, name, tokens) for name in ("one", "two", "base", "one")] == [
-            *expected,
-            plain,
-            expected[0],
-        ]
+        set_adapters(server, "base", misfit=str(misfit), **sources)
+        answers = [complete(tenant, name, tokens) for name in ("one", "two", "base", "one")]
+        assert answers == [*expected, plain, expected[0]]
         assert list(stream)[-1].usage.completion_tokens == 400
         assert "misfit could not be loaded" in adapter_in("failed", server, "base", "misfit")["problem"]
         assert tenant.chat("misfit").json()["error"]["code"] == "model_unavailable"
         (second,) = server.engines("base")
         assert (second["pid"] == first["pid"]) == (engine is _VLLM)
 
-        set_adapters(server, config, two=sources["two"])
+        set_adapters(server, "base", one=None, misfit=None)
         assert (tenant.chat("one").status_code, complete(tenant, "two", tokens)) == (404, expected[1])
         assert server.engines("base")[0]["pid"] == second["pid"]
 
