@@ -122,4 +122,4 @@ def _line(kind: str, item: str, subject: str, text: str, **fields: Any) -> Invoi
 
 
 def _existed_in(tenant: Tenant, period: Period) -> bool:
-    return tenant.created_at < period.end
+    return tenant.created_at < period.end and (tenant.archived_at or period.end) > period.start

@@ -54,5 +54,10 @@ def test_a_month_is_read_adjusted_closed_and_exported(paths):
         assert ("paid" in (listed := run(f"list --month {month}", key)), "acme" in listed) == (True, False)
         assert "belongs to paid" in run("show acme", key, status=1)
         assert "may not" in run("adjust paid --refund 1 --reason mine", key, status=1)
+        for role, status in (("admin", 200), ("member", 403)):
+            server.api.post("/api/v1/tenants/paid/members", json={"member": role, "role": role}).raise_for_status()
+            own = server.http(server.api.post("/api/v1/tenants/paid/keys", json={"member": role}).json()["key"])
+            for path in (f"invoices?month={month}&format=csv", f"tenants/paid/invoices/{month}"):
+                assert own.get(f"/api/v1/{path}").status_code == status
         ended = server.api.get("/api/v1/months").json()["data"][-2]["month"]
         assert run("list").splitlines()[1].split()[:2] == [ended, "acme"]

@@ -129,6 +129,16 @@ async def test_what_comes_after_a_month_is_closed_goes_on_the_next(world):
     assert (february.credit_added_nanos, february.balance_nanos) == (1000, (await w.usage(tenant="paid")).balance_nanos)
 
 
+async def test_an_archived_tenant_gets_further_invoices_only_for_what_comes_late(world):
+    w = await world()
+    await w.services.archive.archive(AS_OPERATOR, "acme")
+    w.clock.now = FEBRUARY
+    await w.services.invoices.close(AS_OPERATOR, "2030-01")
+    assert (await lines(w, "2030-01"), await w.services.invoices.invoices("2030-02")) == ([], [])
+    await w.ship(run(nanos=5))
+    assert await lines(w, "2030-02") == [("tokens", True, 5)]
+
+
 async def test_the_printed_amounts_add_up_by_a_line_for_rounding(world):
     w = await world()
     await w.ship(*(run(nanos=4_900_000, model=name) for name in "abcd"))

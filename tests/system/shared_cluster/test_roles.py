@@ -136,13 +136,14 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
         subject = {"bookings": booking, "keys": key, "tenants": tenant.name}.get(
             path.split("/")[3] if path.count("/") > 3 else ""
         )
-        others = {"model": "sim", "secret": "none", "month": "none", "member": "student001"}
+        others = {"model": "sim", "secret": "none", "month": f"{datetime.now(UTC):%Y-%m}", "member": "student001"}
         path = path.format(id=subject or "none", name=subject or "none", **others)
         body = later | {"tenant": tenant.name} if path.endswith(("/bookings", "/quotes")) else {}
         body = {"duration": "1m"} if "/extend" in path else body
         body = {"member": "student001"} if path.endswith("/members") else {"file": ""} if "/roster" in path else body
         params = {"confirmation": "outdated"} if path.endswith(("/archive", "/student001")) else None
-        answer = client.request(method, path, params={"tenant": tenant.name} if "{" not in route else params, json=body)
+        query = {"tenant": tenant.name, "month": others["month"]} if "{" not in route else params
+        answer = client.request(method, path, params=query, json=body)
         is_hidden = answer.status_code == 404 and subject is not None
         assert answer.status_code < 500, answer.text
         return (
