@@ -8,11 +8,13 @@ import threading
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from datetime import timedelta
 from unittest import mock
 
 import uvicorn
 from fastapi import APIRouter, FastAPI
 
+from cluster.common.clock import utc_now
 from cluster.common.ids import new_id
 from cluster.config.schema import Config
 from cluster.control.plane.actor import Ledger
@@ -53,6 +55,8 @@ class Standalone:
 
     http, tenant, devices, model, engines = Server.http, Server.tenant, Server.devices, Server.model, Server.engines
     dashboard = config_file = None
+    clock_offset = timedelta(0)
+    """The ledger's clock, which everything else follows, is this far ahead of the real one."""
 
     def __init__(self, paths, devices, **config):
         self.paths, self.config, self._devices = paths, Config(**config), devices
@@ -109,7 +113,7 @@ class Standalone:
         paths, node, self.local_key = self.paths, self._devices[0].node, new_id("local")
         boot = BootInfo(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node, dashboard=self.dashboard)
         boot = replace(boot, config_file=self.config_file and str(self.config_file))
-        ledger = Ledger(self.config, paths, boot)
+        ledger = Ledger(self.config, paths, boot, lambda: utc_now() + self.clock_offset)
         self._clients, gateways = self._build_nodes(ledger)
         reconciling = asyncio.create_task(Reconciler(ledger, self._clients).run())
         gateway = gateways[0]
