@@ -17,7 +17,7 @@ from cluster.common.event_loop import freeze_loaded_objects
 from cluster.config.schema import Config
 from cluster.deploy import actors, ray_internals, serving
 from cluster.deploy.node_identity import NodeIdentity
-from cluster.ledger.stores import open_run_store
+from cluster.ledger.stores import SharedStores
 
 _JOIN_WITHIN_S = 20
 _ROLLOUT_WITHIN_S = 600
@@ -54,9 +54,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         self._paths, self._log = identity.paths, logs.write_to(identity.paths, "gateway")
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
-        app = App(
-            self._gateway, actors.NodeActors(), open_run_store(self._config.ledger, identity.paths.background_runs)
-        )
+        app = App(self._gateway, actors.NodeActors(), SharedStores.open(self._config.ledger, identity.paths))
         if self._has_peers:
             self._yielding = asyncio.create_task(self._lock.yield_to_successors(self._gateway, self._change_log_file))
         freeze_loaded_objects()

@@ -11,7 +11,7 @@ import uvicorn
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.control.plane.read_only import ReadOnlyLedger
-from cluster.ledger.stores import Folder
+from cluster.ledger.stores import Folder, SharedStores
 from cluster.protocol.callers import BootInfo
 from serve_app.api.app import App
 from serve_app.api.header_deadline import HeaderDeadlineProtocol
@@ -26,7 +26,8 @@ async def serve(
     # The gateway gets an empty folder, which leaves the real usage journals to a ledger that can book them.
     with tempfile.TemporaryDirectory() as empty:
         gateway = Gateway(ledger, replace(paths, state=Path(empty)))
-        app = App(gateway, None, Folder(Path(empty)))  # Only changes need the nodes' actors, and it refuses them all.
+        stores = SharedStores(Folder(Path(empty)), Folder(Path(empty)))
+        app = App(gateway, None, stores)  # Only changes need the nodes' actors, and it refuses them all.
         settings = uvicorn.Config(app, host, port, http=HeaderDeadlineProtocol, lifespan="off", log_level="warning")
         serving = asyncio.create_task((server := uvicorn.Server(settings)).serve())
         try:

@@ -34,6 +34,8 @@ class Paths:
         self.projection = self.state / "projection"
         self.background_runs = self.state / "runs"
         """The folder of stored responses, background runs among them, unless the log is in a bucket."""
+        self.files = self.state / "files"
+        """The folder of uploaded files and batches' results, unless the log is in a bucket."""
         self.webhooks = self.state / "webhooks"
         self.operator_key = self.state / "operator.key"
         self.sealing_key = self.state / "sealing.key"

@@ -202,6 +202,8 @@ class GatewayConfig(Section):
     stored_responses: Count = Field(default=10_000, ge=0, le=1_000_000)
     stored_bytes: ByteSize = ByteSize(2 * GIB)
     keep_runs_for: Duration = timedelta(hours=24)
+    file_quota: ByteSize = ByteSize(5 * GIB)
+    keep_files_for: Duration = timedelta(days=30)
     keep_requests_for: Duration = timedelta(days=7)
     request_log_size: ByteSize = ByteSize(128 * MIB)
     otlp_endpoint: Annotated[str, AfterValidator(_check_collector)] | None = None

@@ -17,6 +17,8 @@ from cluster.control import (
     tenants,
     usage,
 )
+from cluster.control.batches import records as batches
+from cluster.control.batches.service import BatchService, FileService
 from cluster.control.bookings import feature as bookings
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import idempotency
@@ -41,6 +43,7 @@ SCHEMA = Schema(
     models.FEATURE,
     usage.FEATURE,
     bookings.FEATURE,
+    batches.FEATURE,
     invoices.FEATURE,
     maintenance.FEATURE,
     nodes.FEATURE,
@@ -67,6 +70,8 @@ class Services:
         self.bookings = BookingService(context)
         self.members = MemberService(context, self.bookings)
         self.archive = archive.ArchiveService(context, self.bookings)
+        self.files = FileService(context)
+        self.batches = BatchService(context)
         self.maintenance = maintenance.MaintenanceService(context)
         self.nodes = nodes.NodeService(context)
         self.calendar = calendar.CalendarService(context)

@@ -3,19 +3,21 @@
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
 from cluster.common import files
 from cluster.common.errors import SlotbookError
+from cluster.common.paths import Paths
 from cluster.config.schema import LedgerConfig
 
 _SUFFIX = ".record"
@@ -38,12 +40,22 @@ def open_store(config: LedgerConfig, folder: Path) -> "Store":
     return Bucket(config) if config.url else Folder(folder)
 
 
-def open_run_store(config: LedgerConfig, folder: Path) -> "Store":
-    """Opens the store of responses, background runs among them.
+class SharedStores(NamedTuple):
+    """The stores that all gateways share, which hold prompts and answers."""
 
-    In a bucket its prefix sorts before every record, so that a search for later records never lists it.
-    """
-    return open_store(config.model_copy(update={"url": config.url and f"{config.url}/.runs"}), folder)
+    runs: "Store"
+    """Responses, background runs among them."""
+    files: "Store"
+    """Uploaded files and the results of batches."""
+
+    @classmethod
+    def open(cls, config: LedgerConfig, paths: Paths) -> "SharedStores":
+        """In a bucket their prefixes sort before every record, so that a search for later records never lists them."""
+
+        def beside_log(folder: Path) -> Store:
+            return open_store(config.model_copy(update={"url": config.url and f"{config.url}/.{folder.name}"}), folder)
+
+        return cls(beside_log(paths.background_runs), beside_log(paths.files))
 
 
 def require_no_overwrites(store: "Store") -> None:
@@ -77,9 +89,10 @@ class Folder:
 
     def create(self, name: str, content: bytes) -> None:
         """Writes a file that is durable once this returns. It raises FileExistsError rather than overwrite one."""
-        if not self._path.is_dir():
-            self._path.mkdir(parents=True, exist_ok=True)
-            files.sync(self._path.parent)
+        for folder in (self._path, (self._path / name).parent):
+            if not folder.is_dir():
+                folder.mkdir(parents=True, exist_ok=True)
+                files.sync(folder.parent)
         files.create(self._path / name, content)
 
     def overwrite(self, name: str, content: bytes) -> None:
@@ -91,6 +104,11 @@ class Folder:
             return (self._path / name).read_bytes()
         except FileNotFoundError:
             return None
+
+    def read_range(self, name: str, start: int, size: int) -> bytes | None:
+        with suppress(FileNotFoundError), (self._path / name).open("rb") as file:
+            return os.pread(file.fileno(), size, start)
+        return None
 
     def read_from(self, number: int) -> Iterator[bytes]:
         """Yields the contents of the records from this number on, until one is absent."""
@@ -119,6 +137,14 @@ class Folder:
 
     def delete(self, name: str) -> None:
         (self._path / name).unlink()
+
+    def folders(self) -> list[str]:
+        """Returns what comes before the slash in the names of files that have one."""
+        return [folder.name for folder in self._path.glob("*/")]
+
+    def delete_folder(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self._path / name)
 
     def sizes(self) -> dict[str, int]:
         """Returns the size of every file in the store, by name."""
@@ -163,6 +189,11 @@ class Bucket:
             return bytes(self._store.get(name).bytes())
         return None
 
+    def read_range(self, name: str, start: int, size: int) -> bytes | None:
+        with suppress(FileNotFoundError), self._failures():
+            return bytes(self._store.get_range(name, start=start, length=size))
+        return None
+
     def read_from(self, number: int) -> Iterator[bytes]:
         """Reads ahead in parallel. It begins with one read, since most calls find few records or none."""
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
@@ -187,6 +218,15 @@ class Bucket:
     def delete(self, name: str) -> None:
         with self._failures():
             self._store.delete(name)
+
+    def folders(self) -> list[str]:
+        with self._failures():
+            return list(self._store.list_with_delimiter()["common_prefixes"])
+
+    def delete_folder(self, name: str) -> None:
+        with self._failures():
+            for page in self._store.list(name):
+                self._store.delete([entry["path"] for entry in page])
 
     def sizes(self) -> dict[str, int]:
         return {entry["path"]: entry["size"] for entry in self._entries()}

@@ -14,6 +14,7 @@ from cluster.common.units import to_nanos
 from cluster.config.engines import Dialect
 from cluster.config.models import MtokPrices, Task
 from cluster.config.schema import GatewayConfig, OidcConfig
+from cluster.protocol.batches import PublishedBatch
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import Caller, SignIn
 from cluster.protocol.engines import EngineState
@@ -268,6 +269,8 @@ class Snapshot:
     oidc: OidcConfig | None = None
     model_names: Mapping[str, str] = field(default_factory=dict)
     """Maps every name that clients may send to the model whose route serves it."""
+    batches: Mapping[str, PublishedBatch] = field(default_factory=dict)
+    """The batches that have not ended, by id and oldest first."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the snapshot only once, however many gateways it is sent to."""

@@ -20,7 +20,7 @@ from cluster.common.errors import Forbidden, Refusal, Unavailable
 from cluster.common.ids import new_id
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.common.units import parse_duration
-from cluster.ledger.stores import Store
+from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
@@ -54,9 +54,9 @@ _SECONDS = re.compile(r"[0-9]{0,9}\.?[0-9]{1,20}")
 class App:
     """One gateway's HTTP interface. It turns a refusal that is raised anywhere below it into the answer."""
 
-    def __init__(self, gateway: Gateway, nodes: NodeFinder | None, run_store: Store) -> None:
+    def __init__(self, gateway: Gateway, nodes: NodeFinder | None, stores: SharedStores) -> None:
         self._gateway = gateway
-        self._protocols = {protocol: protocol(gateway, run_store) for protocol in PROTOCOLS}
+        self._protocols = {protocol: protocol(gateway, stores) for protocol in PROTOCOLS}
         self._body_limiter = BodyLimiter()
         self._api = build_api(gateway, nodes, self._protocols)
         self._answer_with_cors = CORSMiddleware(

@@ -11,7 +11,7 @@ from starlette.types import Receive, Send
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
-from cluster.ledger.stores import Store
+from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
 from serve_app.common.bodies import RunBody, send_json
 from serve_app.common.errors import error_response
@@ -68,7 +68,7 @@ class ApiProtocol(ABC):
     router: ClassVar[APIRouter]
     """The protocol's other routes, which FastAPI serves."""
 
-    def __init__(self, gateway: Gateway, run_store: Store) -> None:
+    def __init__(self, gateway: Gateway, stores: SharedStores) -> None:
         self.gateway = gateway
 
     @abstractmethod

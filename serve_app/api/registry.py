@@ -1,6 +1,7 @@
 """The protocols that the gateway speaks. A protocol that is listed here is served, and described in /openapi.json."""
 
 from serve_app.api.anthropic.routes import AnthropicProtocol
+from serve_app.api.batches.routes import BatchesProtocol
 from serve_app.api.cohere.routes import CohereProtocol
 from serve_app.api.openai.routes import OpenAiProtocol
 from serve_app.api.protocol import ApiProtocol
@@ -11,6 +12,7 @@ PROTOCOLS: list[type[ApiProtocol]] = [
     ResponsesProtocol,
     AnthropicProtocol,
     CohereProtocol,
+    BatchesProtocol,
 ]
 
 RUN_PATHS = {route.path: protocol for protocol in PROTOCOLS for route in protocol.run_routes}

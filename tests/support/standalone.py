@@ -16,9 +16,9 @@ from fastapi import APIRouter, FastAPI
 
 from cluster.common.clock import utc_now
 from cluster.common.ids import new_id
-from cluster.config.schema import Config
+from cluster.config.schema import Config, LedgerConfig
 from cluster.control.plane.actor import Ledger
-from cluster.ledger.stores import Folder
+from cluster.ledger.stores import SharedStores
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo, sha256
 from cluster.reconcile.clients import ActorClients
@@ -47,7 +47,7 @@ def build_app(gateway, nodes, paths):
         api.router.routes.extend(_ROUTES[key])
 
     with mock.patch.object(FastAPI, "include_router", include_router):
-        return App(gateway, nodes, Folder(paths.background_runs))
+        return App(gateway, nodes, SharedStores.open(LedgerConfig(), paths))
 
 
 class Standalone:

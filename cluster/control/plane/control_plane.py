@@ -142,6 +142,7 @@ class ControlPlane:
             callers=self.services.keys.callers(),
             sign_ins=self.services.sign_ins.by_cookie(),
             feeds=self.services.feeds.names_by_secret(),
+            batches={} if self.snapshot.read_only else self.services.batches.published(),
             oidc=None if self.snapshot.read_only else self.config.oidc,
             routes=self._routes.routes(
                 target,

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from cluster.common.chunks import sse_event
 from cluster.common.errors import Abandoned, Invalid
-from cluster.ledger.stores import Store
+from cluster.ledger.stores import SharedStores
 from serve_app.api.control.dependencies import AnyCaller
 from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
 from serve_app.api.responses import shapes
@@ -38,9 +38,9 @@ class ResponsesProtocol(ApiProtocol):
     run_routes = (_CREATE, _COMPACT)
     router = router
 
-    def __init__(self, gateway: Gateway, run_store: Store) -> None:
-        super().__init__(gateway, run_store)
-        self._retention = Retention(gateway, RunStore(run_store))
+    def __init__(self, gateway: Gateway, stores: SharedStores) -> None:
+        super().__init__(gateway, stores)
+        self._retention = Retention(gateway, RunStore(stores.runs))
         self.background = BackgroundRuns(gateway, self._retention)
 
     async def serve(self, call: ClientCall) -> None:

@@ -24,7 +24,7 @@ from tests.support.world import AS_OPERATOR, World
 async def test_background_runs_are_kept_beside_the_log_and_published_once(paths, config):
     world, kept = (
         await World(paths, ledger=config).open(),
-        RunStore(stores.open_run_store(config, paths.background_runs)),
+        RunStore(stores.SharedStores.open(config, paths).runs),
     )
     kept.accept(
         name := RunKey.of(new_response_id(1, OPERATOR, "gateway_0123abcd"), "acme"), b"{}", {"status": "queued"}

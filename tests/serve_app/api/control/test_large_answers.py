@@ -8,9 +8,10 @@ import httpx
 import pytest
 
 from cluster.common.errors import Invalid
+from cluster.config.schema import LedgerConfig
 from cluster.control.keys import service as key_service
 from cluster.control.reports import service as report_service
-from cluster.ledger.stores import Folder
+from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import sha256
 from loadtest.stalls import large_ledger
 from serve_app.api.app import App
@@ -26,7 +27,7 @@ MOST_CALLS_IN_A_TURN = 60_000
 async def operator_of(w):
     await w.open(operator_sha256=sha256("key"))
     gateway = Gateway(w.ledger, w.paths, "node")
-    transport = httpx.ASGITransport(App(gateway, None, Folder(w.paths.background_runs)))
+    transport = httpx.ASGITransport(App(gateway, None, SharedStores.open(LedgerConfig(), w.paths)))
     await eventually(lambda: gateway._snapshot and not gateway._is_cut_off)
     async with httpx.AsyncClient(
         transport=transport, base_url="http://test", headers={"authorization": "Bearer key"}
