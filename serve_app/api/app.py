@@ -20,10 +20,12 @@ from cluster.common.errors import Forbidden, Refusal, Unavailable
 from cluster.common.ids import new_id
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.common.units import parse_duration
+from cluster.control.batches.files import UPLOAD_WITHIN
 from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
+from serve_app.api.batches.routes import FILES_PATH
 from serve_app.api.control import feeds, members, scrape
 from serve_app.api.control.dependencies import NodeFinder
 from serve_app.api.fastapi_app import build_api
@@ -48,6 +50,7 @@ _CONTROL_VALUES = 4096
 """A control request may hold few values, since FastAPI describes every wrong one before the first is refused."""
 _CONTROL_WITHIN_S = 30
 _DOWNLOAD_WITHIN_S = 600
+_FILE_WITHIN_S = UPLOAD_WITHIN.total_seconds()
 _SECONDS = re.compile(r"[0-9]{0,9}\.?[0-9]{1,20}")
 
 
@@ -151,12 +154,11 @@ class App:
 
     async def _serve_with_fastapi(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Bounds the body and the time, which FastAPI does not."""
-        is_admins = "caller" in scope and not scope["caller"].is_restricted
-        is_roster = is_admins and scope["path"].endswith(members.ROSTER_PATHS)
-        most_bytes = members.ROSTER_BODY_BYTES if is_roster else SMALL_BYTES
-        body = await read_body(receive, _encoding(dict(scope["headers"])), most_bytes)
-        require_within_limits(body, _CONTROL_VALUES)
-        unread: list[Message] = [{"type": "http.request", "body": body}]
+        is_upload = (scope["method"], scope["path"]) == ("POST", FILES_PATH)  # Its route reads and bounds its body.
+        unread: list[Message] = (
+            [] if is_upload else [{"type": "http.request", "body": await _small_body(scope, receive)}]
+        )
+        send_within_s = _FILE_WITHIN_S if scope["path"].startswith(FILES_PATH) else _DOWNLOAD_WITHIN_S
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
@@ -164,12 +166,21 @@ class App:
         async def send_privately(message: Message) -> None:
             """A cache in front knows to leave alone what was asked for with a key, but not with a cookie."""
             if message["type"] == "http.response.start":
-                deadline.reschedule(asyncio.get_running_loop().time() + _DOWNLOAD_WITHIN_S)
+                deadline.reschedule(asyncio.get_running_loop().time() + send_within_s)
                 return await send({**message, "headers": [*message["headers"], *_PRIVATE]})
             return await send_body(send, [message.get("body", b"")], more=message.get("more_body", False))
 
-        async with asyncio.timeout(_CONTROL_WITHIN_S) as deadline:
+        async with asyncio.timeout(_FILE_WITHIN_S if is_upload else _CONTROL_WITHIN_S) as deadline:
             return await self._api(scope, replay, send_privately)
+
+
+async def _small_body(scope: Scope, receive: Receive) -> bytes:
+    is_admins = "caller" in scope and not scope["caller"].is_restricted
+    is_roster = is_admins and scope["path"].endswith(members.ROSTER_PATHS)
+    most_bytes = members.ROSTER_BODY_BYTES if is_roster else SMALL_BYTES
+    body = await read_body(receive, _encoding(dict(scope["headers"])), most_bytes)
+    require_within_limits(body, _CONTROL_VALUES)
+    return body
 
 
 def _may_cross_origins(headers: Mapping[bytes, bytes]) -> bool:

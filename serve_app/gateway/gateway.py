@@ -81,7 +81,7 @@ class Gateway:
     ) -> None:
         self.id = new_id("gateway")
         self.started_s = time.monotonic()
-        self.ledger = ledger
+        self.ledger, self.paths = ledger, paths
         self.clock = LedgerClock(own_clock)
         self._heartbeat_now = asyncio.Event()
 

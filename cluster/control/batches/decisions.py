@@ -26,7 +26,7 @@ CANCELLED = BatchStop(status="cancelled", code="batch_cancelled", message="The b
 
 def find_batch(state: LedgerState, caller: Caller, batch_id: str) -> Batch:
     batch = state[BATCHES].get(batch_id)
-    if not batch or not caller.may_see(batch.terms.tenant):
+    if not batch or caller.tenant not in (None, batch.terms.tenant):
         raise NotFound("batch_not_found", f"There is no batch with the id {batch_id[:40]!r}. It may have expired.")
     files.require_own(caller, batch.owner_keys, "batches")
     return batch
@@ -51,8 +51,7 @@ def cancel_batch(state: LedgerState, caller: Caller, batch_id: str) -> Events:
     """Cancelling a batch again changes nothing."""
     batch = find_batch(state, caller, batch_id)
     if batch.ended_at and not (batch.stop and batch.stop.status == "cancelled"):
-        message = "This batch has ended, so it cannot be cancelled."
-        raise Conflict("batch_ended", message, headers={"x-should-retry": "false"})
+        raise Conflict("batch_ended", "This batch has ended, so it cannot be cancelled.")
     yield from stop_batch(state, batch_id, CANCELLED)
 
 

@@ -13,7 +13,6 @@ from cluster.control.batches.records import (
     FILES,
     PROGRESS,
     File,
-    FilesForgotten,
     FileUploaded,
     TenantFiles,
     UploadBegun,
@@ -28,12 +27,12 @@ UPLOAD_WITHIN = timedelta(hours=1)
 
 def is_own(caller: Caller, owner_keys: Collection[str]) -> bool:
     """A restricted key may use only what it, or a key that it made, has stored."""
-    return not caller.is_restricted or caller.key in owner_keys
+    return not caller.is_restricted or caller.acts_as in owner_keys
 
 
 def require_own(caller: Caller, owner_keys: Collection[str], things: str) -> None:
     if not is_own(caller, owner_keys):
-        raise Forbidden("wrong_key", f"This key can use only the {things} of its own, and of the keys that it made.")
+        raise Forbidden("wrong_key", f"This key can use only its own {things}, and those of the keys that it made.")
 
 
 def is_available(file: File, now: datetime) -> bool:
@@ -62,8 +61,7 @@ def stored_bytes(state: LedgerState, tenant: str, now: datetime) -> int:
 
 
 def over_quota(cause: str) -> Conflict:
-    message = f"{cause} Delete some files, or wait for them to expire."
-    return Conflict("file_quota_exceeded", message, headers={"x-should-retry": "false"})
+    return Conflict("file_quota_exceeded", f"{cause} Delete some files, or wait for them to expire.")
 
 
 def bytes_left(state: LedgerState, tenant: str, quota: int, least: int, now: datetime) -> int:
@@ -76,7 +74,7 @@ def bytes_left(state: LedgerState, tenant: str, quota: int, least: int, now: dat
 
 
 def begin_upload(state: LedgerState, caller: Caller, file_id: str, sizes: range, quota: int, now: datetime) -> Events:
-    """Sets aside the largest of the sizes that the file may turn out to have, or all that is left."""
+    """The file will have from `sizes.start` to `sizes.stop` bytes. This sets aside the latter, or all that is left."""
     assert caller.tenant
     size = min(sizes.stop, bytes_left(state, caller.tenant, quota, sizes.start, now))
     yield UploadBegun(file=file_id, tenant=caller.tenant, key=caller.key, size=size, expires_at=now + UPLOAD_WITHIN)
@@ -88,20 +86,20 @@ def finish_upload(state: LedgerState, uploaded: FileUploaded, now: datetime) -> 
     yield uploaded
 
 
-def forget_expired(state: LedgerState, now: datetime) -> Events:
-    """A batch is kept for as long as its results may be."""
+def expired_ids(state: LedgerState, keep_batches_for: timedelta, now: datetime) -> tuple[str, ...]:
+    """A batch is kept at least as long as its results, which cannot be read without it."""
     being_read = {batch.terms.input_file for batch in state[TenantFiles].unfinished.values()}
-    files = [file.id for file in state[FILES].values() if file.expires_at <= now and file.id not in being_read]
-    batches = [name for name, b in state[BATCHES].items() if b.ended_at and b.ended_at + b.keep_results_for <= now]
-    if files or batches:
-        yield FilesForgotten(ids=(*files, *batches))
+    files = (file.id for file in state[FILES].values() if file.expires_at <= now and file.id not in being_read)
+    batches = (
+        batch.terms.id
+        for batch in state[BATCHES].values()
+        if batch.ended_at and batch.ended_at + max(batch.keep_results_for, keep_batches_for) <= now
+    )
+    return (*files, *batches)
 
 
-def wanted_ids(state: LedgerState) -> set[str]:
+def known_ids(state: LedgerState) -> set[str]:
     """Returns the ids under which the store may hold something."""
     running = (batch.terms for batch in state[TenantFiles].unfinished.values())
-    return {
-        *state[FILES],
-        *state[BATCHES],
-        *(file for terms in running for file in (terms.output_file, terms.error_file)),
-    }
+    results = (file for terms in running for file in (terms.output_file, terms.error_file))
+    return {*state[FILES], *state[BATCHES], *results}

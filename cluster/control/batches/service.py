@@ -2,8 +2,10 @@
 
 import secrets
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import datetime
 
+from cluster.common.errors import Invalid, Unavailable
 from cluster.control.batches import decisions, files, progress
 from cluster.control.batches.records import (
     BATCHES,
@@ -14,6 +16,7 @@ from cluster.control.batches.records import (
     BatchProgress,
     File,
     FileDeleted,
+    FilesForgotten,
     FileUploaded,
     TenantFiles,
 )
@@ -57,6 +60,11 @@ class FileService(Service):
     async def find(self, caller: Caller, file_id: str) -> File:
         return files.find_file(self.state, caller, file_id, self.context.clock())
 
+    async def find_input(self, caller: Caller, file_id: str) -> File:
+        if (file := await self.find(caller, file_id)).batch:
+            raise Invalid("invalid_value", "That file holds a batch's results, not requests.", param="input_file_id")
+        return file
+
     async def page(
         self, caller: Caller, purpose: str | None, after: str | None, limit: int, *, newest_first: bool
     ) -> tuple[list[FileView], bool]:
@@ -77,8 +85,16 @@ class FileService(Service):
 
     async def unwanted(self, stored_ids: Collection[str]) -> set[str]:
         """Forgets what has expired, and returns those of these ids whose contents the store need not keep."""
-        await self.context.commit(LEDGER, files.forget_expired)
-        return set(stored_ids) - files.wanted_ids(self.state)
+        keep_for = self.context.config.gateway.keep_files_for
+
+        def forget(state: LedgerState, now: datetime) -> Events:
+            if ids := files.expired_ids(state, keep_for, now):
+                yield FilesForgotten(ids=ids)
+
+        with suppress(Unavailable):  # The log's disk may be full of the very files that are to go.
+            await self.context.commit(LEDGER, forget)
+        expired = files.expired_ids(self.state, keep_for, self.context.clock())
+        return set(stored_ids) - files.known_ids(self.state).difference(expired)
 
 
 class BatchService(Service):

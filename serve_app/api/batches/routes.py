@@ -1,11 +1,34 @@
 """Serves /v1/files and /v1/batches."""
 
-from fastapi import APIRouter
+from collections.abc import AsyncIterator
+from datetime import timedelta
+from functools import partial
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from cluster.common.errors import UnsupportedEncoding
+from cluster.control.batches.records import BatchCreated
+from cluster.control.batches.service import new_ordered_id
+from cluster.control.batches.views import BatchPage, BatchView, DeletedFile, FilePage, FileView, file_view
 from cluster.ledger.stores import SharedStores
+from cluster.protocol.batches import BatchEndpoint, BatchTerms
+from serve_app.api.batches.files import Files
+from serve_app.api.batches.form import ExpirySeconds, UploadForm
+from serve_app.api.batches.outline import batch_problems
 from serve_app.api.batches.store import FileStore
+from serve_app.api.control.dependencies import AnyCaller, Body, Origin, TheGateway, TheServices, pace_change
 from serve_app.api.protocol import ApiProtocol, ClientCall
 from serve_app.gateway.gateway import Gateway
+from serve_app.pipeline.authorise import require_tenant
+
+FILES_PATH = "/v1/files"
+_COMPLETION_WINDOW = timedelta(hours=24)
+_FORM = {"required": True, "content": {"multipart/form-data": {"schema": UploadForm.model_json_schema()}}}
+_CONTENT: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": {}}}}
 
 router = APIRouter(prefix="/v1", tags=["batches"])
 
@@ -17,6 +40,144 @@ class BatchesProtocol(ApiProtocol):
     def __init__(self, gateway: Gateway, stores: SharedStores) -> None:
         super().__init__(gateway, stores)
         self.store = FileStore(stores.files)
+        self.files = Files(gateway, self.store)
 
     async def serve(self, call: ClientCall) -> None:
-        raise AssertionError("No request to this protocol starts a run at once.")
+        raise AssertionError("This protocol has no run routes.")
+
+
+async def _protocol(request: Request, caller: AnyCaller) -> Any:
+    require_tenant(caller)
+    return request.app.state.protocols[BatchesProtocol]
+
+
+ForTenant = Annotated[BatchesProtocol, Depends(_protocol)]
+After = Annotated[str | None, Query(max_length=64, description="The last id of the page before")]
+
+
+async def _download_turn(protocol: ForTenant, caller: AnyCaller) -> AsyncIterator[None]:
+    """Bounds the parts that a tenant's downloads hold in memory. Its further downloads wait."""
+    async with protocol.files.download_turns[caller.tenant]:
+        yield
+
+
+# Files
+
+
+@router.post("/files", openapi_extra={"requestBody": _FORM})
+async def upload_file(request: Request, protocol: ForTenant, caller: AnyCaller) -> FileView:
+    headers = request.headers
+    if headers.get("content-encoding", "identity") != "identity":
+        raise UnsupportedEncoding("unsupported_encoding", "Send a file with no Content-Encoding.")
+    await pace_change(protocol.gateway, caller)
+    size = int(headers["content-length"]) if "content-length" in headers else None
+    return await protocol.files.upload(caller, headers.get("content-type", ""), size, request.stream())
+
+
+@router.get("/files", dependencies=[Depends(_protocol)])
+async def list_files(
+    services: TheServices,
+    caller: AnyCaller,
+    purpose: str | None = None,
+    after: After = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+) -> FilePage:
+    files, has_more = await services.files.page(caller, purpose, after, limit, newest_first=order == "desc")
+    return FilePage.of(files, has_more=has_more)
+
+
+@router.get("/files/{id}", dependencies=[Depends(_protocol)])
+async def get_file(id: str, services: TheServices, caller: AnyCaller) -> FileView:
+    return file_view(await services.files.find(caller, id))
+
+
+@router.get(
+    "/files/{id}/content", dependencies=[Depends(_download_turn)], response_class=StreamingResponse, responses=_CONTENT
+)
+async def get_file_content(id: str, protocol: ForTenant, services: TheServices, caller: AnyCaller) -> StreamingResponse:
+    file = await services.files.find(caller, id)
+    rest = protocol.files.content(file)
+    first = await anext(rest, b"")  # Until the status is sent, a failure of the store can still be a refusal.
+
+    async def content() -> AsyncIterator[bytes]:
+        yield first
+        async for part in rest:
+            yield part
+
+    headers = {
+        "content-length": str(file.size),  # By this a client can tell that a download was cut short.
+        "content-disposition": f"attachment; filename*=UTF-8''{quote(file.filename or '', safe='')}",
+    }
+    return StreamingResponse(content(), headers=headers, media_type="application/octet-stream")
+
+
+@router.delete("/files/{id}")
+async def delete_file(id: str, protocol: ForTenant, caller: AnyCaller) -> DeletedFile:
+    await protocol.files.delete(caller, id)
+    return DeletedFile(id=id)
+
+
+# Batches
+
+
+class OutputExpiry(Body):
+    anchor: Literal["created_at"]
+    seconds: ExpirySeconds
+
+
+class NewBatch(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    input_file_id: str = Field(max_length=64)
+    endpoint: BatchEndpoint
+    completion_window: Literal["24h"]
+    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None = Field(
+        default=None, max_length=16, description="It stays in the ledger's log, so put nothing secret in it"
+    )
+    output_expires_after: OutputExpiry | None = None
+
+
+@router.post("/batches")
+async def create_batch(
+    body: NewBatch, protocol: ForTenant, gateway: TheGateway, services: TheServices, origin: Origin
+) -> BatchView:
+    """A file with bad lines gives a batch that has failed, whose `errors` name the first of them."""
+    caller = origin.caller
+    await pace_change(gateway, caller)
+    file = await services.files.find_input(caller, body.input_file_id)
+    outline, now = await protocol.store.outline(file.id), gateway.clock()
+    problems = batch_problems(outline, body.endpoint, partial(gateway.router.route, caller=caller))
+    terms = BatchTerms(
+        id=new_ordered_id("batch_", now),
+        tenant=file.tenant,
+        key=caller.key,
+        endpoint=body.endpoint,
+        model=outline.model,
+        input_file=file.id,
+        requests=0 if problems else outline.requests,
+        created_at=now,
+        expires_at=now + _COMPLETION_WINDOW,
+    )
+    keep_for = protocol.files.keep_for(body.output_expires_after.seconds if body.output_expires_after else None)
+    created = BatchCreated(terms=terms, keep_results_for=keep_for, metadata=body.metadata, problems=problems)
+    return await services.batches.create(origin, created)
+
+
+@router.get("/batches")
+async def list_batches(
+    services: TheServices, caller: AnyCaller, after: After = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> BatchPage:
+    """The newest come first. The operator and readers see every tenant's."""
+    batches, has_more = await services.batches.page(caller, after, limit)
+    return BatchPage.of(batches, has_more=has_more)
+
+
+@router.get("/batches/{id}")
+async def get_batch(id: str, services: TheServices, caller: AnyCaller) -> BatchView:
+    return await services.batches.get(caller, id)
+
+
+@router.post("/batches/{id}/cancel")
+async def cancel_batch(id: str, services: TheServices, origin: Origin) -> BatchView:
+    return await services.batches.cancel(origin, id)

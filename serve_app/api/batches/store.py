@@ -36,6 +36,12 @@ _THREADS = 32
 _CHECKSUM_BYTES = 65
 
 
+def store_failed(error: OSError) -> Unavailable:
+    """Logs the cause for the operator, and returns the refusal for the tenant."""
+    logger.error("The store of files failed. %s", explain(error))
+    return Unavailable("file_store_unavailable", "Files cannot be stored or read now. Try again later.")
+
+
 class IndexEntry(NamedTuple):
     """Says where one request of an uploaded file is. A request's number is its place in the index, from 0."""
 
@@ -141,10 +147,7 @@ class FileStore:
         try:
             return await asyncio.wrap_future(self._threads.submit(method, *arguments))
         except OSError as error:
-            logger.error("The store of files failed. %s", explain(error))
-            raise Unavailable(
-                "file_store_unavailable", "Files cannot be stored or read now. Try again later."
-            ) from None
+            raise store_failed(error) from None
 
     def _write_part(
         self, terms: BatchTerms, number: int, part: ResultPart, output: Sequence[bytes], errors: Sequence[bytes]
