@@ -2,7 +2,9 @@
 
 import os
 import sys
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 from urllib.parse import quote
 
 import httpx
@@ -18,6 +20,7 @@ class ApiError(SlotbookError):
     def __init__(self, error: dict[str, Any]) -> None:
         super().__init__(error["message"])
         self.code: str | None = error.get("code")
+        self.type: str | None = error.get("type")
         self.next_available: str | None = error.get("next_available")
 
 
@@ -90,21 +93,41 @@ class Client:
             items += page["data"]
         return items
 
+    def openai(self, method: str, *path: str, **content: Any) -> Any:
+        """Calls one of OpenAI's routes, whose `path` follows `/v1/`."""
+        return self._request(method, f"v1/{_joined(path)}", **content)
+
+    def download(self, file_id: str, target: IO[bytes]) -> None:
+        """Writes a stored file's content as it arrives."""
+        url = f"{self.url}/v1/{_joined(('files', file_id, 'content'))}"
+        with self._reaching(), self._http.stream("GET", url, headers=self._headers) as response:
+            if not response.is_success:
+                response.read()
+                self._content_of(response)
+            target.writelines(response.iter_bytes())
+
     def _call_api(self, method: str, path: tuple[str, ...], **content: Any) -> Any:
-        # Dots are escaped too, so that a name of ".." stays a name.
-        parts = (quote(part, safe="", errors="replace").replace(".", "%2E") for part in path)
-        return self._request(method, f"api/v1/{'/'.join(parts)}", **content)
+        return self._request(method, f"api/v1/{_joined(path)}", **content)
 
     def _request(self, method: str, path: str, text_type: str = "text/csv", **content: Any) -> Any:
         """Returns the JSON of the response, or its text if its content type is `text_type`."""
-        try:
+        with self._reaching():
             response = self._http.request(method, f"{self.url}/{path}", headers=self._headers, **content)
+        if response.is_success and response.headers.get("content-type", "").startswith(text_type):
+            return response.text
+        return self._content_of(response)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise SlotbookError(
                 f"Cannot reach Slotbook at {self.url}: {error}. Check that it runs, and SLOTBOOK_URL."
             ) from None
-        if response.is_success and response.headers.get("content-type", "").startswith(text_type):
-            return response.text
+
+    def _content_of(self, response: httpx.Response) -> Any:
+        """Returns the JSON of a success, and raises the error of any other response."""
         try:
             body: Any = None if response.is_success and not response.content else response.json()
             if response.is_success:
@@ -115,6 +138,11 @@ class Client:
                 f"{self.url} answered HTTP {response.status_code}, but not as Slotbook does. It may be starting; "
                 "otherwise check SLOTBOOK_URL."
             ) from None
+
+
+def _joined(path: tuple[str, ...]) -> str:
+    """Dots are escaped too, so that a name of ".." stays a name."""
+    return "/".join(quote(part, safe="", errors="replace").replace(".", "%2E") for part in path)
 
 
 def _without_none(fields: dict[str, object]) -> dict[str, object]:

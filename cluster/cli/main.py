@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from cluster.cli import (
+    batches,
     bookings,
     capacity,
     configuration,
@@ -165,6 +166,7 @@ def _examples_section(examples: list[str]) -> str:
 for command in (
     *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
     *(reports.statement, reports.usage, reports.earnings, reports.accounts, reports.audit),
+    *(batches.batch, batches.batches, batches.files),
     *(requests.request, requests.requests),
     *(status.status, drain.drain, configuration.reload),
 ):

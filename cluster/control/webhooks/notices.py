@@ -14,6 +14,8 @@ import orjson
 
 from cluster.common.units import Instant, to_nanos
 from cluster.config.schema import WebhookConfig, WebhookEvent
+from cluster.control.batches.records import BATCHES, PROGRESS, Batch
+from cluster.control.batches.views import batch_view
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
 from cluster.control.tenants import tenant_view
@@ -25,7 +27,7 @@ from cluster.protocol.engines import DeviceStatus
 MAX_NOTICE_AGE = timedelta(hours=24)
 """Nothing older than this is sent."""
 
-_ONE_OFF = ("booking.started", "booking.failed")
+_ONE_OFF = ("booking.started", "booking.failed", "batch.ended")
 _RECURRING = ("booking.at_risk", "device.quarantined", "balance.low")
 """The conditions that can end and come back. They are then told again."""
 _AT_RISK_FOR = timedelta(seconds=10)
@@ -120,6 +122,8 @@ def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[t
     yield "booking.started", _Condition({b.id: b for b in snapshot.started if b.start > recently}, booking)
     failed = {b.id: b for b in snapshot.failed if (b.settled_at or b.end) > recently}
     yield "booking.failed", _Condition(failed, booking)
+    ended = {b.terms.id: b for b in snapshot.state[BATCHES].values() if b.ended_at and b.ended_at > recently}
+    yield "batch.ended", _Condition(ended, partial(_batch_data, snapshot))
     if "booking.ending" in webhook.events:
         soon = snapshot.now + webhook.ending_notice
         ending = {f"{b.id} {b.end.timestamp()}": b for b in snapshot.active if snapshot.now < b.end <= soon}
@@ -143,6 +147,10 @@ def _booking_data(snapshot: WebhookSnapshot, booking: Booking) -> dict[str, Any]
     """Returns None until the gateways know that the booking is active, as the receiver may send a request at once."""
     view = snapshot.view(booking)
     return view.model_dump(mode="json") if view.state == booking.state else None
+
+
+def _batch_data(snapshot: WebhookSnapshot, batch: Batch) -> dict[str, Any]:
+    return batch_view(batch, snapshot.state[PROGRESS][batch.terms.id], is_own_tenant=False).model_dump(mode="json")
 
 
 def _device_data(status: DeviceStatus) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import { keysPage } from "./account/keys.js";
 import { offeredModelsPage } from "./account/models.js";
 import { requestPage, requestsPage } from "./account/requests.js";
 import { usagePage } from "./account/usage.js";
+import { batchesPage } from "./batches/page.js";
 import { bookingsPage } from "./bookings/list.js";
 import { bookingPage } from "./bookings/page.js";
 import { calendarPage } from "./calendar/page.js";
@@ -28,6 +29,7 @@ import { EXPIRED, signInPage } from "./sign-in.js";
 const COMMON_PAGES = {
   calendar: ["Calendar", calendarPage],
   bookings: ["Bookings", (query, id) => (id ? bookingPage(id) : bookingsPage(query))],
+  batches: ["Batches", batchesPage],
   usage: ["Usage", usagePage],
   requests: ["Requests", (query, id) => (id ? requestPage(decodeURIComponent(id)) : requestsPage(query))],
   invoices: ["Invoices", (query, tenant) => (tenant ? invoicePage(query, tenant) : invoicesPage(query))],

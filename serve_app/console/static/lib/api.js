@@ -52,8 +52,10 @@ export function onSignedOut(listener) {
 
 /** Returns the response if it is a success, and otherwise throws a Refusal. */
 export async function send(method, address, { body, headers, signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {
-  headers = { "x-slotbook-console": "1", "content-type": "application/json", ...headers };
-  const response = await fetch(address, { method, headers, signal, body: JSON.stringify(body) }).catch(unreachable);
+  const isForm = body instanceof FormData;
+  headers = { "x-slotbook-console": "1", ...(isForm || { "content-type": "application/json" }), ...headers };
+  body = isForm ? body : JSON.stringify(body);
+  const response = await fetch(address, { method, headers, signal, body }).catch(unreachable);
   followClock(response.headers.get("date"));
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({})); // A proxy's error may not be JSON.
@@ -65,7 +67,7 @@ function unreachable() {
   throw new Refusal({ code: "unreachable", message: "Slotbook does not answer. Check your connection." });
 }
 
-async function json(...request) {
+export async function json(...request) {
   const text = await (await send(...request)).text().catch(unreachable);
   return text ? JSON.parse(text) : null;
 }

@@ -60,8 +60,8 @@ export function failure(error, retry) {
 
 const TONES = {
   good: ["active", "ready", "passed", "completed"],
-  busy: ["scheduled", "loading", "verifying", "restarting", "changeover", "running"],
-  warn: ["draining", "drained", "stopping", "maintenance", "unreachable", "inconclusive", "at risk", "refused"],
+  busy: ["scheduled", "loading", "verifying", "restarting", "changeover", "running", "in progress"],
+  warn: ["draining", "drained", "stopping", "maintenance", "unreachable", "inconclusive", "at risk", "refused", "expired"],
   bad: ["failed", "lost", "quarantined", "unavailable"],
 };
 
