@@ -24,7 +24,13 @@ HOST = r"[a-z0-9][a-z0-9._-]*(?::[0-9]{1,5})?"
 LONGEST_GRACE = timedelta(minutes=10)
 
 WebhookEvent = Literal[
-    "booking.started", "booking.ending", "booking.failed", "booking.at_risk", "device.quarantined", "balance.low"
+    "booking.started",
+    "booking.ending",
+    "booking.failed",
+    "booking.at_risk",
+    "batch.ended",
+    "device.quarantined",
+    "balance.low",
 ]
 _Label = Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$")]
 """The value of a Ray node label."""

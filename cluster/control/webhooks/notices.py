@@ -114,8 +114,7 @@ def _lingering(
 def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[tuple[WebhookEvent, _Condition]]:
     """Yields each event with its condition.
 
-    Starts and failures are followed even if the webhook does not want them, so that asking for them later brings no
-    history.
+    One-off events are followed even if the webhook does not want them, so that asking for them later brings no history.
     """
     booking = partial(_booking_data, snapshot)
     recently = snapshot.now - MAX_NOTICE_AGE

@@ -53,6 +53,7 @@ def test_the_audit_log_leaves_out_only_routine_events():
     assert names(SCHEMA.feature_of) - names(SCHEMA.audited) == {
         *("usage_shipped", "request_remembered", "still_serving", "booking_advanced", "booking_checked"),
         *("fingerprint_recorded", "profile_measured", "invoice_issued"),
+        *("upload_begun", "file_uploaded", "file_deleted", "files_forgotten", "batch_advanced", "batch_ended"),
     }
 
 
