@@ -69,6 +69,8 @@ class ModelPrices(MtokPrices):
     """The prices of a model's spot tokens, and of an hour of each token per second of a seat."""
 
     seat_tok_s_hour: Amount = Decimal(0)
+    batch_factor: Amount | None = Field(default=None, le=1)
+    """A batch pays this share of the spot prices. `ModelConfig.prices_of` fills in the default."""
 
     @property
     def listed(self) -> dict[str, str | None]:
@@ -93,6 +95,10 @@ class ProviderConfig(Section):
     """The server is the operator's own, so it may be sent the prompts of tenants that `keep_in_cluster`."""
     cost: MtokPrices | None = None
     """What the provider charges the operator, which tenants are never shown."""
+
+    @property
+    def is_own(self) -> bool:
+        return self.in_cluster and self.cost is None
 
     @model_validator(mode="before")
     @classmethod
@@ -220,6 +226,17 @@ class ModelConfig(Section):
     def is_outside(self) -> bool:
         """Says whether only providers outside the cluster serve the model."""
         return not (self.runs_engines or any(provider.in_cluster for provider in self.providers))
+
+    @property
+    def has_own_replicas(self) -> bool:
+        """Says whether the model has replicas that cost the operator nothing more when they are used."""
+        return self.runs_engines or any(provider.is_own for provider in self.providers)
+
+    def prices_of(self, adapter: AdapterConfig | None = None) -> ModelPrices:
+        """Returns the prices with their `batch_factor`. A provider that charges the operator gives no discount."""
+        prices = adapter.prices if adapter and adapter.prices else self.prices
+        factors = (prices.batch_factor, self.prices.batch_factor, Decimal("0.5" if self.has_own_replicas else 1))
+        return prices.model_copy(update={"batch_factor": next(one for one in factors if one is not None)})
 
     @property
     def is_pooling(self) -> bool:

@@ -13,8 +13,8 @@ from cluster.protocol.booking import BookingKind, OverflowReason
 from cluster.protocol.verification import Fingerprint, Profile
 
 Role = Literal["operator", "reader", "tenant"]
-Tier = Literal[BookingKind, "spot"]
-"""A run is served under a booking of whole devices, under a seat, or as a spot request."""
+Tier = Literal[BookingKind, "spot", "batch"]
+"""A run is served under a booking of whole devices, under a seat, as a spot request, or in idle room for a batch."""
 Outcome = Literal["completed", "abandoned", "failed"]
 MissReason = Literal["rate", "first_token", "failed"]
 """A request within a seat's terms was too slow, or began late, or got no whole answer through Slotbook's fault."""

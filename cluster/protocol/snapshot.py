@@ -7,12 +7,13 @@ each model a `Route` with its replicas, prices and bookings. `heartbeat` defines
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import NamedTuple
 
 from cluster.common.units import to_nanos
 from cluster.config.engines import Dialect
-from cluster.config.models import MtokPrices, Task
+from cluster.config.models import ModelPrices, MtokPrices, Task
 from cluster.config.schema import GatewayConfig, OidcConfig
 from cluster.protocol.batches import PublishedBatch
 from cluster.protocol.booking import Seat
@@ -36,9 +37,14 @@ class TokenPrices:
     cached_input_mtok_nanos: int = 0
 
     @classmethod
-    def of(cls, prices: MtokPrices) -> "TokenPrices":
+    def of(cls, prices: MtokPrices, factor: Decimal = Decimal(1)) -> "TokenPrices":
         cached = prices.input_mtok if prices.cached_input_mtok is None else prices.cached_input_mtok
-        return cls(to_nanos(prices.input_mtok), to_nanos(prices.output_mtok), to_nanos(cached))
+        return cls(*(int(to_nanos(price) * factor) for price in (prices.input_mtok, prices.output_mtok, cached)))
+
+    @classmethod
+    def for_batches(cls, prices: ModelPrices) -> "TokenPrices":
+        assert prices.batch_factor is not None
+        return cls.of(prices, prices.batch_factor)
 
     def charge(self, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> int:
         """Returns the price in nanos, rounded up so that many tiny requests are not free.
@@ -140,6 +146,8 @@ class Replica:
     takes_tools: bool = True
     loras: Mapping[str, str] = field(default_factory=dict)
     """Maps the key of each LoRA adapter that the replica serves to what the engine knows it by."""
+    takes_batches: bool = True
+    """Batches may use it without a booking. A provider that charges takes them only if the model has nothing else."""
 
     @property
     def address(self) -> tuple[str, str]:
@@ -169,6 +177,7 @@ class RouteLora(NamedTuple):
     tenants: tuple[str, ...] | None = None
     problem: str | None = None
     """Says why no engine will serve it, so that its requests need not wait."""
+    batch_prices: TokenPrices = TokenPrices()
 
     def is_open_to(self, tenant: str | None) -> bool:
         """Staff have no tenant, and may know of every adapter."""
@@ -224,12 +233,17 @@ class Route:
     """Maps the name of each adapter to its terms."""
     lora: RouteLora | None = None
     """A route that `through` has made is for the requests to this adapter."""
+    batch_prices: TokenPrices = TokenPrices()
+
+    def for_batches(self) -> "Route":
+        """Returns the route for a batch's requests, which have time to wait for the model that they name."""
+        return replace(self, prices=self.batch_prices, fallbacks=())
 
     def through(self, lora: RouteLora) -> "Route":
         """Returns the route for an adapter's requests. Providers, fallbacks and seats are the base model's alone."""
         engines = tuple(replica for replica in self.replicas if not replica.is_provider)
         whole = tuple(booking for booking in self.bookings if not booking.seat)
-        priced = replace(self, prices=lora.prices, listed_prices=lora.listed_prices)
+        priced = replace(self, prices=lora.prices, listed_prices=lora.listed_prices, batch_prices=lora.batch_prices)
         return replace(priced, lora=lora, replicas=engines, bookings=whole, fallbacks=())
 
 

@@ -58,7 +58,7 @@ _RUN_HEADERS = {
 }
 _ANSWER_HEADERS = {
     "x-request-id": {},
-    "x-slotbook-tier": {"enum": ["gpu", "seat", "spot"]},
+    "x-slotbook-tier": {"enum": ["gpu", "seat", "spot", "batch"]},
     "x-slotbook-replica": {},
     "x-slotbook-gateway": {},
     "x-slotbook-queue-reason": {},

@@ -29,6 +29,8 @@ class RunOptions(NamedTuple):
     """The one booking to run under."""
     in_background: bool = False
     """No client is waiting, so the request may stay in a queue for longer."""
+    batch_deadline: datetime | None = None
+    """The request is of the tier `batch`, and waits for room that nobody else wants until this time."""
 
 
 @dataclass

@@ -34,6 +34,8 @@ class Reservation:
     async def reserve(self, *, is_booked: bool) -> None:
         """A booked request needs no money yet. Any other does, so that a tenant who cannot pay takes no place."""
         run, demand = self._run, self._run.demand
+        if run.options.batch_deadline:  # It may wait for hours, and must leave both to its tenant's other requests.
+            return
         if limits := run.caller.rate_limits:
             expected_tokens = demand.input_tokens + demand.slots * min(demand.max_tokens or 0, _MOST_EXPECTED_TOKENS)
             self._permit = await run.gateway.rate_limiter.acquire(run.caller.key, limits, expected_tokens)

@@ -117,7 +117,7 @@ class Run:
     @asynccontextmanager
     async def _answering(self, run: RunContext, scheduler: RunScheduler, relay: Relay) -> AsyncIterator[None]:
         """Gives the block its deadline, takes any error in it for the run's failure, and frees the slots after it."""
-        limit_s, own_s = self._gateway.dispatcher.config.run_timeout.total_seconds(), self._options.timeout_s
+        limit_s, late = self._time_limit(run)
         keeping_alive: asyncio.TimerHandle | asyncio.Task[None]
 
         def begin_keeping_alive() -> None:
@@ -127,10 +127,10 @@ class Run:
         # Most runs end before they need it, and a timer costs much less than a task.
         keeping_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, begin_keeping_alive)
         try:
-            async with asyncio.timeout(0 if self._interruption else min(limit_s, own_s or limit_s)) as self._deadline:
+            async with asyncio.timeout(0 if self._interruption else limit_s) as self._deadline:
                 yield
         except TimeoutError:
-            self.fail(self._interruption or _too_late(limit_s, own_s))
+            self.fail(self._interruption or late())
         except Exception as error:
             self.fail(error)
         finally:
@@ -141,6 +141,18 @@ class Run:
         self.refusal = self.refusal and self.refusal.with_headers(overflow_header(run, scheduler.request))
         if relay.retries.is_poison:
             await self._gateway.add_to_poison_list(poison_list_key(run.caller, run.handler))
+
+    def _time_limit(self, run: RunContext) -> tuple[float, Callable[[], Refusal]]:
+        """Returns how long the run may take, and what makes its refusal if it takes longer."""
+        limit_s, own_s = self._gateway.dispatcher.config.run_timeout.total_seconds(), self._options.timeout_s
+        if deadline := self._options.batch_deadline:
+            message = "The batch's time ran out before this request was answered."
+            return (deadline - run.admitted_at).total_seconds(), lambda: Abandoned("batch_expired", message)
+        if own_s and own_s < limit_s:
+            message = f"The request ran past its own x-slotbook-timeout of {own_s:g} s."
+            return own_s, lambda: Abandoned("deadline_exceeded", message)
+        message = "The request ran past the operator's time limit. Ask for fewer tokens."
+        return limit_s, lambda: Unavailable("run_timeout", message)
 
     async def _keep_alive(self, relay: Relay) -> None:
         """Breaks a silence at any step. It wakes about once in each `KEEP_ALIVE_S`, however many tokens pass."""
@@ -164,9 +176,3 @@ class Run:
 
     def _note_disconnect(self, _: object) -> None:
         self.interrupt(Abandoned("disconnected", "The client has left."))
-
-
-def _too_late(limit_s: float, own_s: float | None) -> Refusal:
-    if own_s and own_s < limit_s:
-        return Abandoned("deadline_exceeded", f"The request ran past its own x-slotbook-timeout of {own_s:g} s.")
-    return Unavailable("run_timeout", "The request ran past the operator's time limit. Ask for fewer tokens.")

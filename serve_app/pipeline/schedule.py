@@ -58,6 +58,7 @@ class RunScheduler:
 
     def _first_request(self, arrived_s: float) -> ScheduledRequest:
         caller, demand, options = self._run.caller, self._run.demand, self._run.options
+        deadline = options.batch_deadline
         return ScheduledRequest(
             caller.tenant or OPERATOR_TENANT,
             demand.slots,
@@ -76,6 +77,7 @@ class RunScheduler:
             can_continue=demand.can_continue and options.may_continue and not options.replica,
             lora=lora.key if (lora := self._run.route.lora) else None,
             keep_in_cluster=self._keeps_in_cluster,
+            deadline_s=arrived_s + (deadline - self._run.admitted_at).total_seconds() if deadline else None,
         )
 
     @property
@@ -241,11 +243,12 @@ class RunScheduler:
     async def _enter_a_queue(self) -> SlotLease:
         """Enters under a booking if some gateway agrees that one covers it, and otherwise as spot work."""
         router, model, request = self._run.gateway.router, self._run.route.model, self.request
-        for node in router.nodes_for(model, request) if self.is_booked else ():
+        for node in router.nodes_for(model, request) if self.is_booked and not request.is_batch else ():
             if lease := await self._enter_at(node):
                 return lease
         request.pays_per_token = True
-        await self._reservation.hold_balance()
+        if not request.is_batch:  # That holds money only once it has slots, and only if they are not its booking's.
+            await self._reservation.hold_balance()
         lease = await self._enter_at(router.nodes_for(model, request)[0])
         assert lease is not None
         return lease

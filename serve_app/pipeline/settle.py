@@ -98,6 +98,8 @@ async def settle(run: RunContext, reservation: Reservation, meter: Meter, last_r
     """The journal is a file beside the gateway, so the run waits for no actor. The ledger gets the usage in batches."""
     gateway, request, ended_s = run.gateway, meter.first_request or last_request, time.monotonic()
     owed = meter.owed(run.route.prices, has_failed=run.outcome == "failed")
+    if request.is_batch and run.outcome != "completed":  # A batch's results hold only whole answers.
+        owed = 0
     try:
         await reservation.hold_shortfall(owed)
     finally:
@@ -169,13 +171,15 @@ def _usage_record(
     """A run that no replica answered is recorded only if a booking's statement counts it, or if it had a cost."""
     count, (terms, credit_s) = meter.count, _terms_record(run, meter, request, now_s)
     booking = _booking_for(run, request) if terms and not terms.overflow else None
+    if request.is_batch and request.booking and not request.booking.seat:  # A seat's statement is of its promises.
+        booking = request.booking
     record: dict[str, Any] = {
         "id": run.options.run_id,
         "at": run.admitted_at,
         "tenant": request.tenant,
         "key": request.key,
         "model": run.route.lora.name if run.route.lora else run.route.model,
-        "tier": ("seat" if booking.seat else "gpu") if booking else "spot",
+        "tier": request.tier_under(booking),
         "booking": booking and booking.id,
         "nanos": nanos,
         "outcome": run.outcome,
@@ -236,6 +240,8 @@ def _terms_record(
 
 def _booking_for(run: RunContext, request: ScheduledRequest) -> PublishedBooking | None:
     """Returns the booking that gave the request its slots, or else the one that was active for it when it came."""
+    if request.is_batch:  # No booking promises it anything, so it is neither a miss nor an overflow.
+        return None
     own = (b for b in run.route.bookings if b.tenant == request.tenant and b.is_for(request.tenant, request.key))
     return request.booking or next((b for b in own if b.active and request.only_booking in (None, b.id)), None)
 

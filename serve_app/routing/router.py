@@ -24,6 +24,7 @@ from serve_app.scheduler.queues import SPOT_QUEUE, is_open_to
 from serve_app.scheduler.request import PreemptionCause, ScheduledRequest, isolated
 
 _REBALANCE_EVERY_S = 0.1
+_LEAST_WAITING = 4
 
 
 class SlotLease(Protocol):
@@ -159,6 +160,15 @@ class Router:
     def has_room(self, model: str, request: ScheduledRequest) -> bool:
         own = self._dispatcher.pool(model).capacities(now_s := time.monotonic())
         return self._directory.has_room(request, self.routes[model], own, now_s)
+
+    def batch_window(self, model: str, tenant: str) -> int:
+        """Returns how many runs of the tier `batch` the tenant should have open for the model at this gateway.
+
+        They are those that have slots, and enough that wait to fill the slots that come free before it asks again.
+        """
+        theirs = (lease.request for lease, opened in self._leases.items() if opened.model == model)
+        running = sum(one.tenant == tenant and one.is_batch and one.replica is not None for one in theirs)
+        return running + max(_LEAST_WAITING, sum(replica.slots for replica in self.routes[model].replicas) // 2)
 
     def is_booked(self, model: str, request: ScheduledRequest) -> bool:
         """Tells whether the request has an active booking, on any node."""

@@ -40,7 +40,7 @@ OPERATOR_TENANT = "(operator)"
 _COPIED_FIELDS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
     *("avoid", "only_booking", "can_continue", "weights_id", "is_resumed", "preemptions", "moves"),
-    *("lora", "input_error", "prefix_hashes", "cache_key", "overflow", "keep_in_cluster"),
+    *("lora", "input_error", "prefix_hashes", "cache_key", "overflow", "keep_in_cluster", "deadline_s"),
 )
 
 
@@ -203,6 +203,8 @@ class ScheduledRequest:
     preemptions: int = 0
     """The run has given back borrowed capacity this many times."""
     keep_in_cluster: bool = False
+    deadline_s: float | None = None
+    """A request of the tier `batch` has its batch's deadline, and no other has one."""
 
     # The router and the scheduler set these while it waits.
     entered_s: float = 0
@@ -254,12 +256,22 @@ class ScheduledRequest:
     """The pool sets the request's part of the time for which its replica had tenants' work."""
 
     @property
+    def is_batch(self) -> bool:
+        return self.deadline_s is not None
+
+    @property
     def seat(self) -> Seat | None:
-        return self.booking.seat if self.booking else None
+        """This seat's promises apply. A batch's request is free under a seat, and is promised nothing."""
+        return self.booking.seat if self.booking and self.deadline_s is None else None
 
     @property
     def tier(self) -> Tier:
-        return ("seat" if self.seat else "gpu") if self.booking else "spot"
+        return self.tier_under(self.booking)
+
+    def tier_under(self, booking: PublishedBooking | None) -> Tier:
+        if self.is_batch:
+            return "batch"
+        return ("seat" if booking.seat else "gpu") if booking else "spot"
 
     @property
     def granted_replica(self) -> Replica:

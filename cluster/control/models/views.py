@@ -91,7 +91,7 @@ class ModelViews(DeviceViews):
             ),
             revision=metadata.revision if metadata else None,
             context=None if route.is_context_assumed else route.context,
-            prices=model.prices.listed,
+            prices=model.prices_of().listed,
             state=state,
             problem=str(problem) if problem else None,
             waiting_for=model_waiting_for(model, self.target, self.actual, self.status),

@@ -24,8 +24,16 @@ def route_loras(
         config = model.adapters[lora.name]
         reasons = [_why_not(key, engines[one.id], one.bookings) for one in replicas if not one.is_provider]
         problem = f"The adapter {lora.name} {reasons[0]}." if reasons and all(reasons) else None
-        prices = config.prices or model.prices
-        found[lora.name] = RouteLora(lora.name, key, TokenPrices.of(prices), prices.listed, config.tenants, problem)
+        prices = model.prices_of(config)
+        found[lora.name] = RouteLora(
+            lora.name,
+            key,
+            TokenPrices.of(prices),
+            prices.listed,
+            config.tenants,
+            problem,
+            TokenPrices.for_batches(prices),
+        )
     return found
 
 

@@ -189,7 +189,8 @@ def _route(
         problem=problem.summary if problem else no_engine,
         removed=model.name not in target.models,
         is_context_assumed=context not in contexts,
-        listed_prices=model.prices.listed,
+        listed_prices=model.prices_of().listed,
+        batch_prices=TokenPrices.for_batches(model.prices_of()),
     )
 
 
@@ -267,6 +268,7 @@ def _provider(
         context=context,
         overflow_only=provider.overflow_only,
         is_outside=not provider.in_cluster,
+        takes_batches=provider.is_own or not model.has_own_replicas,
         cost=TokenPrices.of(provider.cost) if provider.cost else None,
         kv_tokens=kv_tokens if kv_tokens and kv_tokens < provider.slots * verification.context else None,
         profile=profile,

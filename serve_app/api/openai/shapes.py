@@ -12,6 +12,7 @@ class Prices(BaseModel):
     cached_input_mtok: str
     output_mtok: str
     seat_tok_s_hour: str | None = Field(description="Of one token/s for an hour. If null, a quote derives it")
+    batch_factor: str | None = Field(default=None, description="A batch pays this share of the prices of tokens")
 
 
 class Model(BaseModel):
