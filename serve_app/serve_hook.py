@@ -11,16 +11,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 
 from cluster.deploy.proxy_limits import OPEN_FILES
-from cluster.deploy.ray_internals import NO_DISCONNECT_WATCH
+from cluster.deploy.ray_internals import NO_DISCONNECT_WATCH, replicas_have_ports
 from serve_app.api.header_deadline import HeaderDeadlineProtocol
+from serve_app.api.proxied_files import pace_files
 
 
 def limit_connections() -> list[Middleware]:
-    """Keeps connections that send nothing from using up this process's file descriptors."""
+    """Keeps connections that send nothing from using up this process's file descriptors, and files its memory."""
     HTTP_PROTOCOLS["auto"] = HeaderDeadlineProtocol  # type: ignore[assignment]  # Serve has no setting for it.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))  # `ray start` leaves it low.
-    return []
+    return [] if replicas_have_ports() else [Middleware(pace_files)]
 
 
 def middlewares() -> list[Middleware]:

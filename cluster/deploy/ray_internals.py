@@ -145,13 +145,18 @@ def port_environment(claims: PortClaims, endpoint: int) -> dict[str, str]:
     return {name: str(port) for name, port in ports.items()} | {"RAY_SERVE_PORT_QUARANTINE_S": "60"}
 
 
+def replicas_have_ports() -> bool:
+    """Says whether requests reach Serve's replicas directly, as from HAProxy, and not through Serve's own proxy."""
+    from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
+
+    return bool(RAY_SERVE_ENABLE_DIRECT_INGRESS)
+
+
 def controller_environment(*, on_every_node: bool) -> dict[str, str]:
     """Returns the settings for Serve's controller, which its proxies inherit however Ray was started on their nodes.
 
     The operator's own settings are kept. `on_every_node` says that Slotbook is installed on all of Ray's nodes.
     """
-    from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
-
     # Ray has no setting for these lines. Its template ends `defaults` with the algorithm, so they can follow that.
     lines = [
         os.environ.get(_BALANCE, "leastconn"),
@@ -165,7 +170,7 @@ def controller_environment(*, on_every_node: bool) -> dict[str, str]:
     settings = {_BALANCE: "\n".join(lines), _MAXCONN: os.environ.get(_MAXCONN, "0")}
     # The hook imports Slotbook. A node without Slotbook's labels may lack that, and so may another application's
     # replica, which calls the hook when it has a port of its own.
-    if on_every_node and not (RAY_SERVE_ENABLE_DIRECT_INGRESS or HOOK in os.environ):
+    if on_every_node and not (replicas_have_ports() or HOOK in os.environ):
         settings[HOOK] = PROXY_HOOK
     return settings
 

@@ -25,11 +25,11 @@ from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
-from serve_app.api.batches.routes import FILES_PATH
 from serve_app.api.control import feeds, members, scrape
 from serve_app.api.control.dependencies import NodeFinder
 from serve_app.api.fastapi_app import build_api
 from serve_app.api.protocol import ClientCall
+from serve_app.api.proxied_files import FILES_PATH
 from serve_app.api.registry import PROTOCOLS, RUN_PATHS
 from serve_app.api.sign_in import routes as sign_in
 from serve_app.common.bodies import SMALL_BYTES, BodyLimiter, RunBody, read_body, require_within_limits, send_body

@@ -7,7 +7,7 @@ with no bound, so a gateway that read only as fast as it can check and store wou
 import asyncio
 import io
 from collections import defaultdict
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -63,12 +63,11 @@ class Files:
             await asyncio.shield(self._abandon(caller, file_id))
             raise
 
-    async def content(self, file: File) -> AsyncIterator[bytes]:
+    async def read(self, file: File, first: int) -> tuple[bytes, int | None]:
+        """Returns the content of a few parts, and the number of the next part if there is one."""
         read = partial(self._store.results, file.batch, file.id) if file.batch else partial(self._store.input, file.id)
-        for first in range(0, file.parts, _PARTS_AT_ONCE):
-            for content in await asyncio.gather(*map(read, range(file.parts)[first : first + _PARTS_AT_ONCE])):
-                if content:
-                    yield content
+        end = min(first + _PARTS_AT_ONCE, file.parts)
+        return b"".join(await asyncio.gather(*map(read, range(first, end)))), end if end < file.parts else None
 
     async def delete(self, caller: Caller, file_id: str) -> None:
         if await self._ledger.delete(caller, file_id):

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -22,13 +22,14 @@ from serve_app.api.batches.outline import batch_problems
 from serve_app.api.batches.store import FileStore
 from serve_app.api.control.dependencies import AnyCaller, Body, Origin, TheGateway, TheServices, pace_change
 from serve_app.api.protocol import ApiProtocol, ClientCall
+from serve_app.api.proxied_files import PART_HEADER, SIZE_HEADER
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import require_tenant
 
-FILES_PATH = "/v1/files"
+_BYTES = "application/octet-stream"
 _COMPLETION_WINDOW = timedelta(hours=24)
 _FORM = {"required": True, "content": {"multipart/form-data": {"schema": UploadForm.model_json_schema()}}}
-_CONTENT: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": {}}}}
+_CONTENT: dict[int | str, dict[str, Any]] = {200: {"content": {_BYTES: {}}}}
 
 router = APIRouter(prefix="/v1", tags=["batches"])
 
@@ -95,21 +96,28 @@ async def get_file(id: str, services: TheServices, caller: AnyCaller) -> FileVie
 @router.get(
     "/files/{id}/content", dependencies=[Depends(_download_turn)], response_class=StreamingResponse, responses=_CONTENT
 )
-async def get_file_content(id: str, protocol: ForTenant, services: TheServices, caller: AnyCaller) -> StreamingResponse:
+async def get_file_content(
+    id: str,
+    protocol: ForTenant,
+    services: TheServices,
+    caller: AnyCaller,
+    part: Annotated[int | None, Header(alias=PART_HEADER, ge=0, include_in_schema=False)] = None,
+) -> Response:
     file = await services.files.find(caller, id)
-    rest = protocol.files.content(file)
-    first = await anext(rest, b"")  # Until the status is sent, a failure of the store can still be a refusal.
+    headers = {"content-disposition": f"attachment; filename*=UTF-8''{quote(file.filename or '', safe='')}"}
+    first, following = await protocol.files.read(file, part or 0)  # Until the status is sent, a failure can be named.
+    if part is not None:
+        headers |= {SIZE_HEADER: str(file.size)} | ({PART_HEADER: str(following)} if following else {})
+        return Response(first, headers=headers, media_type=_BYTES)
 
-    async def content() -> AsyncIterator[bytes]:
-        yield first
-        async for part in rest:
-            yield part
+    async def content(parts: bytes, following: int | None) -> AsyncIterator[bytes]:
+        yield parts
+        while following:
+            parts, following = await protocol.files.read(file, following)
+            yield parts
 
-    headers = {
-        "content-length": str(file.size),  # By this a client can tell that a download was cut short.
-        "content-disposition": f"attachment; filename*=UTF-8''{quote(file.filename or '', safe='')}",
-    }
-    return StreamingResponse(content(), headers=headers, media_type="application/octet-stream")
+    headers["content-length"] = str(file.size)  # By this a client can tell that a download was cut short.
+    return StreamingResponse(content(first, following), headers=headers, media_type=_BYTES)
 
 
 @router.delete("/files/{id}")

@@ -6,6 +6,7 @@ import gzip
 import json
 import socket
 
+import httpx
 import openai
 import pytest
 
@@ -14,9 +15,13 @@ from cluster.common.units import MIB
 from cluster.control.batches.files import LARGEST_FILE
 from cluster.ledger.stores import Folder
 from serve_app.api.batches import outline
+from serve_app.api.batches.files import Files
 from serve_app.api.batches.store import FileStore
+from serve_app.api.proxied_files import pace_files
+from tests.support import standalone
 from tests.support.batch_files import CHAT, jsonl, request_line, submit, upload
 from tests.support.builders import gpu, model
+from tests.support.nodes import NODES, running_nodes
 from tests.support.standalone import Standalone
 from tests.support.waiting import until
 
@@ -255,3 +260,32 @@ def test_a_damaged_file_is_never_passed_off_as_whole(server, tenant):
     assert tenant.http.get(f"/v1/files/{file.id}/content").json()["error"]["code"] == "file_damaged"
     with pytest.raises(Exception, match="damaged"):
         indexed(server, file)
+
+
+@pytest.mark.parametrize("middleware", [lambda app: app, pace_files], ids=["haproxy", "serve's proxy"])
+def test_a_download_of_many_parts_is_whole_or_is_seen_to_be_cut_short(paths, monkeypatch, middleware):
+    build_app = standalone.build_app
+    monkeypatch.setattr(standalone, "build_app", lambda *arguments: middleware(build_app(*arguments)))
+    with Standalone(paths, [gpu("a")]) as server:
+        tenant, content = server.tenant(), jsonl(request_line(str(n), "x" * 50_000) for n in range(100))
+        file = upload(tenant.openai, content)
+        assert tenant.openai.files.content(file.id).content == content
+        assert tenant.openai.files.content(upload(tenant.openai, b"").id).content == b""
+        assert tenant.http.get("/v1/files/other/content").json()["error"]["code"] == "file_not_found"
+        (paths.files / file.id / "8").unlink()
+        with pytest.raises(httpx.RemoteProtocolError, match="complete message body"):
+            tenant.http.get(f"/v1/files/{file.id}/content")
+
+
+async def test_gateways_share_files_and_their_quota_and_what_a_crash_left_is_swept(paths):
+    async with running_nodes(paths, gateway={"file_quota": 2 * len(CLEAN)}) as nodes:
+        key, form = await nodes.key("acme"), {"files": {"file": CLEAN}, "data": {"purpose": "batch"}}
+        answers = [await nodes.call(node, "POST", "/v1/files", key, **form) for node in NODES]
+        assert [answer.status_code for answer in answers] == [200, 200, 409]
+        kept = [answer.json()["id"] for answer in answers[:2]]
+        assert (await nodes.call("two", "GET", f"/v1/files/{kept[0]}/content", key)).content == CLEAN
+
+        store = FileStore(Folder(paths.files))
+        await store.write_input("file-left", 0, CLEAN)
+        await Files(nodes.gateways["head"], store).sweep()
+        assert sorted(await store.ids()) == sorted(kept)
