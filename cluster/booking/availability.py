@@ -26,7 +26,7 @@ def free_devices(draft: CalendarDraft, offers: Sequence[Offer], start: datetime,
     """Counts the devices that are free for the whole window. For a model on several, only whole sets count."""
     count = 0
     for offer in (offer for offer in offers if offer.starts_engines):
-        request = PlacementRequest(offer.model, start, end, offer.lead)
+        request = PlacementRequest(offer.model, start, end, offer.lead, tail=offer.tail)
         kept: set[str] = set()
         for devices in draft.known_device_sets(offer) if offer.device_count > 1 else ():
             kept.update(devices if kept.isdisjoint(devices) and not draft.conflicts(request, devices) else ())
@@ -61,26 +61,27 @@ def _proposals(
     draft: CalendarDraft, request: PlacementRequest, offer: Offer, *, among_seats: bool
 ) -> Iterator[tuple[datetime, bool]]:
     """Yields possible starts without end, earliest first, each with whether the request really fits then."""
-    nodes = [_NodeGaps(draft, request, node, offer.device_count, among_seats) for node in offer.nodes]
+    groups = offer.nodes if offer.max_nodes == 1 else [tuple(chain.from_iterable(offer.nodes))]
+    nodes = [_NodeGaps(draft, request, devices, offer, among_seats) for devices in groups]
     heap = sorted((node.propose(request.start), number) for number, node in enumerate(nodes))
     known = draft.known_device_sets(offer) if offer.device_count > 1 else []
     while True:
         start, number = heap[0]
         conflicts = nodes[number].conflicts(request.at(start), known)
         yield start, not conflicts
-        ends = (end for claim in conflicts for end in (claim.end, claim.end + request.lead) if end > start)
+        ends = (end for claim in conflicts for end in (claim.freed_at, claim.freed_at + request.lead) if end > start)
         heapq.heapreplace(heap, (nodes[number].propose(min(ends)), number))
 
 
 class _NodeGaps:
-    """The gaps on one node's devices that are long enough for a request."""
+    """The gaps that are long enough for a request, on one node's devices or on all that a bare booking may span."""
 
     def __init__(
-        self, draft: CalendarDraft, request: PlacementRequest, devices: DeviceSet, device_count: int, among_seats: bool
+        self, draft: CalendarDraft, request: PlacementRequest, devices: DeviceSet, offer: Offer, among_seats: bool
     ) -> None:
         self.devices = devices
         self._draft = draft
-        self._device_count = device_count
+        self._offer = offer
         timelines, length = draft.calendar.timelines, (request.end - request.start) // MICROSECOND
         gaps = np.hstack([timelines[device].gaps(request.model if among_seats else None) for device in devices])
         opens, _, _, starts, _ = gaps
@@ -96,12 +97,14 @@ class _NodeGaps:
         at = microseconds(earliest)
         times = np.append(at, self._firsts[self._firsts.searchsorted(at) :])
         free_devices = self._firsts.searchsorted(times, "right") - self._lasts.searchsorted(times, "left")
-        return EPOCH + int(times[(free_devices >= self._device_count).argmax()]) * MICROSECOND
+        return EPOCH + int(times[(free_devices >= self._offer.device_count).argmax()]) * MICROSECOND
 
     def conflicts(self, request: PlacementRequest, known: list[DeviceSet]) -> list[Claim]:
         """Returns the claims that keep the request off this node, or none if it fits."""
-        per_device = [self._draft.conflicts(request, (device,)) for device in self.devices]
-        is_free = per_device.count([]) >= self._device_count or any(
+        per_device = {device: self._draft.conflicts(request, (device,)) for device in self.devices}
+        nodes = [self.devices] if self._offer.max_nodes == 1 else self._offer.nodes
+        free = ([device for device in node if not per_device[device]] for node in nodes)
+        is_free = any(self._offer.device_sets_among(free)) or any(
             set(devices) <= set(self.devices) and not self._draft.conflicts(request, devices) for devices in known
         )
-        return [] if is_free else [claim for claims in per_device for claim in claims]
+        return [] if is_free else [claim for claims in per_device.values() for claim in claims]

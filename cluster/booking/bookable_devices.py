@@ -12,6 +12,7 @@ from cluster.common.errors import Conflict, Invalid, Refusal, Unavailable
 from cluster.config.models import ModelConfig
 from cluster.devices.fit import engine_spec
 from cluster.devices.placement_map import PlacementMap, device_groups
+from cluster.protocol.allocation import EMPTY_BYTES, is_free
 from cluster.protocol.booking import DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed, is_cpu_embedder
@@ -69,6 +70,26 @@ class BookableDevices:
         """Returns the devices whose node could not prepare the model's files."""
         caches = self.actual.cached_by_node(model).items()
         return self._devices_of({node for node, c in caches if c.error and not c.fetched})
+
+    @cached_property
+    def gpus_by_type(self) -> dict[str, tuple[DeviceSet, ...]]:
+        """Maps each type of GPU that is for sale to the ids of its devices, node by node."""
+        samples: dict[str, list[Device]] = defaultdict(list)
+        for sample in (sample for sample in self._kinds if sample.bookable and sample.kind != "cpu"):
+            samples[sample.type].append(sample)
+        return {gpu_type: tuple(self._by_node(tuple(of_type))) for gpu_type, of_type in samples.items()}
+
+    @cached_property
+    def used_by_others(self) -> frozenset[str]:
+        """The devices that a program uses which is neither an engine nor a bare booking's."""
+        ours = {device for engine in (*self.actual.engines, *self.actual.asleep) for device in engine.spec.device_ids}
+        ours |= {device for device, allocation in self.actual.allocations.items() if allocation.state != "occupied"}
+        return frozenset(
+            status.device.id
+            for status in self.actual.devices
+            if (status.engines and status.foreign_bytes > EMPTY_BYTES)
+            or (status.device.id not in ours and not is_free(status.reading))
+        )
 
     def eligible_for(self, model: ModelConfig) -> list[EligibleDevices]:
         """Returns the devices on which the model could run if nothing were booked, or raises why there are none."""

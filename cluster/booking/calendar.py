@@ -50,7 +50,7 @@ class Timeline:
 
     def add(self, claim: Claim) -> None:
         self.claims[claim.id] = claim
-        times = map(microseconds, (claim.end, claim.taken_at, claim.start))
+        times = map(microseconds, (claim.freed_at, claim.taken_at, claim.start))
         self._rows[claim.id] = (*times, hash(claim.model), bool(claim.seat and claim.seat.streams < claim.seat.batch))
         self._drop_indexes()
 
@@ -59,8 +59,8 @@ class Timeline:
         self._drop_indexes()
 
     def between(self, start: datetime, end: datetime) -> list[Claim]:
-        """Returns the claims that occupy the device at some time in the window, counting their changeover."""
-        return [claim for claim in self._near(start, end) if claim.end > start]
+        """Returns the claims that occupy the device at some time in the window, with changeover and grace."""
+        return [claim for claim in self._near(start, end) if claim.freed_at > start]
 
     def count(self, start: datetime, end: datetime) -> int:
         """Quickly returns an upper bound on the number of claims that `between` would give."""
@@ -90,7 +90,7 @@ class Timeline:
         """Returns a run of claims, in order of time, that includes all those which overlap the window."""
         if self._index is None:
             claims = sorted(self.claims.values(), key=lambda claim: claim.taken_at)
-            self._index = claims, [c.taken_at for c in claims], list(accumulate((c.end for c in claims), max))
+            self._index = claims, [c.taken_at for c in claims], list(accumulate((c.freed_at for c in claims), max))
         claims, taken, latest_ends = self._index
         return claims[bisect_right(latest_ends, start) : bisect_left(taken, end)]
 
@@ -113,7 +113,7 @@ class Calendar:
     def replace_claim(self, old: Claim | None, new: Claim | None) -> None:
         """Updates the indexes. `old` is None for a new claim, and `new` is None for one that has ended."""
         for claim in (old, new):
-            if isinstance(claim, Booking):
+            if isinstance(claim, Booking) and not claim.bare:
                 self._sold[claim.model, claim.devices] = None
         if old:
             for device in old.devices:
@@ -162,7 +162,7 @@ class Calendar:
     def bookings_between(self, start: datetime, end: datetime, devices: DeviceSet) -> list[Booking]:
         """Returns the bookings on any of the devices whose paid time overlaps the window."""
         claims = (c for device in devices for c in self.timelines[device].between(start, end))
-        return list({c.id: c for c in claims if isinstance(c, Booking) and c.start < end}.values())
+        return list({c.id: c for c in claims if isinstance(c, Booking) and c.start < end and start < c.end}.values())
 
 
 def _agenda_order(booking: Booking) -> tuple[datetime, str]:

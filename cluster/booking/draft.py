@@ -2,7 +2,7 @@
 
 The rule is in `CalendarDraft.neighbours`. Claims for different engines must not overlap, counting the changeover before
 each. Bookings of one model on the same devices share an engine, so they may follow each other directly, and seats on it
-may overlap for as long as they fit together.
+may overlap for as long as they fit together. A bare booking shares with nothing, and its grace period counts too.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from cluster.booking import seats
 from cluster.booking.calendar import Calendar, microseconds
-from cluster.booking.offers import Offer
+from cluster.booking.offers import WAKES_AHEAD, Offer
 from cluster.perf.seat_capacity import SeatCapacity
-from cluster.protocol.booking import Booking, Claim, DeviceSet, Seat
+from cluster.protocol.booking import NO_MODEL, Booking, Claim, DeviceSet, Seat
 
 
 class PlacementRequest(NamedTuple):
@@ -29,10 +29,13 @@ class PlacementRequest(NamedTuple):
     seat: Seat | None = None
     capacity: SeatCapacity | None = None
     """A seat and its neighbours must fit in this. It is None if the replica has no profile."""
+    tail: timedelta = timedelta(0)
+    """A bare booking keeps its devices for this long after `end`."""
 
     @classmethod
     def of(cls, booking: Booking, capacity: SeatCapacity | None) -> "PlacementRequest":
-        return cls(booking.model, booking.start, booking.end, booking.lead, booking.seat, capacity)
+        tail = booking.freed_at - booking.end
+        return cls(booking.model, booking.start, booking.end, booking.lead, booking.seat, capacity, tail)
 
     def at(self, start: datetime) -> "PlacementRequest":
         """Returns the same request with its window moved to that start."""
@@ -44,7 +47,7 @@ class PlacementRequest(NamedTuple):
 
     def shares_engine(self, claim: Claim, devices: DeviceSet) -> bool:
         """Says whether the claim would run on the same engine as this request on those devices."""
-        return claim.model == self.model and claim.devices == devices
+        return claim.model == self.model != NO_MODEL and claim.devices == devices
 
 
 class CalendarDraft:
@@ -105,13 +108,13 @@ class CalendarDraft:
         if found and self._hidden:
             found = [claim for claim in found if claim.id not in self._hidden]
         if added := self._added.get(devices[0]):
-            found += [claim for claim in added if claim.taken_at < end and start < claim.end]
+            found += [claim for claim in added if claim.taken_at < end and start < claim.freed_at]
         return found
 
     def neighbours(self, request: PlacementRequest, devices: DeviceSet) -> tuple[list[Claim], list[Booking]]:
         """Returns the claims that rule the devices out, and the seats that a new seat would share them with."""
         blocking, sharing = [], []
-        for claim in self.between(devices, request.start - request.lead, request.end):
+        for claim in self.between(devices, request.start - request.lead, request.end + request.tail):
             if not request.shares_engine(claim, devices):
                 blocking.append(claim)  # It overlaps, or leaves no time for a changeover.
             elif claim.end <= request.start or request.end <= claim.start:
@@ -125,13 +128,16 @@ class CalendarDraft:
     def conflicts(self, request: PlacementRequest, devices: DeviceSet) -> list[Claim]:
         """Returns the claims that keep the request off these devices. If there are none, it fits."""
         blocking, sharing = self.neighbours(request, devices)
+        if request.tail:  # A bare booking would stop the sleeping engine that a later booking counts on.
+            later = self.between(devices, request.end, request.end + WAKES_AHEAD)
+            blocking += [c for c in later if isinstance(c, Booking) and c.wakes_engine and not c.is_active]
         return [*blocking, *sharing] if sharing and _overloaded_at(request, sharing) else blocking
 
     def free_until(self, request: PlacementRequest, devices: DeviceSet) -> datetime:
         """Returns the time up to which the request fits on these devices, which is at most its end."""
         blocking, sharing = self.neighbours(request, devices)
         ends = [claim.start if request.shares_engine(claim, devices) else claim.taken_at for claim in blocking]
-        return min(request.end, *ends, _overloaded_at(request, sharing) or request.end)
+        return min(request.end, *(end - request.tail for end in ends), _overloaded_at(request, sharing) or request.end)
 
     def free_device_sets(self, request: PlacementRequest, offer: Offer) -> Iterator[DeviceSet]:
         """Yields the sets of the offer's devices on which the request fits with nothing moved."""
@@ -146,9 +152,9 @@ class CalendarDraft:
             yield from filter(is_free, self.device_sets(request, offer))
             return
         yield from filter(is_free, self.known_device_sets(offer))
-        for node in offer.nodes:
-            if len(free := [device for device in node if is_free((device,))]) >= offer.device_count:
-                yield tuple(sorted(sorted(free, key=offer.occupied.__contains__)[: offer.device_count]))
+        free = ([device for device in node if is_free((device,))] for node in offer.nodes)
+        ranked = (sorted(node, key=lambda d: (d in offer.failing, d in offer.occupied)) for node in free)
+        yield from offer.device_sets_among(ranked)
 
     def device_sets(self, request: PlacementRequest, offer: Offer) -> Iterator[DeviceSet]:
         """Yields the sets of devices that are worth trying, whether or not they are free.
@@ -160,8 +166,7 @@ class CalendarDraft:
             return zip(chain.from_iterable(offer.nodes), strict=True)
 
         ranked = (sorted(node, key=lambda device: self.count_claims(request, (device,))) for node in offer.nodes)
-        least_booked = (tuple(sorted(node[: offer.device_count])) for node in ranked)
-        return chain(self.known_device_sets(offer), least_booked)
+        return chain(self.known_device_sets(offer), offer.device_sets_among(ranked))
 
     def count_claims(self, request: PlacementRequest, devices: DeviceSet) -> int:
         """Quickly estimates how many of the calendar's claims are in the request's way on these devices."""
@@ -170,7 +175,7 @@ class CalendarDraft:
     def known_device_sets(self, offer: Offer) -> list[DeviceSet]:
         """Returns the sets of the offer's devices on which the model is already booked or running."""
         in_service = {device for node in offer.nodes for device in node}
-        known = self.calendar.device_sets_of(offer.model) | offer.warm
+        known = self.calendar.device_sets_of(offer.model) | offer.warm if offer.model != NO_MODEL else ()
         return sorted(ids for ids in known if len(ids) == offer.device_count and in_service.issuperset(ids))
 
 

@@ -4,10 +4,10 @@ An offer takes no account of what is booked. `draft` and `placement` find time o
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from itertools import chain
+from itertools import chain, islice
 
 from cluster.booking import pricing
 from cluster.booking.bookable_devices import BookableDevices, EligibleDevices
@@ -18,7 +18,7 @@ from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.perf.seat_capacity import SeatCapacity
 from cluster.perf.step_model import StepModel
-from cluster.protocol.booking import Booking, DeviceSet, Seat
+from cluster.protocol.booking import CLEANUP, NO_MODEL, Booking, DeviceSet, Seat
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.models import cache_key
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
@@ -41,14 +41,18 @@ _UNMEASURED_PROFILE = Profile({1: 1000}, 1000)
 
 @dataclass(frozen=True)
 class Offer:
-    """One model on one type of device, or on one provider. Its devices are interchangeable for a booking."""
+    """One model on one type of device or one provider, or bare GPUs of one type. Its devices are interchangeable."""
 
     model: str
     type: str
     nodes: tuple[DeviceSet, ...]
     """The ids of the devices in service, node by node."""
     device_count: int = 1
-    """One replica takes this many devices, all on one node."""
+    """One replica takes this many devices."""
+    max_nodes: int = 1
+    """They lie on at most this many nodes. Only a bare booking may have several."""
+    tail: timedelta = timedelta(0)
+    """A bare booking keeps its devices for this long after its end."""
     lead: timedelta = timedelta(0)
     """The changeover before a booking takes this long."""
     gpu_hour_nanos: int = 0
@@ -66,7 +70,7 @@ class Offer:
     with_weights: frozenset[str] = frozenset()
     """The devices whose nodes need no new download."""
     failing: frozenset[str] = frozenset()
-    """The devices whose nodes could not prepare the model's files."""
+    """The devices whose nodes could not prepare the model's files, or for bare GPUs those that others use."""
     is_outside: bool = False
     """The offer is of a provider outside the cluster."""
     asleep: frozenset[str] = frozenset()
@@ -79,6 +83,17 @@ class Offer:
     @property
     def starts_engines(self) -> bool:
         return self.type != PROVIDER
+
+    def device_sets_among(self, nodes: Iterable[Sequence[str]]) -> Iterator[DeviceSet]:
+        """Yields the first devices of each node that has enough. If none has, it joins as few nodes as will do."""
+        count, nodes = self.device_count, list(nodes)
+        enough = [node for node in nodes if len(node) >= count]
+        for devices in enough or [chain.from_iterable(sorted(nodes, key=len, reverse=True)[: self.max_nodes])]:
+            if len(chosen := tuple(sorted(islice(devices, count)))) == count:
+                yield chosen
+
+    def nodes_spanned(self, devices: DeviceSet) -> int:
+        return sum(not set(node).isdisjoint(devices) for node in self.nodes)
 
     def by_waking(self, calendar: Calendar, now: datetime) -> Iterator["Offer"]:
         """Yields an offer with the short changeover for each device on which the model sleeps.
@@ -144,6 +159,23 @@ class OfferCatalog:
         except (Invalid, Conflict, Unavailable):
             return []
 
+    def bare_offer(self, gpu_type: str, gpus: int, max_nodes: int, without: Set[str] = frozenset()) -> Offer | None:
+        """Returns the offer of bare GPUs of one type, unless that many nodes have too few of them in service."""
+        nodes = (tuple(d for d in node if d not in without) for node in self.bookable.gpus_by_type.get(gpu_type, ()))
+        offer = Offer(
+            NO_MODEL,
+            gpu_type,
+            tuple(node for node in nodes if len(node) >= (gpus if max_nodes == 1 else 1)),
+            device_count=gpus,
+            max_nodes=max_nodes,
+            tail=self.config.bare.grace + CLEANUP,
+            lead=self._changeover(0),
+            gpu_hour_nanos=gpus * self._bare_price(gpu_type),
+            occupied=self.bookable.occupied(besides=NO_MODEL),
+            failing=self.bookable.used_by_others,
+        )
+        return offer if any(offer.device_sets_among(offer.nodes)) else None
+
     def types_for_sale(self, name: str, *, seats: bool) -> list[str]:
         """Returns the types of device on which the model can be booked in that way, which may be none."""
         try:
@@ -163,11 +195,16 @@ class OfferCatalog:
 
     def alternative_for(self, booking: Booking) -> Offer | None:
         """Returns the offer whose devices could take the place of the booking's own."""
+        if booking.bare:
+            gpu_type = self.device_types.get(booking.devices[0], "")
+            return self.bare_offer(gpu_type, len(booking.devices), booking.bare.nodes, self.bookable.used_by_others)
         offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))
         return offer if offer and offer.device_count == len(booking.devices) else None
 
     def capacity_for(self, booking: Booking) -> SeatCapacity | None:
         """Returns the capacity of the replica that a booking is on, which may be a provider."""
+        if booking.bare:
+            return None
         providers = self._provider_offers(self.models[booking.model]) if booking.model in self.models else []
         offer = next((offer for offer in providers if booking.devices in offer.nodes), self.alternative_for(booking))
         return offer.capacity if offer else None
@@ -187,8 +224,7 @@ class OfferCatalog:
 
     def opening_nanos(self, offer: Offer, seat: Seat | None) -> int:
         """Returns the one-off price of the input that a seat may send at once, which a short one would get for free."""
-        model = self.models[offer.model]
-        if not seat or _has_seat_price(model):
+        if not seat or _has_seat_price(model := self.models[offer.model]):
             return 0
         tokens = (seat.prompt_tokens or 0) * max(1, seat.requests_per_minute or 1)
         return TokenPrices.of(model.prices).charge(round(tokens), 0)
@@ -250,6 +286,13 @@ class OfferCatalog:
         if (listed := pricing.hour_price(self.config.prices.gpu_hour, offer.type)) is not None:
             return offer.device_count * listed
         return pricing.replica_spot_value(TokenPrices.of(model.prices), offer.profile or _UNMEASURED_PROFILE)
+
+    def _bare_price(self, gpu_type: str) -> int:
+        """Without a listed price a GPU costs what it would with the dearest model, which its tenant could run there."""
+        if (listed := pricing.hour_price(self.config.prices.gpu_hour, gpu_type)) is not None:
+            return listed
+        offers = filter(None, (self.of_type(name, gpu_type) for name in self.models))
+        return max((offer.gpu_hour_nanos // offer.device_count for offer in offers), default=0)
 
     def _provider_offers(self, model: ModelConfig) -> list[Offer]:
         offers = []

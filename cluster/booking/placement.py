@@ -33,7 +33,7 @@ def best_free_devices(
 
     def disturbance(devices: DeviceSet) -> tuple[bool, ...]:
         occupied, warm = not offer.occupied.isdisjoint(devices), devices in offer.warm
-        failing, to_fetch = devices[0] in offer.failing, devices[0] not in offer.with_weights
+        failing, to_fetch = not offer.failing.isdisjoint(devices), devices[0] not in offer.with_weights
         cold = devices[0] not in offer.asleep
         if request.seat:  # Seats are packed together, so that whole devices stay free.
             return failing, not draft.neighbours(request, devices)[1], not warm, occupied, cold, to_fetch

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ import typer
 from cluster.cli import completion, times
 from cluster.cli.client import ApiError, Client
 from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
-from cluster.cli.options import HowLong, LiveBooking, ModelName, OnlyTenant, Start, TimeZone, listed
+from cluster.cli.options import HowLong, LiveBooking, OnlyTenant, Start, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
@@ -66,8 +67,14 @@ def availability(
 
 
 def book(
-    model: ModelName,
     duration: HowLong,
+    model: Annotated[
+        str | None, typer.Argument(help="Leave it out with --gpus.", autocompletion=completion.models)
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(help="Book this many bare GPUs, for your own programs.")] = None,
+    max_nodes: Annotated[
+        int | None, typer.Option(help="The most nodes that they may lie on.", show_default="any")
+    ] = None,
     start: Start = None,
     tokens_per_s: Annotated[float | None, typer.Option(help="Book a seat of this speed, not a whole device.")] = None,
     streams: Annotated[int | None, typer.Option(help="Requests that the seat runs at once.", show_default="1")] = None,
@@ -103,14 +110,19 @@ def book(
     wait: Annotated[bool | None, typer.Option(help="Wait until it is active.", show_default="if it is for now")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Book a device or a seat.
+    """Book a model on a device, a seat, or bare GPUs.
 
     $ slotbook book smol --start 'tomorrow 14:00' --duration 90m --tenant search
     $ slotbook book smol --duration 1h --tokens-per-s 30 --streams 2 --tenant search
     $ slotbook book smol --duration 1h --tokens-per-s 30 --prompt-tokens 2000 --requests-per-minute 1 --tenant search
     $ slotbook book smol --start 'monday 9:00' --duration 2h --repeat weekdays --count 10 --tenant search
+    $ slotbook book --gpus 1 --start 'tomorrow 20:00' --duration 8h --tenant search
     """
     zone = times.zone_named(timezone)
+    if (model is None) == (gpus is None):
+        raise SlotbookError("Name a model, or ask for GPUs with no model, as in --gpus 2, but not both.")
+    if model and max_nodes is not None:
+        raise SlotbookError("--max-nodes is for bare GPUs. Give --gpus in place of the model.")
     if (until or count) and not repeat:
         raise SlotbookError("--until and --count end a series. Add --repeat, as in --repeat weekdays.")
     size = {"streams": streams, "prompt_tokens": prompt_tokens, "requests_per_minute": requests_per_minute}
@@ -119,8 +131,8 @@ def book(
     last_day = times.read_day(until, zone, utc_now())
     rule = {"days": repeat, "timezone": zone.key, "until": last_day and str(last_day), "count": count}
     body: dict[str, Any] = {
-        "kind": "gpu" if tokens_per_s is None else "seat",
-        "model": model,
+        "kind": "bare" if model is None else "gpu" if tokens_per_s is None else "seat",
+        **({"gpus": gpus, "max_nodes": max_nodes} if model is None else {"model": model}),
         "duration": duration,
         "start": times.read_start(start, zone, utc_now()),
         "gpu_type": gpu_type,
@@ -211,7 +223,9 @@ def cancel(
 
 
 def describe_kind(booking: Any) -> str:
-    return f"seat {booking['streams']} x {booking['tokens_per_s']:g}/s" if booking["kind"] == "seat" else "gpu"
+    if booking["kind"] == "seat":
+        return f"seat {booking['streams']} x {booking['tokens_per_s']:g}/s"
+    return str(booking["kind"])
 
 
 def _read_duration(text: str) -> timedelta:
@@ -242,6 +256,7 @@ def _describe_quote(quote: Any, zone: ZoneInfo) -> str:
     lines += [f"Last   {times.show_window(windows[-1], zone)}"] if windows[1:] else []
     what = f" for {len(windows)} bookings" if windows[1:] else ""
     lines.append(f"Price  {format_nanos(quote['price_nanos'])}{what}, on {quote['gpu_type'] or 'a provider'}")
+    lines += _describe_bare(quote["bare"]) if quote.get("bare") else []
     if (whole := quote["cheaper_gpu_nanos"]) is not None:
         lines.append(
             f"       A whole GPU is cheaper, at {format_nanos(whole)}. To book one, leave out the seat's options"
@@ -259,6 +274,17 @@ def _describe_quote(quote: Any, zone: ZoneInfo) -> str:
         when = f"later than {notice} before the start" if quote["cancel_notice_s"] else "after the start"
         lines.append(f"Terms  Cancelling {when} costs {fee}% of the time not used")
     return "\n".join(lines)
+
+
+def _describe_bare(terms: Any) -> Iterator[str]:
+    def length(term: str) -> str:
+        return format_duration(timedelta(seconds=terms[term]))
+
+    yield f"GPUs   {terms['gpus']}, on {'one node' if terms['max_nodes'] == 1 else str(terms['max_nodes']) + ' nodes'}"
+    yield f"Terms  Your processes must stop within {length('grace_s')} of the end"
+    if terms["release_idle_after_s"]:
+        idle, notice = length("release_idle_after_s"), length("notice_s")
+        yield f"Terms  If its GPUs are idle for {idle}, you are warned, and {notice} later it is cancelled"
 
 
 def _describe_extension(extension: Any) -> str:
@@ -281,6 +307,8 @@ def _wait_until_started(client: Client, booking: Any) -> Any:
         if booking["model_check"] and booking["state"] == "verifying":
             is_early = datetime.fromisoformat(booking["start"]) > utc_now()
             progress = "Warm, and waiting for its time" if is_early else "Waiting for others' requests to finish"
+        if booking["kind"] == "bare":
+            progress = booking["waiting_for"] or "Scheduled"
         if last_shown != (last_shown := progress if percent is None else f"Fetching the model: {percent // 10 * 10}%"):
             note(last_shown)
         time.sleep(0.2)
@@ -303,3 +331,8 @@ def _show_bookings(found: list[Any], zone: ZoneInfo | None = None) -> None:
     for booking in found:
         if problem := booking["at_risk"] or (len(found) > 1 and booking["reason"]):
             say(f"{booking['id']}: {problem}")
+        if (bare := booking.get("bare")) and booking["state"] == "active":
+            for node in bare["nodes"]:
+                say(f"{booking['id']}: on {node['node']}, CUDA_VISIBLE_DEVICES={node['cuda_visible_devices']}")
+            if bare["warning"]:
+                say(f"{booking['id']}: {bare['warning']}")

@@ -40,6 +40,7 @@ from cluster.devices.node import find_devices, read_devices
 from cluster.ledger.state import LedgerState
 from cluster.models.prepare import ModelFit, check_fit
 from cluster.models.store import ModelStore
+from cluster.protocol.booking import NO_MODEL
 from cluster.protocol.callers import sha256
 from cluster.protocol.devices import Device
 from cluster.protocol.verification import provider_device
@@ -149,7 +150,7 @@ def _print_warnings(config: Config, state: LedgerState, devices: Sequence[Device
     """Warns of bookings that this start would fail, of seats that would be free, and of a revoked operator's key."""
     models = Catalog(config.models, state).models
     providers = (provider_device(provider) for model in models.values() for provider in model.providers)
-    present, now = {*models, *providers, *(device.id for device in devices)}, utc_now()
+    present, now = {NO_MODEL, *models, *providers, *(device.id for device in devices)}, utc_now()
     stranded = [
         b for b in state[LIVE_BOOKINGS].values() if b.end > now and not present.issuperset([b.model, *b.devices])
     ]

@@ -28,6 +28,8 @@ WebhookEvent = Literal[
     "booking.ending",
     "booking.failed",
     "booking.at_risk",
+    "booking.idle",
+    "booking.released",
     "batch.ended",
     "device.quarantined",
     "balance.low",
@@ -93,6 +95,14 @@ class CapacityConfig(Section):
         if is_duration and info.context and isinstance(value, int | float):  # In a file, 90 hardly means seconds.
             raise ValueError(f"{value} has no unit. Write one, as in {value}d or {value}h")
         return value
+
+
+class BareConfig(Section):
+    """The terms of bookings with no model. Each booking keeps those that it was sold with."""
+
+    grace: Duration = Field(default=timedelta(minutes=1), le=timedelta(hours=1))
+    notice: Duration = timedelta(minutes=10)
+    release_idle_after: Annotated[Duration, Field(ge=timedelta(minutes=1))] | None = None
 
 
 class InvoicesConfig(Section):
@@ -297,6 +307,7 @@ class Config(Section):
 
     prices: PricesConfig = PricesConfig()
     capacity: Annotated[CapacityConfig, AfterValidator(CapacityConfig.require_consistent)] = CapacityConfig()
+    bare: BareConfig = BareConfig()
     invoices: InvoicesConfig = InvoicesConfig()
     ledger: LedgerConfig = LedgerConfig()
     gateway: GatewayConfig = GatewayConfig()

@@ -19,7 +19,7 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import Service
 from cluster.control.devices import DEVICES
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import NEVER, Booking, BookingState, Claim, DeviceBlock
+from cluster.protocol.booking import NEVER, NO_MODEL, Booking, BookingState, Claim, DeviceBlock
 from cluster.protocol.callers import Caller
 from cluster.protocol.reconcile import ActualState
 from cluster.protocol.verification import provider_device
@@ -50,19 +50,19 @@ class _CalendarDevice(NamedTuple):
 class ClaimView(TypedDict):
     """`id`, `tenant`, `model` and `state` are absent from the bookings of others, and `reason` is the operator's."""
 
-    kind: Literal["gpu", "seat", "maintenance", "drain"]
+    kind: Literal["gpu", "seat", "bare", "maintenance", "drain"]
     start: datetime
     end: datetime
     share: NotRequired[float]
     id: NotRequired[str]
     tenant: NotRequired[str]
-    model: NotRequired[str]
+    model: NotRequired[str | None]
     state: NotRequired[BookingState]
     reason: NotRequired[str | None]
 
 
 class Changeover(TypedDict):
-    """A changeover is the time before a booking in which its model loads, and no other model may have the device."""
+    """A changeover is the time in which a booking's device is made ready for it, or a bare one's grace period."""
 
     start: datetime
     end: datetime
@@ -123,7 +123,11 @@ def _row(
     entries = [*earlier, *(DeviceTime.of(booking, booking.assignments[-1]) for booking in bookings)]
     claims = [
         *(_of_block(block, caller, query) for block in live if isinstance(block, DeviceBlock)),
-        *(claim for entry in entries if (claim := _of_entry(entry, caller))["start"] < query.end),
+        *(
+            claim
+            for entry in entries
+            if (claim := _of_entry(entry, caller))["start"] < query.end and claim["end"] > query.start
+        ),
     ]
     claims.sort(key=lambda claim: claim["start"])
     return CalendarRow(
@@ -150,7 +154,9 @@ def _changeovers(claims: Iterable[Claim]) -> Iterator[Changeover]:
         is_coming = isinstance(claim, Booking) and not claim.is_active and not claim.floats
         if is_coming and (start := max(claim.taken_at, taken_until)) < claim.start:
             yield Changeover(start=start, end=claim.start)
-        taken_until = max(taken_until, claim.end)
+        if claim.freed_at > claim.end:
+            yield Changeover(start=claim.end, end=claim.freed_at)
+        taken_until = max(taken_until, claim.freed_at)
 
 
 def _natural_order(device: _CalendarDevice) -> list[str]:
@@ -162,8 +168,10 @@ def _of_entry(entry: DeviceTime, caller: Caller) -> ClaimView:
     claim = ClaimView(kind="gpu", start=EPOCH + entry.start_us * MICROSECOND, end=EPOCH + entry.end_us * MICROSECOND)
     if entry.share:
         claim["kind"], claim["share"] = "seat", entry.share
+    elif entry.model == NO_MODEL:
+        claim["kind"] = "bare"
     if caller.may_see(entry.tenant, entry.member):
-        claim.update({"id": entry.booking, "tenant": entry.tenant, "model": entry.model, "state": entry.state})
+        claim.update({"id": entry.booking, "tenant": entry.tenant, "model": entry.model or None, "state": entry.state})
     return claim
 
 

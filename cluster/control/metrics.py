@@ -14,11 +14,11 @@ from cluster.control.bookings.records import BookingEnded, BookingStarted, recen
 from cluster.control.common.service import Service, ServiceContext
 from cluster.control.nodes import NodeState, node_views
 from cluster.ledger.records import Change
-from cluster.protocol.booking import Booking, BookingKind
+from cluster.protocol.booking import NO_MODEL, Booking, ModelBookingKind
 from cluster.protocol.engines import DeviceStatus, EngineState
 from cluster.protocol.reconcile import ActualState, TargetState
 
-_TIERS = get_args(BookingKind)
+_TIERS = get_args(ModelBookingKind)
 _PHASES = ("preparing", "late", "served", "down")
 _Counts = Counter[tuple[str, ...]]
 
@@ -56,14 +56,14 @@ class MetricsService(Service):
         if actual := self.context.cluster.actual:
             self._forget_all_but(target.models, actual.caches)
             yield from self._gauges(target, actual)
-        yield from _each("bookings_started_total", self._started, target.models, _TIERS, ("on_time", "late"))
-        yield from _each("bookings_failed_total", self._failed, target.models, _TIERS)
+        yield from _of_bookings("bookings_started_total", self._started, target.models, ("on_time", "late"))
+        yield from _of_bookings("bookings_failed_total", self._failed, target.models)
         yield from (MetricSample("engine_restarts_total", labels, count) for labels, count in self._restarts.items())
 
     def _forget_all_but(self, models: Collection[str], nodes: Collection[str]) -> None:
         """Drops the counters of models and nodes that are gone, so that the number of series stays bounded."""
         for counts in (self._started, self._failed):
-            for labels in [labels for labels in counts if labels[0] not in models]:
+            for labels in [labels for labels in counts if labels[0] not in (*models, NO_MODEL)]:
                 del counts[labels]
         for model, node in [labels for labels in self._restarts if labels[0] not in models or labels[1] not in nodes]:
             del self._restarts[model, node]
@@ -71,7 +71,7 @@ class MetricsService(Service):
     def _gauges(self, target: TargetState, actual: ActualState) -> Iterator[MetricSample]:
         models, now = target.models, self.context.clock()
         bookings: _Counts = Counter((b.model, b.kind, _phase(b, now)) for b in target.bookings)
-        yield from _each("bookings", bookings, models, _TIERS, _PHASES)
+        yield from _of_bookings("bookings", bookings, models, _PHASES)
         yield from _each("replicas", Counter(self._replicas(target, actual)), models, get_args(EngineState))
         yield from (MetricSample("min_replicas", (name,), model.min_replicas) for name, model in models.items())
         nodes: _Counts = Counter((n.state,) for n in node_views(self.state, actual, autoscales=target.autoscales))
@@ -106,6 +106,11 @@ def _phase(booking: Booking, now: datetime) -> str:
     if booking.is_active:
         return "down" if booking.is_down else "served"
     return "late" if booking.is_late(now) and not booking.floats else "preparing"
+
+
+def _of_bookings(name: str, counts: _Counts, models: Iterable[str], *labels: Iterable[str]) -> Iterator[MetricSample]:
+    yield from _each(name, counts, models, _TIERS, *labels)
+    yield from _each(name, counts, [NO_MODEL], ["bare"], *labels)
 
 
 def _each(name: str, counts: _Counts, *labels: Iterable[str]) -> Iterator[MetricSample]:

@@ -170,10 +170,8 @@ def _holding_up(bookings: Sequence[Booking], engines: Sequence[NodeEngine], *, i
     """Yields each reason why a drain has not finished."""
     active = [booking for booking in bookings if booking.is_active]
     for booking in active:
-        yield (
-            f"Booking {booking.id} of {booking.tenant} is served there until it can move to an equal device, "
-            f"or ends at {format_time(booking.end)}."
-        )
+        until = "it ends" if booking.bare else "it can move to an equal device, or ends"
+        yield f"Booking {booking.id} of {booking.tenant} is served there until {until} at {format_time(booking.end)}."
     theirs = {f"{booking.model}@{booking.devices[0]}" for booking in active}
     for engine in (engine for engine in engines if engine.id not in theirs):
         yield f"Engine {engine.id} is finishing its requests and stopping."

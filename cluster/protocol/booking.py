@@ -8,7 +8,8 @@ from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from typing import ClassVar, Literal, Self
 
-BookingKind = Literal["gpu", "seat"]
+ModelBookingKind = Literal["gpu", "seat"]
+BookingKind = Literal[ModelBookingKind, "bare"]
 Overflow = Literal["spot", "wait"]
 """A request beyond a seat's streams either runs as a spot request or waits for one of the streams."""
 OverflowReason = Literal["streams", "prompt_tokens", "requests_per_minute", "unavailable"]
@@ -22,6 +23,10 @@ DeviceSet = tuple[str, ...]
 
 NEVER = datetime(9000, 1, 1, tzinfo=UTC)
 """A drain ends at this time. It is far away, yet a duration can still be added to it."""
+NO_MODEL = ""
+"""A bare booking has this in place of a model's name. No model can have it, and the API shows it as null."""
+CLEANUP = timedelta(seconds=15)
+"""After a bare booking's grace period, its processes have this long to be killed and their memory to come back."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,25 @@ class Seat:
     def replica_share(self) -> Fraction:
         """Returns the part of its replica that the seat takes. One without a size takes its part of the batch."""
         return Fraction(str(self.share)) if self.share else Fraction(self.streams, self.batch)
+
+
+@dataclass(frozen=True)
+class BareTerms:
+    """The terms of a booking of devices with no model, on which its tenant runs its own programs."""
+
+    nodes: int
+    """Its devices are on at most this many nodes, wherever it is moved."""
+    grace: timedelta
+    """Its processes may take this long after its end to stop."""
+    notice: timedelta
+    """Its tenant is warned this long before its end, and before it is released for being idle."""
+    idle_after: timedelta | None = None
+    """The warning of a release comes once all its devices have been idle for this long. With None it never does."""
+
+    @property
+    def tail(self) -> timedelta:
+        """Returns how long after its end its devices can be nobody else's."""
+        return self.grace + CLEANUP
 
 
 @dataclass(frozen=True)
@@ -91,7 +115,7 @@ class Assignment:
 
 @dataclass(frozen=True, kw_only=True)
 class Booking:
-    """A tenant's claim to a model for a window of time, either on whole devices or as a seat.
+    """A tenant's claim for a window of time: to a model on whole devices, to a seat, or to bare devices.
 
     It goes from `scheduled` through `loading` and `verifying` to `active`, and ends in one of the final states.
     """
@@ -102,6 +126,8 @@ class Booking:
     devices: DeviceSet
     seat: Seat | None = None
     """The terms of the seat, or None for a booking of whole devices."""
+    bare: BareTerms | None = None
+    """A bare booking has these terms, and `NO_MODEL` as its model."""
     context: int | None = None
     slots: int | None = None
     """Its engine has at least this context and these slots. With None it has what the configuration says, or the
@@ -154,11 +180,13 @@ class Booking:
     """The final charge. It is None until the booking has ended."""
     settled_at: datetime | None = None
     reason: str | None = None
-    """Says why the booking failed, if it did."""
+    """Says why Slotbook ended the booking early, if it did."""
+    release_at: datetime | None = None
+    """A bare booking whose devices are idle has been warned that it ends at this time unless they are used."""
 
     @property
     def kind(self) -> BookingKind:
-        return "seat" if self.seat else "gpu"
+        return "seat" if self.seat else "bare" if self.bare else "gpu"
 
     @property
     def is_live(self) -> bool:
@@ -193,6 +221,11 @@ class Booking:
         return self.left[-1].end if self.left else self.start - self.lead
 
     @property
+    def freed_at(self) -> datetime:
+        """Returns the time until which the booking occupies its devices, including a bare one's grace period."""
+        return self.end + self.bare.tail if self.bare else self.end
+
+    @property
     def share(self) -> Fraction:
         """Returns the part of each of its devices that the booking takes."""
         return self.seat.replica_share if self.seat else Fraction(1)
@@ -202,7 +235,7 @@ class Booking:
 
         One that was warm at its start is given a second, since the ledger advances bookings only a few times a second.
         """
-        was_warm = self.check is not None and self.check.at <= self.start
+        was_warm = self.check.at <= self.start if self.check else bool(self.bare) and self.state == "verifying"
         return not self.is_active and now >= self.start + timedelta(seconds=was_warm)
 
     def extended(self, by: timedelta) -> "Booking":
@@ -222,7 +255,7 @@ class Booking:
 class DeviceBlock:
     """Devices that the operator has taken out of service: for maintenance, or in a drain that lasts until `NEVER`.
 
-    It has `model`, `seat` and `taken_at` so that the calendar can treat it like a booking.
+    It has `model`, `seat`, `taken_at` and `freed_at` so that the calendar can treat it like a booking.
     """
 
     id: str
@@ -237,6 +270,10 @@ class DeviceBlock:
     @property
     def taken_at(self) -> datetime:
         return self.start
+
+    @property
+    def freed_at(self) -> datetime:
+        return self.end
 
 
 Claim = Booking | DeviceBlock

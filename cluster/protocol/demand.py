@@ -19,7 +19,7 @@ class GpuDemand:
     booked: frozenset[str] = frozenset()
     """These devices have a booking, however far ahead it is."""
     busy: frozenset[str] = frozenset()
-    """These devices run an engine, or may do so because their owner does not answer."""
+    """These devices run an engine or a bare booking, or may do so because their owner does not answer."""
     unusable: frozenset[str] = frozenset()
     """These devices are drained or quarantined."""
 
@@ -36,8 +36,9 @@ def gpu_demand(
 
     A booking needs GPUs if its own are gone, or if it will evict an engine that `min_replicas` keeps.
     """
-    bookings = {booking.devices: booking for booking in coming if booking.model in models}
-    lost = [len(devices) for devices in bookings if observed.out_of_service(devices) or drained.intersection(devices)]
+    bookings = {booking.devices: booking for booking in coming if booking.bare or booking.model in models}
+    stranded = (b for devices, b in bookings.items() if observed.out_of_service(devices) or drained & set(devices))
+    lost = [gpus for booking in stranded for gpus in _by_node(booking)]
     taken = {device for devices, booking in bookings.items() if not booking.is_active for device in devices}
     staying = Counter(e.spec.model.name for e in observed.engines if taken.isdisjoint(e.spec.device_ids))
     evicted = [
@@ -48,7 +49,7 @@ def gpu_demand(
         and not ((booking := bookings.get(spec.device_ids)) and booking.seat and booking.model == spec.model.name)
         and staying[spec.model.name] < spec.model.min_replicas
     ]
-    busy = {device for engine in observed.engines for device in engine.spec.device_ids}
+    busy = {device for engine in observed.engines for device in engine.spec.device_ids} | set(observed.allocations)
     return GpuDemand(
         (*lost, *evicted),
         {name: models[name].gpus for name in lacking if name in models and models[name].gpus},
@@ -56,3 +57,11 @@ def gpu_demand(
         frozenset(busy | {status.device.id for status in observed.devices if status.state == "unreachable"}),
         drained | observed.out_of_service(status.device.id for status in observed.devices),
     )
+
+
+def _by_node(booking: Booking) -> list[int]:
+    """Returns the GPUs that the booking would want on each new node. An active bare booking never moves."""
+    if booking.bare and booking.is_active:
+        return []
+    nodes = booking.bare.nodes if booking.bare else 1
+    return [len(booking.devices[node::nodes]) for node in range(nodes)]

@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.common.errors import SlotbookError
+from cluster.common.units import MIB
 
 DeviceKind = Literal["gpu", "cpu", "simulated"]
+
+TOLERANCE_BYTES = 128 * MIB
+"""Less than this is no leak, since a driver's own use moves by about this much."""
 
 
 @dataclass(frozen=True)

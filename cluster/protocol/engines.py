@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from cluster.config.engine_args import flag_value
 from cluster.config.engines import EngineName
 from cluster.config.models import ModelConfig
+from cluster.protocol.allocation import Allocation
 from cluster.protocol.booking import EngineSize
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engine_choice import has_own_template
@@ -232,6 +233,8 @@ class DeviceStatus:
     """The sleeping engines are not among `engines`, since they are no replicas and give way to any that is."""
     host_memory: HostMemory | None = None
     """It is reported only while the device has an engine that can sleep."""
+    allocation: Allocation | None = None
+    """A bare booking has the device, or has not yet been seen to leave it. No engine may start there."""
 
 
 def changed_settings(model: ModelConfig, running: EngineSpec) -> tuple[str, ...]:

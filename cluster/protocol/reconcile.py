@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from cluster.config.models import ModelConfig
+from cluster.protocol.allocation import Allocation
 from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
@@ -154,6 +155,15 @@ class ActualState:
     @cached_property
     def asleep(self) -> list[EngineStatus]:
         return [engine for status in self.devices for engine in status.asleep]
+
+    @cached_property
+    def allocations(self) -> dict[str, Allocation]:
+        return {status.device.id: status.allocation for status in self.devices if status.allocation}
+
+    @cached_property
+    def occupied(self) -> frozenset[str]:
+        """Returns the devices that some other program keeps from the bare booking that is due on them."""
+        return frozenset(device for device, allocation in self.allocations.items() if allocation.state == "occupied")
 
     def out_of_service(self, device_ids: Iterable[str]) -> frozenset[str]:
         """Returns those of the devices that are gone or quarantined.

@@ -9,11 +9,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from cluster.common.units import Instant
-from cluster.protocol.booking import BookingKind, OverflowReason
+from cluster.protocol.booking import ModelBookingKind, OverflowReason
 from cluster.protocol.verification import Fingerprint, Profile
 
 Role = Literal["operator", "reader", "tenant"]
-Tier = Literal[BookingKind, "spot", "batch"]
+Tier = Literal[ModelBookingKind, "spot", "batch"]
 """A run is served under a booking of whole devices, under a seat, as a spot request, or in idle room for a batch."""
 Outcome = Literal["completed", "abandoned", "failed"]
 MissReason = Literal["rate", "first_token", "failed"]

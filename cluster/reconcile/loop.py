@@ -153,6 +153,10 @@ class Reconciler:
                 await caches[step.node].retain(step.in_use, step.known)
             case steps.NoteBooking():
                 await owners[step.device].note_booking(step.booked)
+            case steps.Allocate():
+                await owners[step.device].allocate(step.booking)
+            case steps.Deallocate():
+                await owners[step.device].deallocate(step.booking_id)
             case steps.Start(spec):
                 await owners[spec.devices[0]].start(spec)
             case steps.Drain(spec):

@@ -19,6 +19,7 @@ from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
 from cluster.protocol.engines import EngineSpec, EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
+from cluster.reconcile.allocations import allocation_steps
 from cluster.reconcile.inventory import EVICT_AFTER_IDLE_S, Inventory
 from cluster.reconcile.search import WeightLocations, placements
 from cluster.reconcile.steps import Fetch, Inspect, Start, Step, Stop
@@ -72,7 +73,7 @@ class _Planner:
             self._nodes[device.node].append(device)
         silent = (status.device for status in actual.devices if status.state == "unreachable")
         self._awaited = [device for device in silent if not actual.is_given_up(device.id)]
-        """These devices' owners fell silent under 30 s ago, so no request is refused for want of their memory yet."""
+        """These devices may be back at any moment, so no request is refused for want of their memory yet."""
         self._coming_for_seats: Counter[str] = Counter()
         """Each model has this many engines on their way for seats, which will serve spot requests too."""
         self._starting: dict[str, tuple[EngineSpec, str]] = {}
@@ -82,6 +83,8 @@ class _Planner:
         self._booking_problems: dict[tuple[str, DeviceSet], ServingProblem] = {}
         self._lacking: dict[str, float] = {}
         self._settled = not self._awaited  # A silent owner may have engines that nobody can see.
+        ending = actual.allocations.keys() - self._inventory.next_bookings.keys()
+        self._awaited += [device for device in self._ready.values() if device.id in ending]
 
     def finish(self) -> Plan:
         for spec in self._placement_map.grow([spec for spec, _ in self._starting.values()]):
@@ -91,9 +94,11 @@ class _Planner:
         return Plan(tuple(self._inventory.steps.values()), status)
 
     def serve_bookings(self) -> None:
-        """Gives each booking an engine on its devices, or a problem that says why it has none."""
+        """Gives each booking an engine on its devices, or a problem that says why it has none. A bare one has none."""
         problems: dict[tuple[str, DeviceSet], ServingProblem | None] = {}
-        for booking in self._target.bookings:
+        for step in allocation_steps(self._target, self._actual, self._inventory.next_bookings):
+            self._inventory.add(step)
+        for booking in (booking for booking in self._target.bookings if not booking.bare):
             if (key := (booking.model, booking.devices)) not in problems:
                 # Seats share an engine, and so do bookings in a row.
                 problems[key] = self._serve_devices(booking)
@@ -170,6 +175,8 @@ class _Planner:
         is_next = all(first and (first.model, first.devices) == (booking.model, device_set) for first in firsts)
         if not is_next or not all(device in self._ready for device in device_set):
             return None
+        if not self._actual.allocations.keys().isdisjoint(device_set):
+            return None  # A bare booking's processes are still leaving.
         self._coming_for_seats[model.name] += self._inventory.is_shared(booking)
         devices = [self._ready[device] for device in device_set]
         if devices[0].node not in (locations := self._locations[model.name]).inspected:
@@ -222,7 +229,8 @@ class _Planner:
     def _open_devices(self) -> list[Device]:
         """Some model's spot engine may use these devices. A CPU takes embedders even while it is booked."""
         unblocked = (device for device in self._ready.values() if device.id not in self._target.blocked)
-        return [d for d in unblocked if d.kind == "cpu" or d.id not in self._inventory.next_bookings]
+        taken = self._inventory.next_bookings.keys() | self._actual.allocations.keys()
+        return [device for device in unblocked if device.kind == "cpu" or device.id not in taken]
 
     def _start(self, placement: EnginePlacement, reason: str, *, required: bool) -> ServingProblem | None:
         """Reserves the placement's memory, and takes the next step toward its engine."""

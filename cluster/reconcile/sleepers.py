@@ -22,6 +22,7 @@ class Sleepers:
         self._target = target
         self._actual = actual
         self._promised = target.counted_on | {(booking.model, booking.devices[0]) for booking in target.bookings}
+        self._bare = {device for booking in target.bookings if booking.bare for device in booking.devices}
         self._by_node: dict[str, list[EngineStatus]] = defaultdict(list)
         answering = (engine for status in actual.devices if status.state != "unreachable" for engine in status.asleep)
         for engine in sorted(answering, key=self._worth):
@@ -94,6 +95,8 @@ class Sleepers:
     def _why_useless(self, engine: EngineStatus) -> str | None:
         if reason := self._target.why_unwanted(engine, self._actual):
             return reason
+        if self._bare.intersection(engine.spec.device_ids):
+            return "a bare booking needs all of its device's memory"
         if engine.needs_restart:
             return "it cannot load a new adapter"
         changed = changed_settings(self._target.models[engine.spec.model.name], engine.spec)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from cluster.config.models import ModelConfig
+from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 
@@ -57,6 +58,28 @@ class NoteBooking:
 
 
 @dataclass(frozen=True)
+class Allocate:
+    """Has an owner give its device to a bare booking, once the memory is seen to be free."""
+
+    device: Device
+    booking: Booking
+
+    def __str__(self) -> str:
+        return f"allocate {self.device.id} to {self.booking.id}"
+
+
+@dataclass(frozen=True)
+class Deallocate:
+    """Tells an owner that a bare booking has ended or moved away, which begins its grace period."""
+
+    device: Device
+    booking_id: str
+
+    def __str__(self) -> str:
+        return f"take {self.device.id} back from {self.booking_id}"
+
+
+@dataclass(frozen=True)
 class EngineStep:
     """A step that asks an owner to change one engine. Its `reason` is for the operator's log."""
 
@@ -101,4 +124,4 @@ class Stop(EngineStep):
     """Ends an engine's processes and frees its memory."""
 
 
-Step = Inspect | Fetch | Retain | NoteBooking | EngineStep
+Step = Inspect | Fetch | Retain | NoteBooking | Allocate | Deallocate | EngineStep

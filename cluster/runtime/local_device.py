@@ -12,6 +12,7 @@ from cluster.common.errors import Conflict
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.devices.node import read_device
+from cluster.protocol.allocation import Allocation, is_free
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.runtime.memory import MemoryUsage
 
@@ -27,10 +28,12 @@ class Quarantine:
     """The processes of the engine that did not go away have this mark."""
     share: MemoryUsage | None
     """The engine took this memory, from which a later check can tell whether it was freed."""
+    allocation: Allocation | None = None
+    """The processes of this bare booking overstayed, and it was no engine that did."""
 
 
 _QUARANTINE = TypeAdapter(Quarantine)
-_NO_ENGINE = "unknown"
+NO_ENGINE = "unknown"
 """No process has this mark, so it stands in for one that is not known."""
 
 
@@ -66,7 +69,7 @@ class LocalDevice:
             return None
         except ValidationError:  # The file exists only during a quarantine, so the quarantine stands.
             cause = f"Its cause is unknown, since {self._quarantine_file} is damaged. Check the device, then clear it."
-            return Quarantine(cause, _NO_ENGINE, None)
+            return Quarantine(cause, NO_ENGINE, None)
 
     def save_quarantine(self, quarantine: Quarantine) -> None:
         files.replace(self._quarantine_file, _QUARANTINE.dump_json(quarantine))
@@ -84,6 +87,9 @@ class LocalDevice:
                 f"{self.device.id} stays in quarantine: {still}. Reset the device or restart the node, then "
                 "clear it again.",
             )
+        if quarantine.allocation and not is_free(await self.read(), quarantine.allocation.empty_bytes):
+            message = f"{self.device.id} stays in quarantine: it is still in use. `nvidia-smi` shows by what."
+            raise Conflict("still_quarantined", message)
         if self.quarantine == quarantine:
             self._quarantine_file.unlink()
         else:  # It was cleared meanwhile, or another engine has leaked, which needs a check of its own.

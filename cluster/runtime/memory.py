@@ -3,11 +3,7 @@
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
-from cluster.common.units import MIB
-from cluster.protocol.devices import DeviceTelemetry
-
-TOLERANCE_BYTES = 128 * MIB
-"""Less than this is no leak, since a driver's own use moves by about this much."""
+from cluster.protocol.devices import TOLERANCE_BYTES, DeviceTelemetry
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,10 @@ from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.models import ModelConfig
 from cluster.devices.node import read_host_memory
+from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.runtime.allocator import Allocator
 from cluster.runtime.device_lock import DeviceLock
 from cluster.runtime.engine import EngineContext, EngineSupervisor, WeightsSource
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
@@ -38,6 +40,7 @@ class RuntimeOwner(Fenced):
         self._clock = LedgerClock()
         self._device = device
         self._local = LocalDevice(device, paths)
+        self._allocator = Allocator(self._local, paths)
         registry = EngineRegistry(paths.run / "engines")
         self._context = EngineContext(paths, DeviceLock(), registry, cache, memory_returns_within_s, self._clock)
         self._foreign_bytes = 0
@@ -74,7 +77,8 @@ class RuntimeOwner(Fenced):
             engines=tuple(engine for engine in engines if engine.state != "sleeping"),
             asleep=tuple(engine for engine in engines if engine.state == "sleeping"),
             host_memory=read_host_memory(self._device) if any(engine.spec.sleeps for engine in engines) else None,
-            warnings=self._warnings(status.reading),
+            warnings=self._warnings(status.reading) + self._allocator.warnings(status.reading),
+            allocation=self._allocator.allocation,
             booked=self._booked,
         )
 
@@ -84,6 +88,8 @@ class RuntimeOwner(Fenced):
             if engine.status.state == "sleeping" and spec.id not in self._stops:
                 engine.wake()
             return
+        if allocation := self._allocator.allocation:
+            raise Conflict("no_capacity", f"{self._device.id} is allocated to booking {allocation.booking}.")
         for device in spec.devices:
             if quarantine := LocalDevice(device, self._context.paths).quarantine:
                 raise Conflict("device_quarantined", f"{device.id} is quarantined. {quarantine.cause}")
@@ -121,6 +127,15 @@ class RuntimeOwner(Fenced):
             self._stops[engine_id] = asyncio.create_task(self._stop(engine_id))
         await asyncio.shield(self._stops[engine_id])
 
+    async def allocate(self, booking: Booking) -> None:
+        """Gives the device to a bare booking. It returns at once, and `report` shows when the memory is free."""
+        if not self._engines:
+            self._allocator.allocate(booking, self._clock())
+
+    async def deallocate(self, booking_id: str) -> None:
+        """Begins the grace period of a bare booking. `report` shows when the device is back, or is quarantined."""
+        self._allocator.deallocate(booking_id, self._clock())
+
     async def note_booking(self, booked: bool) -> None:
         self._booked = booked
 
@@ -141,10 +156,15 @@ class RuntimeOwner(Fenced):
             del self._stops[engine_id]
 
     async def _read(self) -> DeviceTelemetry:
-        """Reads the device, and notes what other programs use unless an engine's memory was changing meanwhile."""
-        before = self._own_bytes()
+        """Reads the device, and notes what other programs use unless an engine's memory was changing meanwhile.
+
+        What a bare booking uses is not noted, since it will be gone when the device is next for sale.
+        """
+        before, allocation = self._own_bytes(), self._allocator.allocation
         reading = await self._local.read()
-        if before is not None and before == self._own_bytes():
+        if allocation and allocation == self._allocator.allocation:
+            self._allocator.follow(reading, self._clock())
+        if before is not None and before == self._own_bytes() and not (allocation and allocation.was_given):
             self._foreign_bytes = max(0, (reading.used_bytes or 0) - before)
         return reading
 

@@ -19,10 +19,10 @@ from cluster.config.models import ModelConfig
 from cluster.devices.nvidia import find_gpus, read_gpu
 from cluster.devices.simulated import memory_folder, simulated_gpu
 from cluster.engines.adapter import gpu_environment
+from cluster.protocol.devices import TOLERANCE_BYTES
 from cluster.protocol.engines import EngineSpec, Footprint
 from cluster.protocol.models import Weights
 from cluster.runtime.local_device import LocalDevice
-from cluster.runtime.memory import TOLERANCE_BYTES
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.waiting import eventually
 

@@ -15,8 +15,10 @@ from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import BLOCKS
 from cluster.control.models.records import PROFILES
 from cluster.control.plane.actor import Ledger
-from cluster.protocol.booking import Seat
+from cluster.protocol.allocation import Allocation
+from cluster.protocol.booking import NO_MODEL, Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext
+from cluster.protocol.devices import DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.records import ProfileMeasured, UsageShipped
@@ -60,6 +62,8 @@ class World:
         """Every model has this metadata, and every engine reports a KV cache of this size."""
         self.dead, self.silent = set(), set()
         """Dead nodes are absent from what is observed, and the owners on silent nodes do not answer."""
+        self.readings, self.allocations = {}, {}
+        """Both are by device. A device without a reading is empty, and does not say how busy it is."""
 
     @property
     def services(self):
@@ -88,9 +92,7 @@ class World:
             ):
                 loaded = {"start_s": self.load_s, "build": "1", "kv_tokens": self.kv_tokens}
                 self.engines[name] = replace(engine, state="ready", since=self.clock(), **loaded)
-        statuses = [
-            DeviceStatus(device, self._state(device)) for device in self.devices if device.node not in self.dead
-        ]
+        statuses = [self._status(device) for device in self.devices if device.node not in self.dead]
         seen = actual_state(statuses, self.engines.values(), self.config.models, self.metadata)
         decided = plan(await self.ledger.target_state(), seen, self.clock())
         for step in decided.steps:
@@ -108,6 +110,7 @@ class World:
             is_changing = any(not b.is_active or b.is_down for b in due) or any(
                 engine.state not in ("ready", "sleeping") for engine in self.engines.values()
             )
+            is_changing |= any(one and one.state == "ending" for one in self.allocations.values())
             longest = timedelta(seconds=step_s if is_changing else 50) if due or is_changing else until - now
             self.clock.now = min(until, now + longest, *moments)
             for _ in range(1 + (self.clock() in moments)):
@@ -138,6 +141,9 @@ class World:
             await self.run(1)
         return booking
 
+    async def bare(self, gpus=1, **keywords):
+        return await self.book(NO_MODEL, gpus=gpus, **keywords)
+
     async def profile(self, name="m"):
         await self.services.bookings.cancel(AS_OPERATOR, (await self.active(name)).id)
         assert self.state[PROFILES]
@@ -163,6 +169,14 @@ class World:
         for name, engine in self.engines.items():
             self.generation += 1
             self.engines[name] = replace(engine, state="loading", since=self.clock(), generation=self.generation)
+
+    def _status(self, device):
+        reading, allocation = self.readings.get(device.id, DeviceTelemetry()), self.allocations.get(device.id)
+        if allocation and self._state(device) == "ready":
+            allocation = self.allocations[device.id] = allocation.after(reading, self.clock())
+        if allocation and allocation.state == "overstayed":
+            return DeviceStatus(device, "restart_required", f"{allocation.booking} overstayed.", reading)
+        return DeviceStatus(device, self._state(device), reading=reading, allocation=allocation)
 
     def _state(self, device):
         return "unreachable" if device.node in self.silent else "lost" if device.id in self.lost else "ready"
@@ -197,6 +211,10 @@ class World:
                 self.engines[spec.id] = EngineStatus(
                     spec, "loading", now, now, spec.footprint.total_bytes, self.generation, **woken
                 )
+            case steps.Allocate(device, booking):
+                self.allocations[device.id] = Allocation.begin(booking, self.clock())
+            case steps.Deallocate(device):
+                self.allocations[device.id] = self.allocations[device.id].ended(self.clock())
             case steps.Sleep(spec):
                 self.engines[spec.id] = asleep(self.engines[spec.id], since=self.clock())
             case steps.Drain(spec):

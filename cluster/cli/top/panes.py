@@ -124,7 +124,7 @@ def _bookings_pane(snapshot: TopSnapshot, now: datetime) -> Pane:
         starts_in = f"in {_span(start - now)}" if start > now else None
         left = _span(end - now) if booking["state"] == "active" else starts_in
         cells = (
-            *(booking["id"], left, state := booking_state(booking), booking["tenant"], booking["model"]),
+            *(booking["id"], left, state := booking_state(booking), booking["tenant"], booking["model"] or "-"),
             *(_money(booking["charged_nanos"]), _money(booking["price_nanos"])),
             *(describe_kind(booking), ", ".join(booking["devices"])),
             booking["waiting_for"] or booking["at_risk"] or BLANK,

@@ -25,9 +25,8 @@ from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.devices.node import find_devices
-from cluster.protocol.devices import Device
+from cluster.protocol.devices import TOLERANCE_BYTES, Device
 from cluster.runtime.local_device import LocalDevice
-from cluster.runtime.memory import TOLERANCE_BYTES
 
 REPORT = Path("slotbook-gpu-trial.json")
 CHECKS_WITHIN_S = 600 - server.STOP_WITHIN_S - 20

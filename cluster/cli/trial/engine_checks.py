@@ -14,8 +14,8 @@ from cluster.cli.trial.report import Finding, Verdict
 from cluster.cli.trial.server import MODEL, Refused, Server, Timing, random_prompt, until
 from cluster.common.units import format_size
 from cluster.perf.step_model import DECODE_MARGIN, PREFILL_MARGIN, StepModel
+from cluster.protocol.devices import TOLERANCE_BYTES
 from cluster.protocol.verification import Profile
-from cluster.runtime.memory import TOLERANCE_BYTES
 
 FLOOD_S = 40
 DECODE_S = 2

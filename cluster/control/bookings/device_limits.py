@@ -68,7 +68,8 @@ def _half(devices: int) -> int:
 
 def _beyond_share(share: int, uses: Sequence[_Use], added: Sequence[Booking]) -> str:
     """Says how these uses go beyond a share of devices, if they do. One replica may be booked however large it is."""
-    if at := _first_beyond(most := max(share, len(added[0].devices)), uses, added):
+    most = share if added[0].bare else max(share, len(added[0].devices))
+    if at := _first_beyond(most, uses, added):
         return f"may have {most} at once, and would have more at {format_time(at)}"
     hours = sum(((use.end - use.start) * use.devices for use in uses), timedelta(0)) / timedelta(hours=1)
     if hours > share * _SHARE_HOURS:

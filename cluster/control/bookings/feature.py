@@ -12,7 +12,7 @@ from cluster.protocol.records import UsageShipped
 def _summarize(event: records.BookingEvent, state: LedgerState, db: sqlite3.Connection) -> Summary:
     booking = history.look_up_booking(state, db, event.booking)
     assert booking, "The projection keeps every booking."
-    return booking.id, _describe(event, f"the booking of {booking.model} for {booking.tenant}")
+    return booking.id, _describe(event, f"the booking of {booking.model or 'bare GPUs'} for {booking.tenant}")
 
 
 def _describe(event: records.BookingEvent, it: str) -> str:
@@ -20,7 +20,9 @@ def _describe(event: records.BookingEvent, it: str) -> str:
         case records.BookingMade():
             seat = f"a seat of {event.seat.tokens_per_s:g} tokens/s on " if event.seat else ""
             window = f"{format_duration(event.end - event.start)} from {format_time(event.start)}"
-            return f"Booked {seat}{event.model} for {event.tenant}: {window}, on {', '.join(event.devices)}"
+            return (
+                f"Booked {seat}{event.model or 'bare GPUs'} for {event.tenant}: {window}, on {', '.join(event.devices)}"
+            )
         case records.BookingMoved() | records.ActiveBookingMoved():
             return f"Moved {it}"
         case records.BookingExtended():
@@ -31,6 +33,10 @@ def _describe(event: records.BookingEvent, it: str) -> str:
             return f"Could not serve {it}: {event.cause}"
         case records.BookingResumed():
             return f"Resumed {it}"
+        case records.ReleaseAnnounced(at=None):
+            return f"Withdrew the warning of releasing {it}"
+        case records.ReleaseAnnounced():
+            return f"Warned of releasing {it}, whose devices are idle"
         case records.MissesCredited():
             nanos = sum(event.credit_nanos.values())
             return f"Credited {format_nanos(nanos)} to {it}, for misses that were reported late"

@@ -40,9 +40,10 @@ def toward_start(booking: Booking, health: ReplicaHealth, free_until: Callable[[
         return
     if booking.state != (state := "loading" if health.trouble else "verifying"):
         yield BookingAdvanced(booking=booking.id, state=state)
-    if health.trouble or not health.check or not health.load:
-        return
-    if not booking.check or booking.check.result != health.check:
-        yield BookingChecked(booking=booking.id, result=health.check)
-    if now >= booking.start and booking.id in health.load.cleared_for:
+    is_clear = health.is_allocated
+    if health.check and health.load:
+        if not booking.check or booking.check.result != health.check:
+            yield BookingChecked(booking=booking.id, result=health.check)
+        is_clear = booking.id in health.load.cleared_for
+    if now >= booking.start and is_clear:
         yield BookingStarted(booking=booking.id, start=now if booking.is_late(now) else booking.start, end=until)

@@ -67,10 +67,13 @@ def follow_replicas(
     lost = catalog.bookable.actual.out_of_service(state[DEVICES])
     if lost:
         yield from relocate(state, catalog, (b for b in state[Calendar].due(now) if lost.intersection(b.devices)), now)
+    if occupied := catalog.bookable.actual.occupied:
+        kept_out = (b for b in state[Calendar].due(now) if b.bare and occupied.intersection(b.devices))
+        yield from relocate(state, catalog, kept_out, now, thorough=0)
     observed = ObservedIndex(catalog.bookable.actual, status)
     health: dict[tuple[str, DeviceSet], ReplicaHealth] = {}
     for booking in state[Calendar].due(now):
-        if (replica := (booking.model, booking.devices)) not in health:  # Seats share a replica.
+        if (replica := (booking.model or booking.id, booking.devices)) not in health:  # Seats share a replica.
             health[replica] = replica_health(booking, target, observed)
         # The plan may be from before the booking moved.
         problem = status.bookings.get((booking.id, booking.devices))

@@ -16,7 +16,16 @@ from cluster.control.common.accounts import transfer
 from cluster.control.common.indexes import summed
 from cluster.control.keys.records import count_spending
 from cluster.ledger.state import LedgerState, Stamped, TableSpec
-from cluster.protocol.booking import Booking, BookingKind, Downtime, FinalState, PendingState, Seat, StartCheck
+from cluster.protocol.booking import (
+    BareTerms,
+    Booking,
+    BookingKind,
+    Downtime,
+    FinalState,
+    PendingState,
+    Seat,
+    StartCheck,
+)
 from cluster.protocol.callers import spend_quotas
 from cluster.protocol.records import Stored, UsageRecord, UsageShipped
 
@@ -37,6 +46,7 @@ class BookingMade(Stored):
     starts_engine: bool = False
     wakes_engine: bool = False
     seat: Seat | None = None
+    bare: BareTerms | None = None
     context: int | None = None
     slots: int | None = None
     keys: tuple[str, ...] = ()
@@ -108,6 +118,14 @@ class BookingResumed(Stored):
     """The time is given only if the booking did not resume when the event was recorded."""
 
 
+class ReleaseAnnounced(Stored):
+    """A bare booking's devices are idle, and it ends at this time unless they are used. None withdraws the warning."""
+
+    type: Literal["release_announced"] = "release_announced"
+    booking: str
+    at: Instant | None
+
+
 class BookingEnded(Stored):
     type: Literal["booking_ended"] = "booking_ended"
     booking: str
@@ -142,6 +160,7 @@ _BookingChange = (
     | BookingStarted
     | BookingInterrupted
     | BookingResumed
+    | ReleaseAnnounced
 )
 BookingEvent = BookingMade | _BookingChange | BookingEnded | MissesCredited
 
@@ -239,5 +258,7 @@ def _changed(booking: Booking, event: _BookingChange, at: datetime) -> Booking:
             return replace(booking, state="active", start=event.start, end=event.end, lost_at_start=lost)
         case BookingInterrupted():
             return replace(booking, outages=(*booking.outages, Downtime(event.since, None, event.cause)))
+        case ReleaseAnnounced():
+            return replace(booking, release_at=event.at)
         case BookingResumed():
             return replace(booking, outages=(*booking.outages[:-1], replace(booking.outages[-1], end=event.at or at)))

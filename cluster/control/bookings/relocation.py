@@ -1,7 +1,8 @@
 """Bookings are moved off devices that are lost, quarantined, drained or due for maintenance.
 
 A booking moves only if one equal device or set is free for all the rest of its time. A warm replica is preferred, and a
-seat must fit beside the seats that are there.
+seat must fit beside the seats that are there. An active bare booking never moves, since its tenant's processes and
+files would stay behind. It waits a while for its devices instead, as a node that restarts is soon back.
 """
 
 from collections.abc import Collection, Iterable
@@ -24,6 +25,8 @@ _THOROUGH_MOVES = 50
 """After this many moves in one decision, a booking moves only to a place for which no other must make way."""
 _AGAIN_EVERY = timedelta(seconds=5)
 _SOONEST = 50
+_BARE_WAITS_FOR = timedelta(minutes=15)
+_NOT_BACK = "Its device went out of service, and was not back within 15 minutes. Only the time served is charged."
 _NO_CAPACITY = (
     "Its device went out of service, and no equal one was free for the rest of its time. "
     "Only the time served is charged."
@@ -53,7 +56,10 @@ class Relocator:
             booking = state[LIVE_BOOKINGS][booking.id]
             # A node may well be switched off for its maintenance, which is downtime and ends no booking.
             is_planned = not blocked.isdisjoint(booking.devices)
-            if events := _move(state, catalog, booking, now, thorough=is_new or not is_planned):
+            if booking.bare:
+                if not is_planned and booking.is_down and now - booking.outages[-1].start >= _BARE_WAITS_FOR:
+                    yield lifecycle.end(booking, "failed", now, _NOT_BACK)
+            elif events := _move(state, catalog, booking, now, thorough=is_new or not is_planned):
                 yield from events
             elif not is_planned:
                 yield lifecycle.end(booking, "failed", now, _NO_CAPACITY)
@@ -125,7 +131,7 @@ def _active_on(state: LedgerState, devices: frozenset[str], now: datetime) -> li
 
 def _move(state: LedgerState, catalog: OfferCatalog, booking: Booking, now: datetime, *, thorough: bool) -> list[Event]:
     """Returns the events that move an active booking, or none. Bookings that have not begun may make way for it."""
-    if not (offer := catalog.alternative_for(booking)):
+    if booking.bare or not (offer := catalog.alternative_for(booking)):
         return []
     wanted = PlacementRequest.of(booking, offer.capacity).without_margin()._replace(start=now, lead=timedelta(0))
     (draft := CalendarDraft(state[Calendar], now)).remove_claim(booking)

@@ -3,9 +3,11 @@
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from itertools import groupby
 
 from cluster.booking import pricing, recurrence, seats
 from cluster.booking.availability import next_opening
+from cluster.booking.bare_offers import bare_offers
 from cluster.booking.calendar import Calendar
 from cluster.booking.draft import CalendarDraft, PlacementRequest
 from cluster.booking.offers import Offer, OfferCatalog
@@ -23,7 +25,7 @@ from cluster.control.keys.decisions import require_tenant_may_use
 from cluster.control.keys.records import KEYS, owner_keys
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
-from cluster.protocol.booking import NEVER, Booking, DeviceSet, Seat
+from cluster.protocol.booking import NEVER, NO_MODEL, BareTerms, Booking, DeviceSet, Seat
 from cluster.protocol.callers import Caller, QuotaKey, member_id, outside_cluster
 
 _JUST_NOW = timedelta(minutes=1)
@@ -47,6 +49,10 @@ class BookingRequest:
     lend: bool = False
     prefer_device: str | None = None
     max_price_nanos: int | None = None
+    gpus: int | None = None
+    """A request for this many bare GPUs has `NO_MODEL` as its model."""
+    max_nodes: int | None = None
+    """Bare GPUs may lie on at most this many nodes."""
 
 
 def start_of(start: datetime | None, now: datetime) -> datetime:
@@ -102,7 +108,8 @@ class Sale:
             name = booking_id if number == 1 else f"{booking_id}-{number}"
             holding = (offer for offer in offers if start <= (offer.wakes_until or start))
             proposals = [(self._propose(name, request, start, offer, booking_id), offer) for offer in holding]
-            if events := self._place(proposals, request.prefer_device):
+            by_nodes = (list(equal) for _, equal in groupby(proposals, lambda proposal: proposal[1].max_nodes))
+            if events := next(filter(None, (self._place(equal, request.prefer_device) for equal in by_nodes)), None):
                 yield from events
                 made.append(self.state[LIVE_BOOKINGS][name])
             else:
@@ -169,8 +176,12 @@ class Sale:
 
     def _require_model(self, tenant: str, model: str) -> None:
         self.caller.require_booking()
-        self.caller.require_model(model)
-        require_tenant_may_use(open_tenant(self.state, tenant), model, self.catalog.models.values())
+        if model == NO_MODEL:
+            self.caller.require_any_model()
+            open_tenant(self.state, tenant)
+        else:
+            self.caller.require_model(model)
+            require_tenant_may_use(open_tenant(self.state, tenant), model, self.catalog.models.values())
 
     def _require_keys(self, request: BookingRequest) -> None:
         self._require_model(request.tenant, request.model)
@@ -183,6 +194,8 @@ class Sale:
 
     def _offers(self, request: BookingRequest) -> list[Offer]:
         """Returns the types of device that can serve a request. For a seat, the cheapest comes first."""
+        if request.gpus:
+            return bare_offers(self.catalog, request.gpus, request.max_nodes, request.gpu_type)
         for base in self.catalog.models.values():
             if (adapter := base.adapters.get(request.model)) and adapter.is_open_to(request.tenant):
                 message = f"{request.model} is an adapter. Book a whole GPU for {base.name}, which covers it too."
@@ -224,7 +237,7 @@ class Sale:
         return BookingMade(
             booking=name,
             tenant=request.tenant,
-            kind="seat" if seat else "gpu",
+            kind="seat" if seat else "bare" if request.gpus else "gpu",
             model=request.model,
             devices=(),
             hour_nanos=self.catalog.hour_nanos(offer, seat),
@@ -235,6 +248,7 @@ class Sale:
             lead_s=offer.lead.total_seconds(),
             wakes_engine=offer.wakes_until is not None,
             seat=seat,
+            bare=self._bare_terms(offer) if request.gpus else None,
             context=offer.context,
             slots=offer.slots,
             keys=request.keys or ((member_id(request.tenant, member),) if member else ()),
@@ -243,6 +257,10 @@ class Sale:
             series=first if request.repeat else None,
             capacity_version=capacity_version(self.state),
         )
+
+    def _bare_terms(self, offer: Offer) -> BareTerms:
+        terms = self.catalog.config.bare
+        return BareTerms(offer.max_nodes, terms.grace, terms.notice, terms.release_idle_after)
 
     def _place(self, proposals: Sequence[tuple[BookingMade, Offer]], preferred: str | None) -> list[Event]:
         """Returns the events that place a booking, or none if it has no capacity.
@@ -273,6 +291,9 @@ class Sale:
         follows_its_model = any((booking.model, booking.devices) == (made.model, devices) for booking in before)
         is_warm = follows_its_model or (made.floats and devices in offer.warm)
         made = made.model_copy(update={"devices": devices, "starts_engine": offer.starts_engines and not is_warm})
+        if made.bare:
+            bare = replace(made.bare, nodes=offer.nodes_spanned(devices))
+            made = made.model_copy(update={"bare": bare, "starts_engine": False})
         if made.seat and offer.capacity:
             _, sharing = draft.neighbours(PlacementRequest.of(self._booking(made), offer.capacity), devices)
             beside = seats.moments((other for other in sharing if other.id != made.booking), made.start)
@@ -286,20 +307,25 @@ class Sale:
     def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Refusal:
         """Returns the refusal for a request that has no capacity, with the next time at which it would have."""
         draft, start = self._draft(cautious=True), starts[0]
+        window = start, start + request.duration
         wants = [
-            (PlacementRequest(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.capacity), o)
-            for o in offers
+            (PlacementRequest(o.model, *window, o.lead, _sized(request.seat, o), o.capacity, o.tail), o) for o in offers
         ]
         openings = ((next_opening(draft, wanted, offer), offer) for wanted, offer in wants)
         opening = min(at for at, offer in openings if at <= (offer.wakes_until or at))
         if opening >= NEVER:
-            message = f"The devices that can serve {request.model} are out of service until further notice."
+            message = (
+                f"The devices that can serve {request.model or 'that booking'} are out of service until further notice."
+            )
             return Unavailable("no_device_in_service", message)
         lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
+        if request.gpus:
+            lacking = "no free GPU" if request.gpus == 1 else f"no set of {request.gpus} free GPUs"
         shortage = _shortage(draft, request.seat, wants) if request.seat else ""
         if not request.repeat:
             is_near_miss = any(_lacks_only_a_changeover(draft, wanted, offer) for wanted, offer in wants)
-            why = ", with the changeover that is needed between models" if is_near_miss else ""
+            between = "bookings" if request.gpus else "models"
+            why = f", with the changeover that is needed between {between}" if is_near_miss else ""
             message = f"There is {lacking} then{why}.{shortage} The next opening is at {format_time(opening)}."
             return Conflict("no_capacity", message, next_available=opening)
         days = [start.astimezone(request.repeat.zone).date() for start in starts]

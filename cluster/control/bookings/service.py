@@ -159,7 +159,7 @@ class BookingService(Service):
         actual, status = context.cluster.actual or _NOTHING_SEEN, context.cluster.status
         # The index keeps both objects alive, so their ids cannot be reused.
         index = self._index.get((id(actual), id(status)), lambda: ObservedIndex(actual, status))
-        model, is_served = context.models.get(booking.model), context.gateways_serve(booking.id)
+        model, is_served = context.models.get(booking.model), bool(booking.bare) or context.gateways_serve(booking.id)
         return views.booking_view(self.state, booking, index, model, context.clock(), gateways_serve=is_served)
 
     def cancel_all(self, caller: Caller, bookings: Iterable[Booking], now: datetime) -> Planned[views.CancellationView]:

@@ -26,6 +26,8 @@ class ReplicaHealth:
     """The load is None until a gateway has reported on the replica."""
     check: Literal["passed", "inconclusive"] | None = None
     """The result of the model check is None if there has been no check, or if it failed."""
+    is_allocated: bool = False
+    """A bare booking has all its devices. It needs no replica and no gateway."""
 
 
 def replica_health(booking: Booking, target: TargetState, observed: ObservedIndex) -> ReplicaHealth:
@@ -41,6 +43,8 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
         return ReplicaHealth(None, load, "inconclusive" if load else None)  # A provider's weights are unknown.
     if observed.actual.out_of_service(booking.devices):
         return ReplicaHealth("its device was out of service")
+    if booking.bare:
+        return _bare_health(booking, observed)
 
     engines = observed.engines_on(booking.devices)
     is_alone = all((e.spec.model.name, e.spec.device_ids) == (booking.model, booking.devices) for e in engines)
@@ -50,6 +54,17 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
         return ReplicaHealth("its engine was not running")
     check = load.checks.model_check if load else None
     return ReplicaHealth(None, load, None if check == "failed" else check)
+
+
+def _bare_health(booking: Booking, observed: ObservedIndex) -> ReplicaHealth:
+    """A silent owner's last report is good enough to go on with a booking for a while, but not to start one."""
+    is_silent = observed.actual.is_given_up if booking.is_active else observed.silent.__contains__
+    if any(map(is_silent, booking.devices)):
+        return ReplicaHealth("its node did not answer")
+    allocations = map(observed.actual.allocations.get, booking.devices)
+    if all(one and (one.booking, one.state) == (booking.id, "ready") for one in allocations):
+        return ReplicaHealth(is_allocated=True)
+    return ReplicaHealth("its devices were not free")
 
 
 _SILENT_FOR = timedelta(seconds=15)
@@ -104,6 +119,9 @@ class Uptime:
             seen.outages.append(booking.outages[-1])
         if health.trouble:
             seen.down(health.trouble)
+        elif health.is_allocated:
+            seen.up(now)
+            seen.served_at = now
         elif load is None:
             if now - seen.served_at > _SILENT_FOR:
                 seen.down("its gateway was not running")

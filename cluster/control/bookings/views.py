@@ -13,6 +13,14 @@ from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import cancellation_fee, charged, full_price
 from cluster.common.units import format_time
 from cluster.config.models import ModelConfig, Task
+from cluster.control.bookings.bare_views import (
+    OCCUPIED,
+    BareTermsView,
+    BareView,
+    bare_terms_view,
+    bare_view,
+    waiting_for_devices,
+)
 from cluster.control.capacity import capacity_at, capacity_version, current_capacity
 from cluster.control.common.confirmations import Preview, code_for
 from cluster.control.common.indexes import ObservedIndex
@@ -36,6 +44,8 @@ def _waiting_for(
         return "Slotbook sees no devices now."
     if problem := index.status.bookings.get((booking.id, booking.devices)):
         return problem.summary
+    if booking.bare:
+        return _of_devices(state, booking, index, now) or waiting_for_devices(booking, index, now)
     if booking.devices[0] in state[DEVICES] and model:  # Otherwise it is a seat on a provider.
         if why := _of_devices(state, booking, index, now) or _of_engine(state, booking, index, model):
             return f"It has moved to an equal device. {why}" if booking.is_moving else why
@@ -55,7 +65,8 @@ def _of_devices(state: LedgerState, booking: Booking, index: ObservedIndex, now:
     if not booking.is_active and not drained_devices(state).isdisjoint(booking.devices):
         return "Its device is out of service until further notice, and no equal one is free."
     if index.actual.out_of_service(booking.devices):
-        return "Its device is out of service, and no equal one is free."
+        stays = booking.bare and booking.is_active
+        return f"Its device is out of service, and {'it waits for that one' if stays else 'no equal one is free'}."
     if not index.silent.isdisjoint(booking.devices):
         return "The node of its device does not answer."
     return None
@@ -88,7 +99,8 @@ class BookingView(SeatSize):
     id: str
     tenant: str
     kind: BookingKind
-    model: str
+    model: str | None = Field(description="Null for a bare booking")
+    bare: BareView | None
     task: Task | None = Field(description="Its model's, while that is served")
     context: int | None = Field(description="A request under it may have at least this many tokens")
     devices: list[str] = Field(description="They may change to equal ones")
@@ -115,7 +127,7 @@ class BookingView(SeatSize):
     download_percent: int | None = Field(description="While its model's files are fetched and prepared")
     waiting_for: str | None = Field(description="Why it is not being served, once its changeover has begun")
     at_risk: str | None = Field(description="Why it may not be served in full")
-    reason: str | None = Field(description="Why it failed")
+    reason: str | None = Field(description="Why it failed, or was released")
 
 
 class NewBookingView(BookingView):
@@ -147,6 +159,7 @@ class QuoteView(Preview, Window, SeatSize):
     price_nanos: int = Field(description="Of all the occurrences")
     opening_nanos: int = Field(description="Of each one's price, what is charged whole once a seat has been served")
     gpu_type: str | None
+    bare: BareTermsView | None
     cheaper_gpu_nanos: int | None = Field(description="The price of whole devices instead, if it is below a seat's")
     occurrences: list[Window]
     cancel_notice_s: float = Field(description="Cancelling is free until this long before the start")
@@ -188,7 +201,9 @@ def booking_view(
     has_fee = booking.is_live and not risk
     shown_state = "verifying" if booking.is_active and not gateways_serve else booking.state
     return BookingView(
-        **vars(booking) | {"state": shown_state, "context": booking.context or (model and model.context)},
+        **vars(booking)
+        | {"state": shown_state, "context": booking.context or (model and model.context)}
+        | {"model": booking.model or None, "bare": bare_view(state, booking, now)},
         kind=booking.kind,
         owner_keys=list(owner_keys(state, booking.made_by)),
         task=model.task if model else None,
@@ -212,7 +227,8 @@ def booking_view(
 def quote_view(state: LedgerState, made: Sequence[Booking], whole_device_nanos: int | None) -> QuoteView:
     first, terms = made[0], current_capacity(state)
     seat = max((b.seat for b in made if b.seat), key=lambda seat: seat.first_token_s or 0, default=None)
-    product = first.tenant, first.model, seat, _gpu_type_of(state, first)
+    bare = bare_terms_view(max(made, key=lambda booking: booking.bare.nodes if booking.bare else 0))
+    product = first.tenant, first.model, dict(bare) if bare else seat, _gpu_type_of(state, first)
     windows = [(None if booking.floats else booking.start.timestamp(), booking.duration) for booking in made]
     price = sum(map(full_price, made))
     return QuoteView(
@@ -221,6 +237,7 @@ def quote_view(state: LedgerState, made: Sequence[Booking], whole_device_nanos: 
         price_nanos=price,
         opening_nanos=first.opening_nanos,
         gpu_type=_gpu_type_of(state, first),
+        bare=bare,
         cheaper_gpu_nanos=whole_device_nanos if (whole_device_nanos or 0) < price else None,
         **_size_of(seat),
         occurrences=[Window(start=booking.start, end=booking.end) for booking in made],
@@ -270,4 +287,6 @@ def _risk(state: LedgerState, booking: Booking, actual: ActualState, model: Mode
         return None
     if actual.out_of_service(device for device in booking.devices if device in state[DEVICES]):
         return "Its device is out of service, and no equal one is free."
-    return None if model else f"Model {booking.model} is no longer served here."
+    if booking.bare and actual.occupied.intersection(booking.devices) and booking.is_prepared:
+        return OCCUPIED
+    return None if model or booking.bare else f"Model {booking.model} is no longer served here."

@@ -113,7 +113,8 @@ class Drafter:
         devices = "1 device" if len(booking.devices) == 1 else f"{len(booking.devices)} devices"
         what = f"Seat of {seat.streams} x {seat.tokens_per_s:g} tokens/s" if (seat := booking.seat) else devices
         start = booking.start.astimezone(ZoneInfo(self.config.timezone))
-        return f"{what} for {booking.model}, from {start:%Y-%m-%d %H:%M}"
+        use = f"for {booking.model}" if booking.model else "with no model"
+        return f"{what} {use}, from {start:%Y-%m-%d %H:%M}"
 
 
 def _line(kind: str, item: str, subject: str, text: str, **fields: Any) -> InvoiceLine:

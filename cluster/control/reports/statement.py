@@ -90,7 +90,7 @@ class StatementView(BaseModel):
     id: str
     tenant: str
     kind: BookingKind
-    model: str
+    model: str | None
     state: BookingState
     promised: Promised
     delivered: Delivered
@@ -118,7 +118,7 @@ def statement_view(
     lines, seat, (history, demand) = statement_lines(booking, now), booking.seat, trace
     delivered = _delivered(booking, runs, history, now)
     return StatementView(
-        **vars(booking) | {"state": state},
+        **vars(booking) | {"state": state, "model": booking.model or None},
         kind=booking.kind,
         promised=Promised(
             **dict.fromkeys(Promised.model_fields)

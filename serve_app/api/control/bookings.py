@@ -25,7 +25,7 @@ from cluster.control.bookings.views import (
 )
 from cluster.control.calendar import CalendarQuery, CalendarView
 from cluster.control.capacity import CapacityView
-from cluster.protocol.booking import BookingKind, Overflow, Seat
+from cluster.protocol.booking import NO_MODEL, BookingKind, Overflow, Seat
 from cluster.protocol.callers import Caller
 from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Confirmation, Origin, Page, TheServices
 
@@ -37,6 +37,7 @@ _DAYS: tuple[Day, ...] = get_args(Day)
 _DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _SETS_OF_DAYS = {"daily": _DAYS, "weekdays": _DAYS[:5], "weekends": _DAYS[5:], "weekly": ()}
 _SEAT_TERMS = ("tokens_per_s", "streams", "prompt_tokens", "requests_per_minute", "overflow")
+_BARE_TERMS = ("gpus", "max_nodes")
 _DASH = re.compile(r" ?[-\N{EN DASH}] ?")
 
 
@@ -91,7 +92,9 @@ class RepeatRule(Body):
 
 class NewBooking(Body):
     kind: Annotated[BookingKind, ANY_CASE] = "gpu"
-    model: str
+    model: str | None = Field(default=None, min_length=1, description="Every kind but `bare` needs one")
+    gpus: Count | None = Field(default=None, ge=1, le=4096, description="How many bare GPUs")
+    max_nodes: Count | None = Field(default=None, ge=1, le=4096, description="The most nodes that they may lie on")
     duration: Duration
     start: Time | None = Field(default=None, description="Without it, now")
     gpu_type: GpuType | None = None
@@ -113,9 +116,20 @@ class NewBooking(Body):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.kind == "bare":
+            if self.gpus is None:
+                raise ValueError("a bare booking needs `gpus`")
+            if given := [f"`{term}`" for term in ("model", "keys", "lend") if getattr(self, term)]:
+                raise ValueError(f"a bare booking serves no requests, so it takes no {', '.join(given)}")
+        elif given := [f"`{term}`" for term in _BARE_TERMS if getattr(self, term)]:
+            raise ValueError(f'only `"kind": "bare"` takes {", ".join(given)}')
+        elif self.model is None:
+            raise Invalid(
+                "invalid_value", 'Name a `model`, or book GPUs without one as `"kind": "bare"`.', param="model"
+            )
         if self.kind == "seat" and self.tokens_per_s is None:
             raise ValueError("a seat needs `tokens_per_s`")
-        if self.kind == "gpu" and (given := [f"`{term}`" for term in _SEAT_TERMS if getattr(self, term)]):
+        if self.kind != "seat" and (given := [f"`{term}`" for term in _SEAT_TERMS if getattr(self, term)]):
             raise ValueError(f'only `"kind": "seat"` takes {", ".join(given)}')
         if self.kind == "seat" and self.lend:
             raise ValueError("`lend` is for a whole device. An idle seat's room is lent without it")
@@ -130,7 +144,7 @@ class NewBooking(Body):
         tenant, keys = caller.acting_for(self.tenant, for_members=True), tuple(dict.fromkeys(self.keys or ()))
         return BookingRequest(
             tenant,
-            self.model,
+            self.model or NO_MODEL,
             self.duration,
             self.start,
             seat,
@@ -140,6 +154,8 @@ class NewBooking(Body):
             self.lend,
             self.prefer_device,
             self.max_price_nanos,
+            self.gpus,
+            self.max_nodes,
         )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from fastapi import APIRouter, Request, Response
-from icalendar import Calendar, Event
+from icalendar import Alarm, Calendar, Event
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import NotFound
@@ -85,7 +85,7 @@ def _event(booking: Booking, console_url: str, now: datetime) -> Event:
         "dtstamp": now,
         "dtstart": start,
         "dtend": max(end, start + _SHORTEST),
-        "summary": f"{booking.model}: {what}{fate}",
+        "summary": f"{booking.model or 'Bare GPUs'}: {what}{fate}",
         "description": "\n".join(filter(None, (f"Booking {booking.id} of {booking.tenant}.", booking.reason))),
         "location": ", ".join(booking.devices),
         "url": f"{console_url}#/bookings/{booking.id}",
@@ -95,4 +95,9 @@ def _event(booking: Booking, console_url: str, now: datetime) -> Event:
     event = Event()
     for name, value in properties.items():
         event.add(name, value)
+    if booking.bare and booking.is_live:
+        event.add_component(alarm := Alarm())
+        alarm.add("action", "DISPLAY")
+        alarm.add("description", f"Booking {booking.id} ends soon. Save your work, or extend it.")
+        alarm.add("trigger", -booking.bare.notice, parameters={"related": "END"})
     return event

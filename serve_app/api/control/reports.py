@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import date
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BeforeValidator
@@ -72,7 +72,7 @@ async def usage(
     member: MemberName | None = None,
     key: str | None = None,
     model: str | None = None,
-    tier: Annotated[Tier | None, ANY_CASE] = None,
+    tier: Annotated[Literal[Tier, "bare"] | None, ANY_CASE] = None,
     user: AnyLabel = None,
     tag: AnyLabel = None,
     group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=10)] = (),

@@ -1,0 +1,215 @@
+"""Bare bookings on the real ledger and plan: their sale, their start, their end, and what can go wrong between."""
+
+import random
+from datetime import timedelta
+
+import pytest
+
+from cluster.common.errors import Refusal
+from cluster.common.units import GIB
+from cluster.control.bookings.sale import BookingRequest
+from cluster.control.plane.integrity import violations
+from cluster.protocol.booking import NO_MODEL
+from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
+from cluster.protocol.devices import DeviceTelemetry
+from tests.support.builders import after, gpu, model
+from tests.support.world import AS_ACME, AS_OPERATOR, MINUTE, PRICES, World
+
+TWO_NODES = [gpu(name, node) for node, names in (("n1", "abc"), ("n2", "de")) for name in names]
+IN_USE = DeviceTelemetry(8 * GIB, 90, processes={4242: 8 * GIB})
+TAIL_S, LEAD_S = 75, 35
+
+
+async def refusal(booking):
+    with pytest.raises(Refusal) as refused:
+        await booking
+    return refused.value
+
+
+async def active(world, gpus=1, **terms):
+    return await world.active(NO_MODEL, gpus=gpus, **terms)
+
+
+async def test_engines_leave_before_the_start_and_come_back_after_the_end(paths):
+    world = await World(paths, "a", [model("m", gib=20, min_replicas=1)]).open()
+    await world.run(15)
+    booking = await world.bare(at=10)
+    assert (booking.kind, booking.model, booking.price_nanos) == ("bare", None, 10 * MINUTE)
+
+    await world.run(minutes=9)
+    assert list(world.engines) == ["m@a"]
+    await world.run(46)
+    started = await world.view(booking)
+    assert (started.state, started.start, world.engines) == ("active", after(minutes=10), {})
+    assert [(node.node, node.cuda_visible_devices) for node in started.bare.nodes] == [("node", "a")]
+
+    world.readings["a"] = IN_USE
+    await world.run(minutes=10, seconds=30)
+    assert (await world.view(booking)).state == "completed" and not world.engines
+    world.readings.clear()
+    await world.run(15)
+    assert world.engines["m@a"].state == "ready"
+    assert await world.lines(booking) == [("price", 600)]
+
+
+async def test_a_sleeping_engine_is_stopped_too(paths):
+    world = await World(paths, "a", [model("m", gib=20, min_replicas=0, idle_timeout="10s", sleep=True)]).open()
+    await world.profile()
+    await world.run(30)
+    await world.run(30)
+    assert world.engines["m@a"].state == "sleeping"
+    await active(world)
+    assert not world.engines
+
+
+async def test_paid_time_begins_only_once_the_memory_is_free(paths):
+    world = await World(paths, "a").open()
+    world.readings["a"] = IN_USE
+    booking = await world.bare(at=1)
+    await world.run(minutes=3)
+    waiting = await world.view(booking)
+    assert waiting.charged_nanos == 0 and "did not start" in waiting.waiting_for == waiting.at_risk
+    world.readings.clear()
+    await world.run(minutes=9)
+    assert await world.lines(booking) == [("price", 600), ("late_start", 121)]
+
+
+async def test_a_booking_that_other_programs_keep_out_moves_past_all_of_them(paths):
+    world = await World(paths, "abc").open()
+    booking = await world.bare(at=5)
+    world.readings = {"a": IN_USE, "b": IN_USE}
+    await world.run(minutes=5, seconds=1)
+    moved = await world.view(booking)
+    assert (booking.devices, moved.devices, moved.state, moved.start) == (["a"], ["c"], "active", after(minutes=5))
+
+
+async def test_it_takes_one_node_if_it_can_and_else_as_few_as_will_do(paths):
+    world = await World(paths, [*TWO_NODES, gpu("f", "n3"), gpu("cpu", "n3", "cpu", "CPU")]).open()
+    assert (await world.bare(3, at=10)).devices == list("abc")
+    spread = await world.bare(3, at=10)
+    assert (spread.devices, spread.bare.max_nodes) == (list("def"), 2)
+    assert (await world.bare(5, at=60)).devices == list("abcde")
+    assert "at most 6 here" in str(await refusal(world.bare(7, at=120)))
+    assert "at most 3 on one node" in str(await refusal(world.bare(4, at=120, max_nodes=1)))
+
+
+async def test_other_bookings_move_before_it_is_spread_over_nodes(paths):
+    world = await World(paths, TWO_NODES).open()
+    other = await world.book(at=10, prefer_device="a")
+    assert (await world.bare(3, at=10)).devices == list("abc")
+    assert (await world.view(other)).devices == ["d"]
+
+
+async def test_its_gpus_are_of_one_type_and_never_a_cpu(paths):
+    world = await World(paths, [gpu("a", type="H100"), gpu("b", type="A10"), gpu("c", kind="cpu", type="CPU")]).open()
+    assert (await refusal(world.bare(2))).code == "does_not_fit"
+    assert (await world.bare(gpu_type="a10")).devices == ["b"]
+    assert "A10, H100" in str(await refusal(world.bare(gpu_type="CPU")))
+
+
+async def test_the_calendar_keeps_the_grace_period_free_on_both_sides(paths):
+    world = await World(paths, "a").open()
+    first = await world.bare(at=30)
+    assert (await refusal(world.bare(at=40))).next_available == after(minutes=40, seconds=TAIL_S + LEAD_S)
+    assert (await refusal(world.bare(at=19))).code == "no_capacity"
+    following = await world.book(at=60)
+    extension = world.services.bookings.extend(AS_OPERATOR, first.id, timedelta(minutes=20))
+    room = following.changeover_start - first.end - timedelta(seconds=TAIL_S)
+    assert (await refusal(extension)).code == "no_capacity"
+    await refusal(world.services.bookings.extend(AS_OPERATOR, first.id, room + timedelta(seconds=1)))
+    assert (await world.services.bookings.extend(AS_OPERATOR, first.id, room)).end == first.end + room
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_the_next_opening_can_be_booked_and_no_earlier_one_can(paths, seed):
+    world, draw = await World(paths, TWO_NODES).open(), random.Random(seed)
+    for _ in range(25):
+        at, minutes = draw.randint(5, 120), draw.randint(5, 40)
+        terms = {"gpus": (gpus := draw.randint(1, 5)), "max_nodes": draw.choice([None, 1 if gpus < 4 else 2])}
+        try:
+            await (
+                world.book(at=at, minutes=minutes)
+                if draw.random() < 0.3
+                else world.bare(at=at, minutes=minutes, **terms)
+            )
+        except Refusal as refused:
+            if "GPU" not in str(refused):
+                continue
+            at, length = refused.next_available, timedelta(minutes=minutes)
+            free = await world.services.bookings.availability(None, None, at, length, 0)
+            booking = await world.services.bookings.book(
+                AS_OPERATOR, BookingRequest("acme", NO_MODEL, length, at, **terms)
+            )
+            assert free.gpus >= gpus == len(booking.devices)
+            assert len(booking.bare.nodes) <= (terms["max_nodes"] or 2)
+    assert violations(world.state) == []
+
+
+async def test_an_overstay_quarantines_the_device_and_moves_the_next_booking_in_time(paths):
+    world = await World(paths).open()
+    first = await world.bare(at=1, prefer_device="a")
+    following = await world.book(at=15, prefer_device="a")
+    await world.run(minutes=2)
+    world.readings["a"] = IN_USE
+    await world.run(minutes=14)
+    moved = await world.view(following)
+    assert (following.devices, moved.devices, moved.state, moved.start) == (["a"], ["b"], "active", following.start)
+    assert (await world.view(first)).charged_nanos == 10 * MINUTE
+
+
+async def test_a_next_booking_with_nowhere_to_go_costs_nothing(paths):
+    world = await World(paths, "a").open()
+    await world.bare(at=1)
+    following = await world.bare(at=14)
+    await world.run(minutes=2)
+    world.readings["a"] = IN_USE
+    await world.run(minutes=25, step_s=10)
+    assert ((failed := await world.view(following)).state, failed.charged_nanos) == ("failed", 0)
+
+
+async def test_an_active_one_never_moves_and_waits_a_while_for_a_lost_node(paths):
+    world = await World(paths, TWO_NODES).open()
+    booking = await active(world, minutes=60)
+    world.dead.add("n1")
+    await world.run(minutes=5, step_s=10)
+    world.dead.clear()
+    await world.run(10, step_s=10)
+    assert ((back := await world.view(booking)).devices, back.at_risk) == (booking.devices, None)
+    assert ("downtime", 310) in await world.lines(booking)
+    world.dead.add("n1")
+    await world.run(minutes=16, step_s=10)
+    assert "not back within 15 minutes" in (await world.view(booking)).reason
+
+
+async def test_a_drain_waits_for_an_active_one_and_moves_a_later_one_to_one_node(paths):
+    world = await World(paths, TWO_NODES).open()
+    running, later = await active(world, 2), await world.bare(2, at=60)
+    await world.services.nodes.drain(AS_OPERATOR, "n1")
+    await world.run(10)
+    assert ((stays := await world.view(running)).devices, stays.at_risk) == (["a", "b"], None)
+    assert (await world.view(later)).devices == ["d", "e"]
+
+
+async def test_it_goes_on_after_a_restart_with_its_processes_still_there(paths):
+    world = await World(paths, "a").open()
+    booking = await active(world)
+    world.readings["a"], world.allocations = IN_USE, {}
+    await world.open()
+    await world.run(5)
+    assert ((again := await world.view(booking)).state, again.at_risk) == ("active", None)
+
+
+async def test_without_a_listed_price_it_costs_what_the_dearest_model_would(paths):
+    world = await World(paths, models=[model("m", min_replicas=0, prices=PRICES)], prices={}).open()
+    assert (await world.bare(2, at=60)).price_nanos == 2 * (await world.book(at=10)).price_nanos > 0
+
+
+async def test_limits_hold_however_many_gpus_one_booking_has(paths):
+    world = await World(paths, "abcd").open()
+    await world.services.tenants.create(AS_OPERATOR, "other", None)
+    assert "may have 2 at once" in str(await refusal(world.bare(3, origin=AS_ACME)))
+    kept_to_m = ChangeContext(Caller("key", "acme", models=frozenset("m")))
+    assert (await refusal(world.bare(origin=kept_to_m))).code == "booking_not_allowed"
+    await world.services.capacity.change(AS_OPERATOR, {"gpu_hours_per_week": 3})
+    assert "4 GPU-hours" in str(await refusal(world.bare(2, minutes=120)))
+    assert await world.services.bookings.find(OPERATOR) == []
