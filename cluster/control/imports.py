@@ -18,10 +18,12 @@ from cluster.control.common.confirmations import Planned, Preview, code_for, con
 from cluster.control.common.service import Service
 from cluster.control.keys.decisions import create_key, limit_key, plan_revocation, resolved, revoke
 from cluster.control.keys.records import KEYS, Key, KeyCreated
+from cluster.control.members.decisions import Enrolment
+from cluster.control.members.terms import MemberTerms
 from cluster.control.tenants import change_tenant, create_tenant
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
-from cluster.protocol.callers import Caller, ChangeContext
+from cluster.protocol.callers import Caller, ChangeContext, member_id
 
 Outcome = Literal["created", "unchanged", "revoked", "blocked", "expired", "no_models", "no_tenant"]
 _Step = Generator[Event, None, Outcome]
@@ -39,6 +41,8 @@ class ImportedKey(NamedTuple):
     name: str | None
     is_blocked: bool
     limits: Mapping[str, Any]
+    member: MemberTerms | None = None
+    """The key is this member's, who is added on these terms if they are new."""
 
 
 class ImportView(BaseModel):
@@ -108,22 +112,30 @@ class ImportService(Service):
             return "blocked"
         if (expires_at := key.limits.get("expires_at")) and expires_at <= now:
             return "expired"
-        if not (tenant := state[TENANTS].get(key.tenant)):
+        if not (tenant := state[TENANTS].get(key.tenant)) or tenant.archived_at:
             return "no_tenant"
-        if (models := self._served(key.limits.get("models"), tenant.models)) == ():
+        parent = member_id(key.tenant, key.member.member) if key.member else None
+        if key.member and parent not in state[KEYS]:
+            if (own := self._served(key.member.changes.get("models"), tenant.models)) == ():
+                return "no_models"
+            terms = key.member._replace(changes={**key.member.changes, "models": own})
+            yield from Enrolment(state, caller, key.tenant, self.context.model_names, 0, now).add_without_key(terms)
+        if (member := state[KEYS].get(parent or "")) and member.revoked_at:
+            return "blocked"
+        if (models := self._served(key.limits.get("models"), tenant.models, member.models if member else None)) == ():
             return "no_models"
-        made = KeyCreated(key=new_id("key"), tenant=key.tenant, sha256=key.sha256, name=key.name)
+        made = KeyCreated(key=new_id("key"), tenant=key.tenant, sha256=key.sha256, name=key.name, maker=parent)
         yield from create_key(state, caller, made, 0, now)
         limits = {**key.limits, "models": models}
         yield from limit_key(state, state[KEYS][made.key], limits, self.context.model_names, now)
         return "created"
 
-    def _served(self, patterns: Sequence[str] | None, bound: Sequence[str] | None = None) -> tuple[str, ...] | None:
-        """Returns the names here that the patterns match, and whose models `bound` allows. None stands for all."""
+    def _served(self, patterns: Sequence[str] | None, *bounds: Sequence[str] | None) -> tuple[str, ...] | None:
+        """Returns the names here that the patterns match, and whose models all `bounds` allow. None stands for all."""
         if patterns is None:
             return None
         names = self.context.model_names
-        allowed = resolved(names, bound or names)
+        allowed = set(names.values()).intersection(*(resolved(names, bound) for bound in bounds if bound))
         return tuple(n for n in names if names[n] in allowed and any(fnmatchcase(n, one) for one in patterns))
 
 

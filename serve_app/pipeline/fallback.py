@@ -95,8 +95,7 @@ class Fallbacks:
         return (route for route in self._others() if self._run.gateway.router.has_room(route.model, anew))
 
     def _may_hold_prompt(self, route: Route) -> bool:
-        """Where a provider's context is not known, only its answer tells."""
-        return route.context > self._too_short or any(replica.context is None for replica in route.replicas)
+        return route.context > self._too_short or route.is_context_assumed
 
     def _final_refusal(self) -> Refusal:
         """The client gets its own model's refusal, so that it retries or shortens its prompt as that model needs."""

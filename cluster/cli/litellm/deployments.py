@@ -73,7 +73,9 @@ class DeploymentReader:
         prefix, served_name = self._split(params, wildcard)
         provider, url = self._address(prefix, params)
         listed = (params.get("base_model"), given_info.get("base_model"), f"{prefix}/{served_name}", served_name)
-        known = next(filter(None, (self._price_list.get(str(one)) for one in listed)), {}) if provider.is_hosted else {}
+        known: object = (
+            next(filter(None, (self._price_list.get(str(one)) for one in listed)), {}) if provider.is_hosted else {}
+        )
         info = as_table(known) | given_info | params
         task, prices = self._task(name, served_name, info), self._prices(info)
         keys: Table = {"url": url, "served_name": served_name, "slots": self._slots(params)}
@@ -147,7 +149,8 @@ class DeploymentReader:
     def _slots(self, params: Table) -> int:
         """Without a limit of its own, LiteLLM sends no more requests at once than it may in a minute."""
         limit = self._number({"max_parallel_requests": self._most_parallel} | params, "max_parallel_requests")
-        return max(1, int(min(limit, 4096) if limit else min(self._number(params, "rpm") or _SLOTS, _SLOTS)))
+        slots = int(limit) if limit else min(int(self._number(params, "rpm") or _SLOTS), _SLOTS)
+        return max(1, min(slots, 4096))
 
     def _key_variable(self, name: str, prefix: str, provider: Provider, given: object) -> str | None:
         if not (key := str(given or "").strip()):

@@ -18,7 +18,7 @@ _NO_OWNER = "litellm"
 _ALL_MODELS = {"*", "all-proxy-models", "all-team-models"}
 _RATES = {"rpm_limit": "requests_per_minute", "tpm_limit": "tokens_per_minute", "max_parallel_requests": "concurrency"}
 _NAMED_PERIODS = {"hourly": "1h", "daily": "1d", "weekly": "1w", "monthly": "1mo"}
-_IN_30_DAYS = {"s": 2_592_000, "m": 43_200, "h": 720, "d": 30, "w": Decimal(30) / 7, "mo": 1}
+_IN_30_DAYS: dict[str, Decimal | int] = {"s": 2_592_000, "m": 43_200, "h": 720, "d": 30, "w": Decimal(30) / 7, "mo": 1}
 _MODEL_ROUTES = re.compile(r"llm_api_routes|openai_routes|completions|embeddings|responses|messages|rerank")
 _NOT_CARRIED = (
     *("soft_budget", "budget_limits", "model_max_budget", "tpd_limit", "aliases", "litellm_model_table", "policies"),
@@ -66,13 +66,10 @@ class KeyConverter:
             if len(found) < self._totals.get(kind, 0):
                 self._notes.add(kind, f"the files have {len(found)} of {self._totals[kind]}. Give every page")
         try:
-            # The oldest of two teams with one alias keeps that, so that a later import finds the same tenants.
-            for team_id, team in sorted(
-                self._teams.items(), key=lambda item: (str(item[1].get("created_at")), item[0])
-            ):
+            for team_id, team in _oldest_first(self._teams):
                 if team_id != _CONSOLE_TEAM:
                     self._add_tenant(team_id, label := str(team.get("team_alias") or team_id), team)
-            for _, key in sorted(self._keys.items(), key=lambda item: (str(item[1].get("created_at")), item[0])):
+            for _, key in _oldest_first(self._keys):
                 self._add_key(label := _label(key), key)
         except ValueError as error:
             raise SlotbookError(f"Nothing was imported. Mend {one_line(label)}: {error}.") from None
@@ -104,17 +101,14 @@ class KeyConverter:
                 self._add_tenant(owner_id, str(owner.get("user_email") or key.get("user_id") or _NO_OWNER), owner)
         elif not (owner := self._teams.get(str(owner_id), {})):
             return self._notes.add(label, "left out, since its team is in none of the files. Give /team/list too")
-        rates = {
-            ours: int(min(as_number(one[theirs], theirs) for one in (key, owner) if theirs in one))
-            for theirs, ours in _RATES.items()
-            if theirs in key or theirs in owner
-        }
+        rates, member = _rates(key, owner), self._member(key.get("user_id"), owner)
         tags = [one_line(tag) for one in (key, owner) for tag in as_items(as_table(one.get("metadata")).get("tags"))]
         self.keys.append(
             {
                 "tenant": self._names[str(owner_id)],
                 "sha256": key["token"],
                 "name": one_line(label)[:64],
+                "member": member,
                 "blocked": _is_blocked(key) or _is_blocked(owner) or 0 in rates.values(),
                 "expires_at": _instant(key["expires"]) if key.get("expires") else None,
                 "models": self._models(key),
@@ -124,6 +118,24 @@ class KeyConverter:
             }
         )
         return self._note_the_rest(label, key)
+
+    def _member(self, user_id: object, team: Table) -> Table | None:
+        """Returns the terms of the team's member who has a key. A key of nobody's is the team's own."""
+        listed, memberships = (
+            next((one for one in map(as_table, as_items(team.get(name))) if one.get("user_id") == user_id), {})
+            for name in ("members_with_roles", "team_memberships")
+        )
+        if not (user_id and listed):
+            return None
+        name = re.sub(r"[^\w.@+'#=-]+", "-", str(listed.get("user_email") or user_id)).strip(".@+'#=-")[:128]
+        terms = as_table(memberships.get("litellm_budget_table")) | {"spend": memberships.get("spend", 0)}
+        return {
+            "member": name,
+            "role": "admin" if listed.get("role") == "admin" else "member",
+            "models": self._models({"models": terms.get("allowed_models")}),
+            **{rate: max(1, limit) for rate, limit in _rates(terms).items()},
+            **self._budget(name, as_table(terms), is_key=True),
+        }
 
     def _models(self, owner: Table) -> list[str] | None:
         listed = list(map(str, as_items(owner.get("models"))))
@@ -140,11 +152,8 @@ class KeyConverter:
     def _budget(self, label: str, owner: Table, *, is_key: bool) -> Table:
         if "max_budget" not in owner:
             return {}
-        budget, period = (
-            as_number(owner["max_budget"], "max_budget"),
-            str(owner.get("budget_duration", "")).strip().lower(),
-        )
-        if not period:
+        budget = as_number(owner["max_budget"], "max_budget")
+        if not (period := str(owner.get("budget_duration", "")).strip().lower()):
             left = as_amount(max(budget - as_number(owner.get("spend", 0), "spend"), Decimal(0)))
             becomes = "its budget for each month" if is_key else "its credit"
             self._notes.add(label, f"its budget never reset, and what was left of it is now {becomes}")
@@ -159,8 +168,11 @@ class KeyConverter:
         metadata = as_table(owner.get("metadata"))
         for name in (*filter(owner.get, _NOT_CARRIED), *filter(metadata.get, _NOT_CARRIED_METADATA)):
             self._notes.add(label, f"{name} is not carried over")
-        if any(as_table(one).get("litellm_budget_table") for one in as_items(owner.get("team_memberships"))):
-            self._notes.add(label, "its members' own budgets are not carried over")
+
+
+def _oldest_first(by_id: Mapping[str, Table]) -> list[tuple[str, Table]]:
+    """The oldest of two teams with one alias keeps that, so that a later import finds the same tenants."""
+    return sorted(by_id.items(), key=lambda item: (str(item[1].get("created_at")), item[0]))
 
 
 def _label(owner: Table) -> str:
@@ -168,6 +180,14 @@ def _label(owner: Table) -> str:
     if "token" not in owner:
         return str(owner.get("key_alias") or owner.get("team_alias") or owner.get("team_id") or "a key")
     return str(owner.get("key_alias") or f"key {owner['token'][:8]}")
+
+
+def _rates(*owners: Table) -> dict[str, int]:
+    """Returns the lowest of each rate limit that any of them has."""
+    found = {
+        ours: [as_number(one[theirs], theirs) for one in owners if theirs in one] for theirs, ours in _RATES.items()
+    }
+    return {name: int(min(limits)) for name, limits in found.items() if limits}
 
 
 def _is_blocked(owner: Table) -> bool:

@@ -38,11 +38,16 @@ class Enrolment:
         return {member.member: member for member in members if member.member and not member.revoked_at}
 
     def add(self, terms: MemberTerms) -> Generator[Event, None, str]:
-        """Adds a member with a first key, and returns its secret.
+        """Adds a member with a first key, and returns its secret."""
+        yield from self.add_without_key(terms)
+        parent, secret = member_id(self.tenant, terms.member), new_secret()
+        key = KeyCreated(key=new_id("key"), tenant=self.tenant, sha256=sha256(secret), maker=parent)
+        yield from create_key(self.state, self.caller, key, self.most_keys, self.now)
+        return secret
 
-        One who was removed starts again with only these terms, but with what they have spent this month.
-        """
-        key_id, secret = member_id(self.tenant, terms.member), new_secret()
+    def add_without_key(self, terms: MemberTerms) -> Events:
+        """One who was removed starts again with only these terms, but with what they have spent this month."""
+        key_id = member_id(self.tenant, terms.member)
         if (earlier := self.state[KEYS].get(key_id)) and not earlier.revoked_at:
             raise Conflict("member_exists", f"{terms.member} is a member of {self.tenant} already.", param="member")
         if not earlier and len(self.state[KeyIndex].members[self.tenant]) >= MOST_MEMBERS:
@@ -51,9 +56,6 @@ class Enrolment:
         yield from self._set(
             MemberSet(key=key_id, tenant=self.tenant, member=terms.member), NO_LIMITS | dict(terms.changes)
         )
-        key = KeyCreated(key=new_id("key"), tenant=self.tenant, sha256=sha256(secret), maker=key_id)
-        yield from create_key(self.state, self.caller, key, self.most_keys, self.now)
-        return secret
 
     def change(self, member: Key, changes: Mapping[str, object]) -> Events:
         return self._set(_as_set(member), changes)

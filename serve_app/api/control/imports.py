@@ -7,16 +7,25 @@ from pydantic import Field, model_validator
 
 from cluster.common.units import to_nanos
 from cluster.control.imports import ImportedKey, ImportedTenant, ImportPreview, ImportView
-from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Confirmation, Origin, TheServices
-from serve_app.api.control.tenants import NewKey, NewTenant
+from cluster.control.members.terms import MemberTerms
+from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Confirmation, Label, Origin, TheServices
+from serve_app.api.control.members import NewMember
+from serve_app.api.control.tenants import KeyLimits, NewTenant
 
 router = APIRouter(tags=["tenants"], dependencies=STAFF_ONLY)
 
 
-class HashedKey(NewKey):
+class HashedKey(KeyLimits):
+    name: Annotated[Label, Field(max_length=64)] | None = None
     tenant: Annotated[str, Field(max_length=64)]
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] = Field(description="Of the key's secret")
     blocked: bool = Field(default=False, strict=True, description="It is not made, and is revoked if it exists")
+    member: NewMember | None = Field(default=None, description="Whose key it is. One who is new gets these terms")
+
+    def item(self) -> ImportedKey:
+        member = MemberTerms(self.member.member, self.member.given("member")) if self.member else None
+        limits = self.given("tenant", "sha256", "blocked", "name", "member")
+        return ImportedKey(self.tenant, self.sha256, self.name, self.blocked, limits, member)
 
 
 class Import(Body):
@@ -36,11 +45,7 @@ class Import(Body):
             ImportedTenant(t.name, None if t.credit is None else to_nanos(t.credit), t.given("name", "credit"))
             for t in self.tenants
         ]
-        return tenants, [ImportedKey(k.tenant, k.sha256, k.name, k.blocked, _limits_of(k)) for k in self.keys]
-
-
-def _limits_of(key: HashedKey) -> dict[str, object]:
-    return key.given("tenant", "sha256", "blocked", "name")
+        return tenants, [key.item() for key in self.keys]
 
 
 @router.post("/imports/preview")

@@ -162,16 +162,20 @@ def test_keys_keep_their_secrets_and_bounds_and_a_second_import_changes_nothing(
     def changes():
         return server.api.get("/api/v1/audit", params={"limit": 1}).json()["data"]
 
+    ann = {
+        "members_with_roles": [{"user_id": "u2", "user_email": "Ann@example.org", "role": "user"}],
+        "team_memberships": [{"user_id": "u2", "litellm_budget_table": {"max_budget": 2, "budget_duration": "30d"}}],
+    }
     teams = [
         {"team_id": "t1", "team_alias": "Séarch team", "max_budget": 70.0, "budget_duration": "7d", "rpm_limit": 100},
-        {"team_id": "t2", "team_alias": "course", "max_budget": 10.0, "spend": 2.5, "models": ["small"]},
+        {"team_id": "t2", "team_alias": "course", "max_budget": 10.0, "spend": 2.5, "models": ["small"], **ann},
         {"team_id": "t3", "blocked": True, "keys": [key("of-blocked", "t3")]},
         {"team_id": "t4", "models": ["titan"], "keys": [key("of-stranded", "t4")]},
     ]
     keys = [
         key("app", rpm_limit=500, litellm_budget_table={"max_budget": 5, "budget_duration": "1mo"}),
         key("wild", models=["spare/*"], expires="2999-01-01T00:00:00", metadata={"tags": ["prod"]}),
-        key("student", "t2", models=["all-team-models"]),
+        key("student", "t2", models=["all-team-models"], user_id="u2"),
         key("own", None, user_id="u1"),
         key("blocked", blocked=True),
         key("expired", expires="2020-01-01T00:00:00Z"),
@@ -198,7 +202,9 @@ def test_keys_keep_their_secrets_and_bounds_and_a_second_import_changes_nothing(
     assert 7.49e9 < tenants["course"]["balance_nanos"] < 7.5e9
     made = {one["name"]: one for one in server.api.get("/api/v1/keys").json()["data"]}
     assert (made["app"]["requests_per_minute"], made["app"]["monthly_budget_nanos"]) == (100, 5 * 10**9)
-    assert made["wild"]["tags"] == ["prod"]
+    assert (made["wild"]["tags"], made["student"]["member"]) == (["prod"], "ann@example.org")
+    (member,) = server.api.get("/api/v1/tenants/course/members").json()["data"]
+    assert (member["role"], member["monthly_budget_nanos"]) == ("member", 2 * 10**9)
 
     server.api.delete(f"/api/v1/keys/{made['own']['id']}").raise_for_status()
     before = changes()
