@@ -11,6 +11,7 @@ from cluster.common.units import GIB, MIB
 from cluster.config.engine_args import flag_number, flag_value, has_flag
 from cluster.config.models import ModelConfig
 from cluster.devices.estimate import CPU_GROWTH, LONGEST_CONTEXT, Estimate
+from cluster.devices.loras import lora_slots
 from cluster.devices.parallelism import parallelism
 from cluster.devices.steps import vllm_step_tokens
 from cluster.protocol.devices import Device
@@ -46,7 +47,7 @@ class PagedEstimate(Estimate):
         self._split, self._speculation = parallelism(model, metadata), speculation(model)
         # vLLM runs even 32-bit weights at 16 bits unless it is told otherwise.
         self._precision = 4 if flag_value(model.engine_args, "--dtype") in ("float32", "float") else 2
-        self._weights_bytes = self._weights_per_device()
+        self._weights_bytes = self._weights_per_device() + self._lora_bytes()
         self._stated_pool = int(flag_number(model.engine_args, "--kv-cache-memory-bytes", "--kv-cache-memory") or 0)
         if (share := flag_number(model.engine_args, "--gpu-memory-utilization")) and device.kind != "cpu":
             self.limit_bytes = math.inf if self._stated_pool else math.ceil(share * device.memory_bytes)
@@ -128,6 +129,14 @@ class PagedEstimate(Estimate):
         draft = metadata.draft.weights_bytes if metadata.draft else weights / 10 * bool(self._speculation.source)
         offloaded = (flag_number(self._model.engine_args, "--cpu-offload-gb") or 0) * GIB
         return int(max(0, (layers + tables + draft) / split.tensor - offloaded))
+
+    def _lora_bytes(self) -> int:
+        """vLLM makes room for each adapter at its highest rank, in every linear layer and every expert."""
+        if not self._model.takes_loras:
+            return 0
+        shape, (count, rank) = self._metadata.shape, lora_slots(self._model)
+        per_rank = 8 * shape.hidden_size + 3 * max(shape.experts, 1) * (shape.hidden_size + shape.mlp_size)
+        return count * rank * per_rank * math.ceil(shape.depth / self._split.pipeline) * self._precision
 
     def _activation_bytes(self, context: int, slots: int) -> int:
         shape, tensor = self._metadata.shape, self._split.tensor

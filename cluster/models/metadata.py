@@ -173,6 +173,7 @@ def _shape(text: _TextConfig) -> Shape:
         active_mlp_size=max(mlp_size or 4 * hidden, chosen * (expert_size + hidden // 2)),
         vocabulary=text.number("vocab_size", "padded_vocab_size"),
         ties_embeddings=bool(text.get("tie_word_embeddings")),
+        experts=experts,
         expert_share=in_experts / (in_experts + in_rest) if in_experts else 0,
         is_latent=bool(text.get("kv_lora_rank")),
         has_encoder=text.has_key(_ENCODER_KEYS),

@@ -37,6 +37,7 @@ class Shape:
     """A token passes through this many units of the widest layer, counting all the experts that are chosen for it."""
     vocabulary: int = 0
     ties_embeddings: bool = False
+    experts: int = 0
     expert_share: float = 0
     """Experts make up at least this part of the layers' weights."""
     is_latent: bool = False

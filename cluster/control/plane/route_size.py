@@ -31,7 +31,7 @@ class RouteSizes:
             return EngineSize()
         engines = [EngineSize(one.context or 0, one.slots) for one in replicas if not one.is_provider]
         sizes = engines or self._on_empty_devices(model) or [EngineSize(model.context, model.slots)]
-        context = model.context if "context" in model.model_fields_set else max(size.context for size in sizes)
+        context = model.written_context or max(size.context for size in sizes)
         return EngineSize(max(context, self._booked.get(model.name, 0)), max(size.slots for size in sizes))
 
     def _on_empty_devices(self, model: ModelConfig) -> list[EngineSize]:

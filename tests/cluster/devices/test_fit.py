@@ -127,6 +127,7 @@ def test_writing_a_default_out_or_erasing_it_restarts_the_engine():
         ("Llama-3.1-8B", {"gpus": 2, "engine_args": "-dp 2"}, 15.0),
         ("Llama-3.1-8B", {"gpus": 3}, 5.4),
         ("Llama-3.1-8B", {"engine_args": "--cpu-offload-gb 5"}, 10.0),
+        ("Llama-3.1-8B", {"engine_args": "--enable-lora"}, 16.3),
         ("Llama-3.3-70B", {"gpus": 4}, 32.9),
         ("Qwen3-Coder-30B-A3B", {"gpus": 2, "engine_args": "-dp 2"}, 32.2),
         ("Qwen3-32B-AWQ", {"quantization": "awq"}, 18.0),

@@ -117,6 +117,12 @@ def test_a_log_keeps_its_wakes():
     assert (booking.wakes_engine, state[ENGINE_LOADS]["x@a"].value.slowest_wake_s) == (True, 2)
 
 
+def test_a_log_keeps_the_sizes_that_it_sold():
+    state = Reader(Folder(FIXTURES / "ledger-format-1-engine-sizes"), Projection(SCHEMA)).state
+    (booking,) = state[LIVE_BOOKINGS].values()
+    assert (booking.context, booking.slots, state[ENGINE_LOADS]["m@a"].value.slots) == (131_072, 64, 64)
+
+
 def test_a_log_keeps_its_cached_input():
     db = Reader(Folder(FIXTURES / "ledger-format-1-cached-input"), Projection(SCHEMA)).projection.db
     assert db.execute("SELECT input_tokens, cached_input_tokens FROM usage").fetchall() == [(1000, 800)]

@@ -1,6 +1,7 @@
 """Models that leave their context and slots open share GPUs, and bookings keep what they were sold."""
 
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -68,6 +69,7 @@ async def world_of(paths, devices, *models):
     world = World(paths, devices, models)
     world.metadata = LLAMA
     await world.open()
+    world.ledger.plane.until_observed = AsyncMock()  # The world is observed only while it runs.
     await world.run(seconds=30, step_s=5)
     return world
 
