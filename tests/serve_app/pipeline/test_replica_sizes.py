@@ -10,11 +10,8 @@ from tests.support.waiting import until
 
 
 def ready_engines(server, count):
-    def are_ready():
-        return sum(engine["state"] == "ready" for engine in server.engines()) == count
-
-    until(are_ready)
-    return server.engines()
+    until(lambda: len(server.engines("m")) == count)
+    return server.engines("m")
 
 
 def test_a_long_prompt_goes_only_to_the_replica_that_holds_it(paths, tmp_path):
