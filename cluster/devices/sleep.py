@@ -1,4 +1,4 @@
-"""Says which engines use vLLM's sleep mode, and what that costs in memory.
+"""Says which engines use vLLM's sleep mode.
 
 A sleeping engine has copied its weights and CUDA graphs to host memory and dropped its KV cache. Its process lives on,
 so its CUDA context and the libraries' workspaces stay on the GPU.
