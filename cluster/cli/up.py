@@ -59,6 +59,9 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
         signal.signal(stop_signal, signal.default_int_handler)
     log_to_terminal()
     config, paths, command = load_config(config_file), Paths.find(state_folder), this_command()
+    file = (
+        str(expand_user(config_file).absolute()) if config_file else None
+    )  # Starting Ray changes the working directory.
     host = preflight.listening_address(host)
     with state_dir.claim(paths), state_dir.run_folder(paths), preflight.claim_port(host, port) as claims:
         preflight.require_free_disk(paths.run)
@@ -82,7 +85,6 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
             # This imports Ray, which must not happen before the head's settings are in the environment.
             from cluster.deploy.driver import EmbeddedDriver
 
-            file = str(expand_user(config_file).absolute()) if config_file else None
             boot = server.register(
                 paths.run, operator_key, node=devices[0].node, dashboard=head.dashboard, config_file=file
             )

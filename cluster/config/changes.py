@@ -59,8 +59,8 @@ def merged(written: Any, changes: Any, location: Location = ()) -> Any:
         return changes
     if location == ("engine_args",):
         return with_flags(written or [], changes)
-    if isinstance(written, list):
-        places = {str(place): item for place, item in enumerate(written)}
+    if isinstance(written, list) or location == ("providers",):
+        places = {str(place): item for place, item in enumerate(written or ())}
         if not changes.keys() <= {*places, str(len(places))}:
             cure = f"give the whole list, or its items by their places from 0. It has {len(places)}."
             raise Invalid("invalid_value", f"{dotted(location)}: {cure}", param=dotted(location))

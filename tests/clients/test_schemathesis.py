@@ -134,8 +134,11 @@ def test_generated_requests_get_only_the_answers_in_the_schema(server, tmp_path,
     tenant = server.tenant(credit="1000")
     schema = server.api.get("/openapi.json").json()
     assert schema["paths"].keys() >= RUN_PATHS.keys()
-    for name in ("source", "providers", "engine_args", "engine_env"):  # the server would fetch, reach or run them
-        del schema["components"]["schemas"]["ModelConfig"]["properties"][name]
+    keys = schema["components"]["schemas"]["ModelConfig"]["properties"]
+    for name in ("source", "providers", "adapters", "engine_args", "engine_env"):  # It would fetch, reach or run them.
+        del keys[name]
+    change = schema["paths"]["/api/v1/models/{name}"]["patch"]["requestBody"]["content"]["application/json"]
+    change["schema"] |= {"properties": keys, "additionalProperties": False}
     if is_steered:
         steer(schema, known_values(server, tenant))
     (tmp_path / "openapi.json").write_text(json.dumps(schema))

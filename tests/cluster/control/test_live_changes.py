@@ -126,6 +126,8 @@ async def test_tables_merge_and_an_empty_value_unsets_a_key(from_file):
     settings = await model_set(w, "m", *changes, "slots=", "prices.seat_tok_s_hour=", "idle_timeout=90m")
     assert (settings["engine_args"], settings["idle_timeout"]) == (["--keep=2", "--seed", "7", "--x"], "1h30m")
     assert (settings["engine_env"], w.ledger.plane.models["m"].engine_env) == ({"A": "hidden"}, {"A": "hush"})
+    added = await model_set(w, "m", "providers.0.url=http://127.0.0.1:1")
+    assert added["providers"] == [{"url": "http://127.0.0.1:1/v1"}]
     assert "slots" not in settings and "seat_tok_s_hour" not in settings["prices"]
     assert (await w.services.models.get(Caller("k", is_reader=True), "m")).settings["engine_args"] == "hidden"
 
