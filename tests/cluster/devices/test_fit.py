@@ -270,6 +270,18 @@ def test_llama_cpp_keeps_only_what_each_layer_attends_to(metadata, arguments, mi
     assert round(spec(metadata, 80, context=65_536, slots=1, engine_args=arguments).footprint.kv_bytes / MIB) == mib
 
 
+@pytest.mark.parametrize(
+    ("metadata", "logged_mib"),
+    [
+        (gguf("gemma3", 12, **attention(2, 2, 32, sliding_window=1024)), 23.5),
+        (gguf("deepseek2", 2, **attention(2, 1, 576, 512, key_length_mla=192)), 72),
+        (gguf("qwen35", 4, **attention(2, 2, 32), **DELTA_NET | {"ssm__group_count": 2, "ssm__inner_size": 512}), 9.57),
+    ],
+)
+def test_the_estimate_is_what_llama_cpp_b9222_logged_for_tiny_models(metadata, logged_mib):
+    assert round(spec(metadata, 80, context=16_384, slots=2).footprint.kv_bytes / MIB, 2) == logged_mib
+
+
 def test_a_refusal_states_the_need_the_free_memory_and_what_would_fit():
     assert explain_misfit(model(slots=16, context=8192), replace(LLAMA, format="gguf"), device(24), 24 * GIB) == (
         "Model m does not fit: it needs 32.2 GiB (15.0 GiB of weights, 16.0 GiB of KV cache and 1.2 GiB of overhead), "

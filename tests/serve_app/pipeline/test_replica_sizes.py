@@ -21,10 +21,10 @@ def test_a_long_prompt_goes_only_to_the_replica_that_holds_it(paths, tmp_path):
         sparse.truncate(size)
     llama = ModelConfig(name="m", source=str(tmp_path), min_replicas=2, slots=1)
     with Standalone(paths, [gpu("large", gib=24), gpu("small", gib=18)], models=[llama]) as server:
-        assert {e["id"]: e["context"] for e in ready_engines(server, 2)} == {"m@large": 49_152, "m@small": 4096}
+        assert {e["id"]: e["context"] for e in ready_engines(server, 2)} == {"m@large": 49_152, "m@small": 8192}
         assert server.api.get("/v1/models").json()["data"][0]["context"] == 49_152
-        for number in range(6):
-            messages = [{"role": "user", "content": f"{number} " + "word " * 6000}]
+        for number in range(4):
+            messages = [{"role": "user", "content": f"{number} " + "word " * 12_000}]
             answer = server.api.post("/v1/chat/completions", json={"model": "m", "messages": messages, "max_tokens": 1})
             assert (answer.status_code, answer.headers["x-slotbook-replica"]) == (200, "m@large")
 
@@ -32,4 +32,4 @@ def test_a_long_prompt_goes_only_to_the_replica_that_holds_it(paths, tmp_path):
 def test_the_kv_cache_that_an_engine_reports_replaces_the_estimate(paths):
     shaped = model(args=["--shape", "32b-h100"], context=32_768, slots=64)
     with Standalone(paths, [gpu("a")], models=[shaped]) as server:
-        assert ready_engines(server, 1)[0]["kv_tokens"] == 140_000
+        assert ready_engines(server, 1)[0]["kv_tokens"] == 140_000 + 16  # It counts the block that it keeps back.
