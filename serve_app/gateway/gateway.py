@@ -285,8 +285,10 @@ class Gateway:
 
     async def flush_requests(self) -> None:
         """Writes the last requests' records and sends their traces, before the gateway stops."""
-        await self.request_log.write()
-        await self.tracer.send(_PEERS_WITHIN_S)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PEERS_WITHIN_S):
+                await self.request_log.write()
+                await self.tracer.send()
 
     async def close(self) -> None:
         await self.loops.close()
@@ -354,6 +356,8 @@ class Gateway:
         with suppress(TimeoutError):
             await within(_HEARTBEAT_EVERY_S, self._heartbeat_now.wait())
         self._heartbeat_now.clear()
+        if self._snapshot and self._snapshot.draining:  # Once a heartbeat says that all is done, it may be killed.
+            await self.flush_requests()
         flushes, self._flushes = self._flushes, []
         heartbeat, sent_s = self._compose_heartbeat(flush=bool(flushes)), time.monotonic()
         try:

@@ -82,11 +82,11 @@ class Tracer:
         await self.send()
         await asyncio.sleep(_RETRY_AFTER_S if self._is_failing else 0)
 
-    async def send(self, within_s: float = _SEND_WITHIN_S) -> None:
+    async def send(self) -> None:
         """Sends all that waits. After a failure it drops the rest, so a dead collector costs little time either."""
         while self._waiting and (url := self.url):
             batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _REQUESTS_PER_BATCH))]
-            fault = await _post(url, await self._encode(batch), within_s)
+            fault = await _post(url, await self._encode(batch))
             if fault and not self._is_failing:
                 logger.warning("Traces are dropped until the collector takes them again: %s", fault)
             self._is_failing = bool(fault)
@@ -110,13 +110,13 @@ class Tracer:
         return {**own, **OTELResourceDetector().detect().attributes}
 
 
-async def _post(url: str, body: bytes, within_s: float) -> str | None:
+async def _post(url: str, body: bytes) -> str | None:
     """Returns why the collector did not take the spans, in words that hold neither its URL nor a header."""
     given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_HEADERS") or os.environ.get("OTEL_EXPORTER_OTLP_HEADERS", "")
     pairs = (part.partition("=") for part in given.split(",") if "=" in part)
     headers = {name.strip(): unquote(value).strip() for name, _, value in pairs}
     headers["content-type"] = "application/x-protobuf"
-    options: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(within_s), "allow_redirects": False}
+    options: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(_SEND_WITHIN_S), "allow_redirects": False}
     try:
         async with aiohttp.request("POST", url, data=body, headers=headers, proxy=proxy_for(url), **options) as answer:
             return None if answer.status < 300 else f"it answers HTTP {answer.status}."
