@@ -193,3 +193,11 @@ async def test_any_gateway_finds_a_request_and_says_so_if_one_does_not_answer(no
         n.start("one")
         await n.until_acquainted()
         assert (await n.call("one", "GET", address, key)).json() == found
+
+
+async def test_a_gateway_that_drains_writes_its_last_records_before_it_says_so(nodes, monkeypatch):
+    monkeypatch.setattr("serve_app.metrics.request_log._WRITE_EVERY_S", 3600)
+    async with nodes(model(min_replicas=1)) as n:
+        await n.chat("one", await n.key("acme"))
+        await n.ledger.drain(stopping=False)
+        assert b'"completed"' in n.paths["one"].requests.read_bytes()
