@@ -204,6 +204,14 @@ def test_a_booked_request_waits_for_its_booking(paths, providers, impatient):
         assert len(providers[0].received) == 1
 
 
+def test_a_long_prompt_loads_only_the_fallback_that_can_hold_it(paths):
+    cold = [model("short", context=64, min_replicas=0), model("long", context=4096, min_replicas=0)]
+    with Standalone(paths, [gpu("gpu-0")], models=[model(context=64, fallbacks="short long"), *cold]) as server:
+        body = {"model": "m", "prompt": "word " * 200, "stream": True}
+        assert named(server.tenant().http.post("/v1/completions", json=body)) == {"long"}
+        assert not server.model("short")["engines"]
+
+
 def test_embeddings_fall_back_to_the_same_weights(paths, providers):
     providers[0].status = 500
     providers[1].handle = lambda request: request.answer(200, json.dumps({"data": [{"embedding": [1.0]}]}).encode())
