@@ -11,7 +11,9 @@ _DERIVED_UNLESS_WRITTEN = frozenset({"context", "slots"})
 
 
 def needs_new_engines(old: ModelConfig | None, new: ModelConfig) -> bool:
-    return new.runs_engines and (old is None or bool(_changed(old, new, {*new.engine_settings, "context"})))
+    if old is None or new.takes_loras > old.takes_loras:  # Room for adapters takes memory, which the model may lack.
+        return new.runs_engines
+    return new.runs_engines and bool(_changed(old, new, {*new.engine_settings, "context"}))
 
 
 def keys_that_break(booking: Booking, old: ModelConfig, new: ModelConfig) -> list[str]:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from cluster.config.schema import Config
+from cluster.control.models.changes import needs_new_engines
 from cluster.control.plane.loras import route_loras, served_loras
 from cluster.protocol.booking import Seat
 from cluster.protocol.engines import LoraStatus
@@ -129,6 +130,10 @@ def test_an_adapter_beside_seats(state, kind, said):
         True,
         not said,
     )
+
+
+def test_a_first_adapter_has_the_models_fit_checked_again():
+    assert (needs_new_engines(model(), WITH_SQL), needs_new_engines(WITH_SQL, model())) == (True, False)
 
 
 def test_a_seat_does_not_cover_an_adapter():
