@@ -68,7 +68,7 @@ class PagedEstimate(Estimate):
             room = free_bytes - weights - overhead
             pool = self._stated_pool or max(least, min(least + (slots - 1) * one, room))
         if not one:
-            return Footprint(weights, overhead, 0, 0)
+            return Footprint(weights, overhead, 0, slots * context)
         seat_tokens = min(context, _SEAT_TOKENS)
         efficiency = min(1, (one / context) / (self._pool.request_bytes(seat_tokens) / seat_tokens))
         return Footprint(weights, overhead, pool, self._split.data * (pool * context // one), efficiency)

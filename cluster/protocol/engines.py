@@ -28,7 +28,10 @@ class Footprint:
     overhead_bytes: int
     kv_bytes: int
     kv_tokens: int
-    """The KV cache holds this many tokens of requests that fill the context, which is how vLLM counts."""
+    """The KV cache holds this many tokens of requests that fill the context, which is how vLLM counts.
+
+    An engine without one is said to hold every slot's whole context.
+    """
     short_request_share: float = 1
     """It holds only this part as many tokens of shorter requests, if each has a window or a state of its own."""
 
@@ -241,14 +244,13 @@ def changed_settings(model: ModelConfig, running: EngineSpec) -> tuple[str, ...]
     proved that it fits.
     """
     changed = _changed_settings(model, running.model, running.context)
-    if model is running.model or model.model_fields_set == running.model.model_fields_set:
+    if model.model_fields_set == running.model.model_fields_set:
         return changed
     # A key that is left out equals its default, but does not mean the same.
-    erased = {"context", "slots"} & running.model.model_fields_set - model.model_fields_set
-    written = (
-        {"slots"} & model.model_fields_set - running.model.model_fields_set if model.slots != running.slots else ()
-    )
-    return tuple(dict.fromkeys([*changed, *sorted(erased), *written]))
+    now, before = model.model_fields_set, running.model.model_fields_set
+    erased = [key for key in ("context", "slots") if key in before - now]
+    written = ["slots"] * ("slots" in now - before and model.slots != running.slots)
+    return tuple(dict.fromkeys([*changed, *erased, *written]))
 
 
 @lru_cache(maxsize=4096)

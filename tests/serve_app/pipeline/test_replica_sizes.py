@@ -22,10 +22,11 @@ def test_a_long_prompt_goes_only_to_the_replica_that_holds_it(paths, tmp_path):
     llama = ModelConfig(name="m", source=str(tmp_path), min_replicas=2, slots=1)
     with Standalone(paths, [gpu("large", gib=24), gpu("small", gib=18)], models=[llama]) as server:
         assert {e["id"]: e["context"] for e in ready_engines(server, 2)} == {"m@large": 49_152, "m@small": 8192}
-        assert server.api.get("/v1/models").json()["data"][0]["context"] == 49_152
+        tenant = server.tenant()
+        assert tenant.http.get("/v1/models").json()["data"][0]["context"] == 49_152
         for number in range(4):
             messages = [{"role": "user", "content": f"{number} " + "word " * 12_000}]
-            answer = server.api.post("/v1/chat/completions", json={"model": "m", "messages": messages, "max_tokens": 1})
+            answer = tenant.chat("m", 1, messages=messages)
             assert (answer.status_code, answer.headers["x-slotbook-replica"]) == (200, "m@large")
 
 
