@@ -59,7 +59,7 @@ def merged(written: Any, changes: Any, location: Location = ()) -> Any:
         return changes
     if location == ("engine_args",):
         return with_flags(written or [], changes)
-    if isinstance(written, list) or location == ("providers",):
+    if isinstance(written, list) or (written is None and location == ("providers",)):
         places = {str(place): item for place, item in enumerate(written or ())}
         if not changes.keys() <= {*places, str(len(places))}:
             cure = f"give the whole list, or its items by their places from 0. It has {len(places)}."
