@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from cluster.common.errors import Invalid
 from cluster.common.units import MIB, parse_amount, to_nanos
@@ -39,8 +39,8 @@ _HEADINGS = {
     "budget": ("budget", "monthlybudget"),
 }
 _ADMINS = {"admin", "teacher", "editingteacher", "instructor"}
-_NOT_PEOPLE = {"pointspossible", "manualposting", "muted", "date", "points", "classaverage"}
-"""Gradebooks of Canvas and Google Classroom have rows that begin with these words, among their people."""
+_NOT_PEOPLE = {"pointspossible", "manualposting", "muted", "date", "points", "classaverage", "total"}
+"""Gradebooks have rows that begin with these words, and name nobody."""
 _TEST_STUDENT = "student, test"
 """Canvas lists the student as whom a teacher previews the course."""
 
@@ -75,8 +75,7 @@ def read_roster(content: bytes, column: str | None = None) -> tuple[str, list[Me
 
 def _by_each_separator(content: bytes) -> Iterator[Iterator[_Row]]:
     """Yields the rows as each separator would divide them. The last row is empty, unless a quotation swallows it."""
-    if not (text := from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()):
-        raise _refusal("The file is neither CSV nor xlsx. Save it as one of those.")
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup
 
     def rows(separator: str) -> Iterator[_Row]:
         reader = csv.reader(io.StringIO(f"{text}\n\n", newline=""), delimiter=separator, skipinitialspace=True)
@@ -151,15 +150,23 @@ def _person(row: Mapping[str, str], identifier: str, heading: str) -> MemberTerm
         raise ValueError(f"it has nothing under {heading}")
     if "mail" in identifier and not re.fullmatch(r"[^@]+@[^@]+", member):
         raise ValueError(f"{member!r:.60} is no email address")
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", member):
+        raise ValueError(f"a spreadsheet has rounded the id {member}. Format that column as text")
     changes: dict[str, Any] = {}
     if name := f"{cell['first']} {cell['last']}".strip() or cell["name"]:
         changes["name"] = name[:128]
     if cell["role"]:
         changes["role"] = "member" if _ADMINS.isdisjoint(map(_word, cell["role"].split(","))) else "admin"
     if cell["budget"]:
-        # A comma before one or two digits can only be a decimal comma.
-        changes["monthly_nanos"] = to_nanos(parse_amount(re.sub(r",(?=\d\d?$)", ".", cell["budget"])))
+        changes["monthly_nanos"] = _budget(cell["budget"])
     return MemberTerms(member_name(member), changes)
+
+
+def _budget(text: str) -> int:
+    """Reads an amount with a decimal point or comma. Before three digits, either could also mark thousands."""
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+        raise ValueError(f"the budget {text} could mean two things. Write no mark for thousands, and two decimals")
+    return to_nanos(parse_amount(text.replace(",", ".") if re.fullmatch(r"\d*,\d+", text) else text))
 
 
 def _word(text: str) -> str:

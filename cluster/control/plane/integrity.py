@@ -82,8 +82,9 @@ class LedgerRepair(Repair):
             yield CapacitySet(version=version, limits=limits, in_file="")
 
     def is_orphan(self, event: Event) -> bool:
-        parent = getattr(event, "maker", None)
-        return bool(parent) and parent not in self.state[KEYS]
+        parent, keys = getattr(event, "maker", None), self.state[KEYS]
+        # A member is still removed if the record that took them back is lost.
+        return parent is not None and (parent not in keys or bool(keys[parent].is_member and keys[parent].revoked_at))
 
     def describe(self, event: Any) -> str:
         if isinstance(event, UsageShipped):

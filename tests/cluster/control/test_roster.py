@@ -109,13 +109,15 @@ def zipped(size):
             "Row 5: it has nothing under Email. Row 6: 'c' is no email",
         ),
         (b"Login,Budget\na,1\nA,2\n", "Row 3: a is in row 2 too"),
-        (b'Login,Budget\na,"1,000"\n', "Row 2: '1,000' is not an amount"),
+        (b'Login,Budget\na,"1,000"\n', "Row 2: the budget 1,000 could mean two things"),
+        (b"Login,Budget\na,1.000\nb,n/a\n", "Row 2: the budget 1.000 could .* Row 3: 'n/a' is not an amount"),
+        (b"ID\n1.23457E+11\n", "Row 2: a spreadsheet has rounded the id"),
         (b"Login\n=1+1\n", "Row 2: '=1\\+1' is no address"),
         (b"Name,Login\nStudent, 001,student001\n", "Row 2: it has more cells"),
         (b'Login,Note\na,"open\nb,\n', "Row 2 opens a quotation"),
         (b"student001@example.org\n", "no column with a heading such as Email"),
         (b"Email\n\n", "names nobody"),
-        (b"", "no column|neither CSV"),
+        (b"", "no column"),
         (b"Login\n" + b"".join(b"s%d\n" % n for n in range(2001)), "may have 2000 people"),
         (b"Login\n" + b"\n" * 30_000 + b"a", "more than 20000 rows"),
         (b"a" * 3_000_000, "larger than 2 MiB"),
@@ -127,3 +129,8 @@ def zipped(size):
 def test_a_bad_roster_is_refused_with_its_cause(content, problem):
     with pytest.raises(Invalid, match=problem):
         read_roster(content)
+
+
+@pytest.mark.parametrize("name", ["Student 学生", "Studentн", "Stüdentß"])
+def test_even_a_short_file_in_utf_8_is_never_taken_for_another_encoding(name):
+    assert read_roster(f"Name,Login\n{name},student001\n".encode())[1] == [("student001", {"name": name})]

@@ -59,7 +59,7 @@ export function requestsPage(query) {
     const go = (before) => () => list.choose({ before });
     const columns = [
       column("Arrived", link),
-      column("Sent by", (one) => twoLines(one.key_name ?? one.key ?? "No valid key", viewer.isStaff && one.tenant)),
+      column("Sent by", (one) => twoLines(one.member ?? one.key_name ?? one.key ?? "No valid key", viewer.isStaff && one.tenant)),
       column("Model", (one) => one.model ?? one.requested_model),
       column("Outcome", (one) => twoLines(badge(one.outcome), errorOf(one))),
       numeric("Queued", (one) => twoLines(seconds(one.queue_s), reasonOf(one))),

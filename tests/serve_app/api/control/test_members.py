@@ -104,6 +104,11 @@ def test_a_teacher_enrols_a_class_from_the_command_line_and_the_operator_archive
 
     monkeypatch.chdir(tmp_path)
     run("tenant", "create", "cs101")
+    settings = ("models=m,chat", "keep_in_cluster=no", "cost_centre=0042", "weight=2", "longest_booking=2 hours")
+    assert run("tenant", "set", "cs101", *settings).endswith(
+        "models: m, chat\ncost_centre: 0042\nlongest_booking: 2h\n"
+    )
+    assert "keep_in_cluster" in run("tenant", "set", "cs101", "keep_in_cluster=perhaps")
     teacher = run("member", "add", "cs101", "teacher001", "--role", "Admin").strip()
     grades = ",9.5" * 120  # The file is larger than any other request of the control API may be.
     rows = [f"Login,Name{grades}", *(f"student{n:03},Student {n}{grades}" for n in range(1, 201))]

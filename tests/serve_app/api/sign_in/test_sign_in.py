@@ -30,6 +30,7 @@ async def test_a_sign_in_acts_as_its_key_on_every_gateway_until_it_is_ended(node
         answer = await b.post(SIGN_IN, json={"key": f" {key}\n"})
         (listed,) = (await b.get("/api/v1/keys")).json()["data"]
         who = {"role": "tenant", "tenant": "search", "key": listed["id"], "name": "laptop"}
+        who |= {"member": None, "may_book": True, "sees_all": True, "acts_as": who["key"]}
         assert answer.json()["caller"] == who | {"restricted": False, "may_change": True, "may_make_keys": True}
         cookie, *attributes = answer.headers["set-cookie"].split("; ")
         assert set(attributes) == {"HttpOnly", "Max-Age=43200", "Path=/", "SameSite=strict"}
