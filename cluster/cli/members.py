@@ -57,7 +57,7 @@ def add_member(
 ) -> None:
     """Add a member, and print their first key, once.
 
-    $ slotbook member add cs101 teacher001@example.org --role admin
+    $ slotbook member add search student001@example.org --budget 5
     """
     limits = read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone)
     added = Client().post("tenants", tenant, "members", member=who, name=name, role=role, may_book=booking, **limits)
@@ -86,7 +86,7 @@ def set_member(
 ) -> None:
     """Change a member's role or limits; `none` lifts one.
 
-    $ slotbook member set cs101 student001@example.org --budget 10 --booking
+    $ slotbook member set search student001@example.org --budget 10 --booking
     """
     changes = read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone)
     changes |= {k: value for k, value in {"name": name, "role": role, "may_book": booking}.items() if value is not None}
@@ -98,7 +98,7 @@ def set_member(
 def list_members(tenant: OwnOrNamedTenant = None, as_json: AsJson = False) -> None:
     """List the members, with what each has spent this month.
 
-    $ slotbook member list cs101
+    $ slotbook member list search
     """
     client = Client()
     members = client.get_all("tenants", tenant_or_own(client, tenant), "members")
@@ -111,7 +111,7 @@ def remove_member(
 ) -> None:
     """End a member's keys and own bookings. Their usage stays.
 
-    $ slotbook member remove cs101 student001@example.org --dry-run
+    $ slotbook member remove search student001@example.org --dry-run
     """
     client, path = Client(), ("tenants", tenant, "members", who)
     preview, remove = partial(client.post, *path, "remove", "preview"), partial(client.delete, *path)
@@ -146,7 +146,7 @@ def import_roster(
 
     The limits that you give apply to everyone on it.
 
-    $ slotbook member import cs101 roster.csv --budget 5 --no-booking --dry-run
+    $ slotbook member import search roster.csv --budget 5 --no-booking --dry-run
     """
     client, keys = Client(), keys or Path(f"{tenant}-keys.csv")
     body = read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone)

@@ -135,7 +135,7 @@ def list_tenants(as_json: AsJson = False) -> None:
 def archive(name: TenantName, dry_run: DryRun = False, confirm: Confirm = None, as_json: AsJson = False) -> None:
     """End all its keys, sign-ins, feeds and bookings. Its history stays.
 
-    $ slotbook tenant archive cs101 --dry-run
+    $ slotbook tenant archive search --dry-run
     """
     post = partial(Client().post, "tenants", name, "archive")
     _show_tenant(preview_and_apply(partial(post, "preview"), describe_ending, post, dry_run, confirm, as_json), as_json)
@@ -145,7 +145,7 @@ def archive(name: TenantName, dry_run: DryRun = False, confirm: Confirm = None, 
 def restore(name: TenantName, as_json: AsJson = False) -> None:
     """Let an archived tenant have new keys and bookings.
 
-    $ slotbook tenant restore cs101
+    $ slotbook tenant restore search
     """
     _show_tenant(Client().delete("tenants", name, "archive"), as_json)
 

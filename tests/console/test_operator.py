@@ -143,7 +143,7 @@ def test_tenants_credit_and_limits_are_changed_and_audited(operator, server):
     console.press("New key")
     console.submit("Make the key", name="first")
     console.submit("Done")
-    console.press("Settings", console.row("first"))
+    console.press("Limits", console.row("first"))
     console.submit("Save", concurrency=3)
     expect(console.card("Keys of vision").locator("tbody tr")).to_contain_text(["3 at once"])
 

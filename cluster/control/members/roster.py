@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from bs4 import UnicodeDammit
-
 from cluster.common.errors import Invalid
 from cluster.common.units import MIB, parse_amount, to_nanos
 from cluster.control.members.terms import MemberTerms, folded, member_name
@@ -75,6 +73,8 @@ def read_roster(content: bytes, column: str | None = None) -> tuple[str, list[Me
 
 def _by_each_separator(content: bytes) -> Iterator[Iterator[_Row]]:
     """Yields the rows as each separator would divide them. The last row is empty, unless a quotation swallows it."""
+    from bs4 import UnicodeDammit  # Like openpyxl, it is slow to import, and few gateways ever need it.
+
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup
 
     def rows(separator: str) -> Iterator[_Row]:
@@ -89,7 +89,7 @@ def _by_each_separator(content: bytes) -> Iterator[Iterator[_Row]]:
 
 def _sheets(content: bytes) -> Iterator[Iterator[_Row]]:
     """Yields the rows of each visible sheet of a workbook, and then an empty one."""
-    from openpyxl import load_workbook  # It is slow to import, and few gateways ever need it.
+    from openpyxl import load_workbook
 
     try:
         if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > _MOST_UNZIPPED:

@@ -68,8 +68,9 @@ def test_its_help_has_an_example_that_parses(name):
 def test_the_examples_of_the_client_commands_run(paths):
     # These commands need Ray, a hub, time or files.
     others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull", "import")
+    others += ("member import",)
     names = [name for name, c in COMMANDS.items() if not (hasattr(c, "commands") or name.startswith(others))]
-    first = ["tenant create", "key create", "model unload", "model load", "book", "maintenance add"]
+    first = ["tenant create", "key create", "member add", "model unload", "model load", "book", "maintenance add"]
     last = ["drain", "model reset", "model remove"]
     devices, ids = [gpu(name, node="node-1") for name in ("GPU-1234", "GPU-5678")], {}
     server = Standalone(paths, devices, models=[model("smol")])
