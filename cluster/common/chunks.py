@@ -96,8 +96,10 @@ def _merge_by_index(known: list[Json], parts: list[Json]) -> list[Json]:
     """Merges choices or tool calls, whose fragments say by their `index` which one they belong to."""
     for part in parts:
         index = part.get("index", len(known))
-        whole = next((item for item in known if item["index"] == index), None)
-        if whole is None:
+        for whole in known:
+            if whole["index"] == index:
+                break
+        else:
             known.append(whole := {"index": index})
         _merge(whole, part)
     return known

@@ -54,7 +54,7 @@ class QuotaKey(NamedTuple):
 
 def month_of(at: datetime) -> str:
     """Returns the month in UTC, written as a `QuotaKey`'s period."""
-    return at.astimezone(UTC).date().isoformat()[:7]  # Each request needs this, and strftime is slow.
+    return f"{at.astimezone(UTC):%Y-%m}"
 
 
 def spend_quotas(tenant: str, key: str, month: str) -> tuple[QuotaKey, QuotaKey]:
@@ -178,15 +178,10 @@ class Caller:
 
     def bounds(self, at: datetime) -> list[QuotaKey]:
         """Returns the balance and the budgets that the caller's spot requests must stay within at that time."""
-        of_tenant, of_key = spend_quotas(self.tenant or "", self.key, month_of(at))
-        bounds = {
-            QuotaKey("balance", of_tenant.tenant): self.prepaid,
-            of_tenant: self.tenant_has_budget,
-            of_key: self.has_budget,
-        }
-        if self.parent:
-            bounds[of_key._replace(key=self.parent.key)] = self.parent.has_budget
-        return [quota for quota, applies in bounds.items() if applies]
+        tenant, budgets = self.tenant or "", [""] if self.tenant_has_budget else []
+        budgets += [owner.key for owner in (self, self.parent) if owner and owner.has_budget]
+        balance = [QuotaKey("balance", tenant)] if self.prepaid else []
+        return balance + [QuotaKey("spend", tenant, key, month_of(at)) for key in budgets]
 
     def scope(self, named: str | None, *, for_members: bool = False) -> str | None:
         """Returns the tenant whose things a request covers, or None for everyone's.

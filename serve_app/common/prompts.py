@@ -156,10 +156,10 @@ class _TenantWeights:
         """This follows the errors of the latest requests."""
 
     def count(self, features: _Vector) -> PromptCount:
-        expected = max(1, self._weights.dot(features))
+        expected = max(1, float(self._weights.dot(features)))
         most = expected + _DEVIATIONS_OF_ERROR * math.sqrt(self._variance(features, expected))
         tokens = round(max(expected, most / 2))  # The error is at most 1, so a count in great doubt is raised.
-        return PromptCount(tokens, min(1, float(most) / tokens - 1))
+        return PromptCount(tokens, min(1, most / tokens - 1))
 
     def learn(self, features: _Vector, tokens: int) -> None:
         miss, variance = tokens - float(self._weights.dot(features)), self._variance(features, tokens)
@@ -170,16 +170,16 @@ class _TenantWeights:
             if doubt > _DEVIATIONS_OF_ERROR**2 and (counted := features[_TEXT_FEATURES]) > abs(miss):
                 self._covariance[_TEXT_FEATURES, _TEXT_FEATURES] += (miss / counted) ** 2  # It is the wrong tokenizer.
             variance = self._variance(features, tokens)
-        spread = self._covariance.dot(features)
-        self._weights = self._weights + spread * (miss / variance)
-        self._covariance = self._covariance - spread[:, None] * (spread / variance)
+        gain = (spread := self._covariance.dot(features)) / variance
+        self._weights = self._weights + gain * miss
+        self._covariance = self._covariance - spread[:, None].dot(gain[None])  # This is far quicker than np.outer.
         change = math.sqrt(1 - _FORGETTING + _FORGETTING * min(surprise, 16))
         self._noise = min(max(self._noise * change, _LEAST_NOISE), _MOST_NOISE)
 
     def _variance(self, features: _Vector, tokens: float) -> float:
         """One token and the cuts between a tokenizer's pieces are its floor, which keeps the filter stable."""
-        noise = self._noise * (tokens - features[_TEXT_FEATURES])
-        return float(self._covariance.dot(features).dot(features) + noise**2 + 1 + (tokens / 2000) ** 2)
+        noise = self._noise * (tokens - features.item(_TEXT_FEATURES))
+        return float(self._covariance.dot(features).dot(features)) + noise**2 + 1 + (tokens / 2000) ** 2
 
 
 class PromptCounter:

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
-    AsyncExitStack,
     asynccontextmanager,
     nullcontext,
     suppress,
@@ -233,15 +232,15 @@ class CancelHandle:
         """Enters `posting` in such a way that `abort` can end it."""
         if self._is_aborted:  # Its slots may be a booking's by now, and sending begins before any timeout could fire.
             raise aiohttp.ClientConnectionError
-        async with AsyncExitStack() as stack:
-            try:
-                async with asyncio.timeout(None) as self._opening:
-                    self._answer = await stack.enter_async_context(posting)
-            finally:
-                self._opening = None
-            if self._is_aborted:
-                self.abort()
-            yield self._answer
+        try:
+            async with asyncio.timeout(None) as self._opening, posting as self._answer:
+                opening, self._opening = self._opening, None
+                if self._is_aborted:  # The status came before the timeout could fire, which now it must not.
+                    opening.reschedule(None)
+                    self.abort()
+                yield self._answer
+        finally:
+            self._opening = None
 
     def abort(self) -> None:
         """Gives the reader a connection error, unless the whole answer has already come."""

@@ -1,6 +1,8 @@
 """An upstream request can be aborted before it is sent."""
 
+import asyncio
 from contextlib import asynccontextmanager
+from unittest.mock import Mock
 
 import pytest
 
@@ -21,3 +23,16 @@ async def test_a_request_that_was_preempted_on_its_way_never_reaches_the_replica
         async with handle.attach(posting()):
             pass
     assert sent == []
+
+
+async def test_an_abort_that_comes_with_the_status_closes_the_answer_and_cancels_nothing():
+    handle, answer = CancelHandle(), Mock(**{"content.is_eof.return_value": False})
+
+    @asynccontextmanager
+    async def posting():
+        handle.abort()
+        yield answer
+
+    async with handle.attach(posting()):
+        await asyncio.sleep(0.001)
+    answer.close.assert_called_once()
