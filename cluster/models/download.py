@@ -110,7 +110,7 @@ def _complete(repo: str, commit: str, file: ModelFile, partial: Path, on_progres
                     if output.tell() > file.size:
                         break
                 return
-            except hub.RateLimited:
+            except hub.HubBusy:
                 raise  # It has been waited for long enough.
             except hub.HubUnreachable:
                 failures = 0 if output.tell() > start else failures + 1

@@ -33,7 +33,7 @@ class HubUnreachable(SlotbookError):
     """The hub did not answer, or failed, so trying again may work."""
 
 
-class RateLimited(HubUnreachable):
+class HubBusy(HubUnreachable):
     """The hub asks for a pause of `wait_s`."""
 
     @property
@@ -96,7 +96,7 @@ def _patiently(ask: Callable[[], Iterator[T]]) -> Iterator[T | None]:
         try:
             yield from ask()
             return
-        except RateLimited as limit:
+        except HubBusy as limit:
             if (waited_s := waited_s + limit.wait_s) > _MOST_WAITED_S:
                 raise
             logger.warning("The hub limits how often this address may ask. Waiting %d s.", limit.wait_s)
@@ -168,7 +168,7 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
                 error.response.headers.get("retry-after", ""),
             )
             stated_s = int(after) if after.isdecimal() else limit.reset_in_seconds if limit else _USUAL_WAIT_S
-            raise RateLimited(stated_s + 1) from None
+            raise HubBusy(stated_s + 1) from None
         if status in (401, 403, 404):
             raise SlotbookError(
                 f"{repo} was not found on the hub, or access to it was refused (HTTP {status}). Check the "

@@ -127,12 +127,14 @@ class Gateway:
         """The version of the last snapshot that was applied in full."""
         self._answered_s = -math.inf
         """When the last heartbeat that the ledger answered was sent. The leases last for `LEASE_S` from then."""
+        self._was_answered = asyncio.Event()
         self._shipped_s = 0.0
         self._heartbeat_numbers = itertools.count(1)
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
         self._is_leaving = False
 
+        self._heartbeat_now.set()
         self.loops = LoopSupervisor()
         # A replacement would get no snapshot from an absent ledger either, so only time in contact counts.
         self.loops.start("applying snapshots", self._watch, is_due=lambda: self.ledger_silence_s < _IN_CONTACT_S)
@@ -315,6 +317,7 @@ class Gateway:
 
     async def _watch(self) -> None:
         """Waits for the ledger to have a newer snapshot, or to say that it has none, and applies it."""
+        await self._was_answered.wait()  # The first reply says which slots the node's last gateway still holds.
         while True:
             try:
                 snapshot = await within(_ANSWER_WITHIN_S, self.ledger.watch(self._applied))
@@ -419,7 +422,8 @@ class Gateway:
 
     def _apply_reply(self, heartbeat: Heartbeat, reply: HeartbeatReply, sent_s: float) -> None:
         # A slow reply excuses a clock that seems ahead, but only if the clocks have been compared before.
-        self.clock.follow(reply.now, time.monotonic() - sent_s if math.isfinite(self._answered_s) else 0)
+        self.clock.follow(reply.now, time.monotonic() - sent_s if self._was_answered.is_set() else 0)
+        self._was_answered.set()
         self._in_contact, self._answered_s = True, sent_s
         if reply.peers is not None:
             predecessors = len(self.directory.predecessors)

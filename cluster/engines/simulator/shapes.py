@@ -6,7 +6,7 @@ from cluster.engines.simulator.costs import RooflineCosts
 
 
 @dataclass(frozen=True)
-class Shape:
+class EngineShape:
     costs: RooflineCosts
     kv_tokens: int
     """So many tokens fit in the memory that the weights leave."""
@@ -16,7 +16,7 @@ class Shape:
 
 SHAPES = {
     # With 8-bit weights: about 15 ms a step, 0.13 ms a prompt token and 85 ns a token of context.
-    "32b-h100": Shape(
+    "32b-h100": EngineShape(
         RooflineCosts(
             bytes_per_s=3.08e12,
             flops_per_s=550e12,
@@ -30,7 +30,7 @@ SHAPES = {
         max_num_batched_tokens=8192,
     ),
     # With 8-bit weights and 16-bit arithmetic: prefill is slow, and few long prompts fit.
-    "8b-rtx3090": Shape(
+    "8b-rtx3090": EngineShape(
         RooflineCosts(
             bytes_per_s=0.8e12,
             flops_per_s=58e12,
@@ -44,7 +44,7 @@ SHAPES = {
         max_num_batched_tokens=2048,
     ),
     # With 16-bit weights: a step is slow, but more sequences and more context add little to it.
-    "70b-4xh100": Shape(
+    "70b-4xh100": EngineShape(
         RooflineCosts(
             bytes_per_s=4 * 2.8e12,
             flops_per_s=4 * 450e12,
@@ -58,7 +58,7 @@ SHAPES = {
         max_num_batched_tokens=8192,
     ),
     # A mixture of experts with 3B active parameters: fast alone, much slower at 16 sequences, and then nearly flat.
-    "30b-moe-h200": Shape(
+    "30b-moe-h200": EngineShape(
         RooflineCosts(
             bytes_per_s=3.8e12,
             flops_per_s=300e12,

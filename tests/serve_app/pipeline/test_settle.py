@@ -6,7 +6,7 @@ import pytest
 
 from cluster.common.errors import Abandoned, Busy, Invalid, OutOfFunds, RateLimited, ReplicaFailed, Unavailable
 from cluster.protocol.booking import Seat
-from cluster.protocol.snapshot import PublishedBooking, RouteOutage
+from cluster.protocol.snapshot import PublishedBooking, Route, RouteOutage
 from serve_app.common.request_record import RequestRecord
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.context import RunOptions
@@ -26,7 +26,7 @@ def recorded(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", 
     for number, at_s in enumerate(tokens_at):
         request.progress.advance(number + 1, at_s)
     meter.add_attempt(request, count := TokenCount(50, len(tokens_at), False, True) if tokens_at else None)
-    route = SimpleNamespace(model="m", bookings=[SEAT], outages={"b": RouteOutage("Down.", 0)} if is_down else {})
+    route = Route("m", 4096, 4, bookings=(SEAT,), outages={"b": RouteOutage("Down.", 0)} if is_down else {})
     run = SimpleNamespace(
         gateway=SimpleNamespace(router=SimpleNamespace(routes={}), journal=SimpleNamespace(is_writable=True)),
         handler=SimpleNamespace(model="m", count=lambda: count),
