@@ -24,7 +24,7 @@ def request_id_for(given: bytes) -> str:
     return given.decode() if USABLE_ID.fullmatch(given) else f"req_{hashlib.sha256(given).hexdigest()[:16]}"
 
 
-@dataclass(slots=True)
+@dataclass
 class AttemptRecord:
     """One wait for slots, and the time in them. Each time is in seconds since the request arrived."""
 
@@ -38,7 +38,7 @@ class AttemptRecord:
     preempted_for: str | None
 
 
-@dataclass(slots=True)
+@dataclass
 class RequestRecord:
     """The fields are filled in as the request goes on. `RequestView` describes them.
 

@@ -301,7 +301,7 @@ def _claimed_output(usage: Json, most: int) -> int:
     most += as_count(_detail(usage, "completion_tokens_details", "reasoning_tokens"), _MOST_OUTPUT_TOKENS)
     prompt, total = as_count(usage.get("prompt_tokens")), as_count(usage.get("total_tokens"))
     # Some count hidden reasoning only in the total. One with its own counts of a cache may add those to it as well.
-    beyond_prompt = total - prompt if prompt and not any("cache" in name for name in usage) else 0
+    beyond_prompt = total - prompt if prompt and "cache" not in " ".join(usage) else 0
     return min(most, max(as_count(usage.get("completion_tokens"), 2 * most), as_count(beyond_prompt, 2 * most)))
 
 

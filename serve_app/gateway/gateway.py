@@ -303,7 +303,7 @@ class Gateway:
 
     @property
     def _is_cut_off(self) -> bool:
-        return self.ledger_silence_s > LEASE_S
+        return time.monotonic() - self._answered_s > LEASE_S
 
     # These methods answer the other gateways.
 

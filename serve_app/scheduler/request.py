@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -330,18 +329,27 @@ class ScheduledRequest:
             self.progress.advance(tokens, now_s)
 
 
-@contextmanager
-def isolated(end: Callable[[Refusal], None]) -> Iterator[None]:
+class isolated:
     """Keeps a bug in scheduling from spreading beyond the requests that met it: it logs the exception and calls `end`.
 
     Whoever runs the scheduler does so for everyone, so the exception would otherwise reach another request or a loop.
     `end` releases nothing: a request that is ended gives back its own slots and holds, as after any refusal.
+    Each request passes through several of these, so it is a class, which is quicker than a generator.
     """
-    try:
-        yield
-    except Exception:
-        logger.exception("Scheduling failed")
+
+    def __init__(self, end: Callable[[Refusal], None]) -> None:
+        self._end = end
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        logger.error("Scheduling failed", exc_info=error)
+        message = "Slotbook failed to schedule this request. The gateway's log has the cause."
         try:
-            end(Refusal("internal_error", "Slotbook failed to schedule this request. The gateway's log has the cause."))
+            self._end(Refusal("internal_error", message))
         except Exception:
             logger.exception("What failed to be scheduled could not be ended")
+        return True

@@ -86,7 +86,7 @@ class KeyLimits(_Terms):
     tokens_per_minute: Rate | None = None
     concurrency: Rate | None = Field(default=None, description="Requests that may be running or waiting at once")
     tags: Annotated[tuple[Label, ...], AfterValidator(lambda tags: read_tags(tags) or None)] | None = Field(
-        default=None, max_length=MOST_TAGS, description="Each of its requests gets these"
+        default=None, description=f"Each of its requests gets these, which may be {MOST_TAGS}"
     )
 
 

@@ -56,6 +56,7 @@ def test_usage_is_grouped_by_the_labels_of_every_protocol(paths):
         refused = tenant.chat("m", tags=list("abcdefghijk"))
         assert (refused.status_code, refused.json()["error"]["message"]) == (400, "tags: give at most 10.")
         assert server.api.patch(f"/api/v1/keys/{made['id']}", json={"tags": [",".join("abcdefghijk")]}).is_client_error
+        assert tenant.http.post(f"/api/v1/tenants/{tenant.name}/keys", json={"tags": []}).json()["tags"] is None
         assert cli("key", "limit", made["id"], "--rpm", "5", "--json")["tags"] == ["prod"]
         assert cli("key", "limit", made["id"], "--tag", "none", "--json")["tags"] is None
 
