@@ -49,7 +49,7 @@ function show(preview) {
   const list = (title, names) => names.length > 0 && div(strong(`${title} (${names.length})`), longList(names));
   const changes = Object.entries(changed).map(([member, fields]) => `${member}: ${fields.join(", ")}`);
   return [
-    p(`Members are named by the column ${column}. ${unchanged} stay as they are.`),
+    p(`Members are named by the column ${column}. Unchanged: ${unchanged}.`),
     list("To add", added),
     list("To change", changes),
     list("To become admins", admins),
