@@ -100,7 +100,8 @@ class RequestQuery(BaseModel):
 
 class RequestLog:
     def __init__(self, path: Path, clock: Clock, on_ended: Callable[[list[RequestRecord]], None]) -> None:
-        self.config = GatewayConfig()
+        self.config: GatewayConfig | None = None
+        """Nothing is written until it is known, since a default could drop what the operator wants kept."""
         self.recent: list[RequestRecord] = []
         """Each request adds its record when it arrives. It stays here until it has ended and is written."""
         self._path, self._clock, self._on_ended = path, clock, on_ended
@@ -128,11 +129,13 @@ class RequestLog:
             del self.recent[_MOST_WAITING:]
 
     def close(self) -> None:
-        if self._db:
+        if self._db and self._thread and self._thread.done():  # Closing it under a thread would crash the process.
             self._db.close()
 
     async def _write_and_select(self, sql: str | None, parameters: dict[str, object]) -> str | None:
         """Writes the records of the requests that have ended, and then selects one value in the same thread."""
+        if not (config := self.config):
+            return None
         async with self._lock:
             if self._thread:  # A thread cannot be cancelled, so it may have outlasted the caller who began it.
                 await asyncio.wait([self._thread])
@@ -140,11 +143,11 @@ class RequestLog:
             self.recent = [record for record in self.recent if not record._has_ended]
             self._on_ended(ended)
             rows, running = list(map(_row, ended)), [_row(_so_far(record)) for record in self.recent if sql]
-            oldest = (self._clock() - self.config.keep_requests_for).timestamp()
+            oldest = (self._clock() - config.keep_requests_for).timestamp()
 
             def work(db: sqlite3.Connection) -> str | None:
                 with db:
-                    self._add(db, rows, oldest)
+                    self._add(db, rows, oldest, config.request_log_size)
                 try:
                     _insert(db, running)  # They are in the table only for this search.
                     return sql and db.execute(sql, parameters | {"oldest": oldest}).fetchone()[0]
@@ -174,10 +177,9 @@ class RequestLog:
         self._db.executescript(_SCHEMA)
         return self._db
 
-    def _add(self, db: sqlite3.Connection, rows: list[_Row], oldest: float) -> None:
+    def _add(self, db: sqlite3.Connection, rows: list[_Row], oldest: float, size_bytes: int) -> None:
         _insert(db, rows)
         self._added_bytes += sum(row[-2] for row in rows)
-        size_bytes = self.config.request_log_size
         if self._added_bytes > _TRIM_AFTER * size_bytes or time.monotonic() - self._trimmed_s > _TRIM_EVERY_S:
             db.execute("DELETE FROM requests WHERE at < ?", (oldest,))
             _trim(db, size_bytes)

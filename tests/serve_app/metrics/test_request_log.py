@@ -10,7 +10,7 @@ from cluster.common.units import MIB
 from cluster.config.schema import GatewayConfig
 from serve_app.common.request_record import RequestRecord
 from serve_app.metrics.request_log import RequestLog, RequestQuery
-from tests.support.builders import FakeClock
+from tests.support.builders import FakeClock, after
 
 
 class Log(RequestLog):
@@ -66,6 +66,7 @@ async def test_old_records_are_hidden_at_once_and_deleted_by_the_next_gateway(tm
     assert await log.ids() == ["new-0", "old-0"]
     log.clock.advance(days=4)
     assert await log.ids() == ["new-0"]
+    await RequestLog(log.file, lambda: after(days=99), print).write()  # It does not know the retention yet.
     successor = Log(tmp_path)
     successor.clock.now = log.clock.now
     assert await successor.ids() == ["new-0"]
