@@ -24,7 +24,11 @@ _CHAT_TOKENS, _SEAT_TOKENS = 2048, 8192
 """A default slot needs room in the pool for a request of the first length. Most seats are sold at the second."""
 _SPARE_BLOCKS = 16
 """These cover the block that vLLM keeps back, and the larger blocks of some attention kernels."""
-_QUANTIZED_WEIGHT_BYTES = {"fp8": 1.0, "bitsandbytes": 0.6}
+_QUANTIZED_WEIGHT_BYTES = {
+    **dict.fromkeys(["fp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel"], 1.0),
+    **{"mxfp8": 33 / 32, "mxfp4": 17 / 32, "bitsandbytes": 0.6},
+}
+"""These methods quantise every layer as it is loaded. bitsandbytes needs a plugin."""
 
 _RUNTIME_BYTES = GIB
 """CUDA's context, and the kernels' code and workspaces."""
@@ -74,7 +78,9 @@ class PagedEstimate(Estimate):
         return Footprint(weights, overhead, pool, self._split.data * (pool * context // one), efficiency)
 
     def suits(self, context: int, slots: int, free_bytes: int) -> bool:
-        chats = slots * self._pool.request_bytes(min(context, _CHAT_TOKENS)) // self._split.data
+        # Written slots cannot give way, and a shorter context would make no more room for them.
+        derived_slots = 0 if "slots" in self._model.model_fields_set else slots
+        chats = derived_slots * self._pool.request_bytes(min(context, _CHAT_TOKENS)) // self._split.data
         besides = self._weights_bytes + self._activation_bytes(context, slots) + self._runtime_bytes()
         room = min(min(free_bytes, self.limit_bytes) - besides, self._stated_pool or math.inf)
         return max(self._least_pool(context, slots), chats) <= room

@@ -73,6 +73,8 @@ def test_a_request_takes_what_vllm_itself_works_out(name):
         ("Llama-2-7B", 80, {}, 4096, 64),
         ("Llama-3.1-8B", 80, {"context": 4096}, 4096, 64),
         ("Llama-3.1-8B", 80, {"slots": 4}, 131_072, 4),
+        ("Qwen3-8B", 80, {"slots": 256}, 40_960, 256),
+        ("Llama-3.1-8B", 24, {"slots": 64}, 49_152, 64),
         ("Llama-3.1-8B", 80, {"task": "embed"}, 4096, 32),
     ],
 )
@@ -123,6 +125,8 @@ def test_writing_a_default_out_or_erasing_it_restarts_the_engine():
     [
         ("Llama-3.1-8B", {}, 15.0),
         ("Llama-3.1-8B", {"quantization": "FP8"}, 8.5),
+        ("Llama-3.1-8B", {"quantization": "fp8_per_tensor"}, 8.5),
+        ("Llama-3.1-8B", {"engine_args": "-q mxfp4"}, 5.4),
         ("Llama-3.1-8B", {"engine": "llamacpp"}, 7.9),
         ("Llama-3.1-8B", {"gpus": 2, "engine_args": "-dp 2"}, 15.0),
         ("Llama-3.1-8B", {"gpus": 3}, 5.4),
