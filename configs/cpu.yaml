@@ -10,7 +10,7 @@ models:
     #   source: owner/repository/file.gguf
     #   source: ./models/file.gguf
     source: HuggingFaceTB/SmolLM2-135M-Instruct
-    context: 2048           # Each slot holds this many tokens.
+    context: 2048           # Each slot holds this many tokens. Left out, it is the model's own, which a CPU profiles slowly.
     slots: 4                # This many requests run at once, and more wait in the queue.
     prices:                 # Spot requests pay these. Tokens under a booking cost nothing more.
       input_mtok: "0.10"

@@ -21,9 +21,6 @@ models:
   - name: meta-llama/Llama-3.3-70B-Instruct
     source: meta-llama/Llama-3.3-70B-Instruct
     gpus: 4                 # It takes all four, with tensor parallelism unless engine_args say otherwise.
-    context: 32768
-    slots: 64
-    tool_parser: llama3_json
     start_timeout: 30m      # 140 GB takes a while to load.
     prefill_per_step: 1024  # With speculative decoding there is no default, since a step must hold the drafts too.
     engine_args:

@@ -10,11 +10,6 @@ prices:
 models:
   - name: qwen3-8b
     source: Qwen/Qwen3-8B-AWQ   # It is already quantised, and vLLM reads the method from the repository.
-    context: 16384
-    slots: 32               # vLLM pages one KV pool, which Slotbook sizes to the memory left.
-    kv_cache_dtype: fp8     # This fits twice the tokens in the same pool.
-    reasoning_parser: qwen3
-    tool_parser: hermes
-    engine_args:            # These are passed to `vllm serve`.
-      enable-prefix-caching: true
+    # Its context, slots and parsers follow from the model and the GPU. To see them, run:
+    #   slotbook model plan Qwen/Qwen3-8B-AWQ --gpu-memory 24GiB
     prices: {input_mtok: "0.05", output_mtok: "0.20", seat_tok_s_hour: "0.005"}

@@ -42,9 +42,7 @@ def test_the_single_gpu_example_fits_24_gib(paths):
     (model,) = load_config(CONFIGS / "single-gpu.yaml").models
     vllm = command(paths, model, FACTS["Qwen3-8B-AWQ"], [GPU])
     assert vllm[:5] == ["engine", "serve", "/weights", "--uds", "/e.sock"]
-    assert flags(vllm, "--max-model-len", "--max-num-seqs", "--kv-cache-dtype") == ["16384", "32", "fp8"]
-    assert (vllm[-1], model.prefill_per_step) == ("--enable-prefix-caching", None)
-    assert "--max-num-batched-tokens" not in model.engine_args  # It would replace the default cap.
+    assert flags(vllm, "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens") == ["40960", "32", "512"]
     assert 14 < int(flag_value(vllm, "--kv-cache-memory-bytes")) / 2**30 < 16
     environment = adapter_for("vllm").environment(launch_of(paths, model, FACTS["Qwen3-8B-AWQ"], [GPU]).spec)
     assert (environment["VLLM_NO_USAGE_STATS"], environment["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
@@ -53,7 +51,8 @@ def test_the_single_gpu_example_fits_24_gib(paths):
 def test_the_four_gpu_example_spans_them_and_calls_tools(paths):
     (model,) = load_config(CONFIGS / "four-gpus.yaml").models
     devices = [gpu(f"GPU-{n}", kind="gpu", gib=80) for n in range(4)]
-    vllm = command(paths, model, FACTS["Llama-3.3-70B"], devices)
+    vllm = command(paths, model, replace(FACTS["Llama-3.3-70B"], tool_parser="llama3_json"), devices)
+    assert flags(vllm, "--max-model-len", "--max-num-seqs") == ["131072", "64"]
     assert flags(vllm, "--tensor-parallel-size", "--tool-call-parser", "--enable-auto-tool-choice") == [
         "4",
         "llama3_json",
