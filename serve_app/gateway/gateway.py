@@ -182,15 +182,15 @@ class Gateway:
         if not self.journal.reserve(self.runs_in_flight, booked=booked):
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
-    async def hold_balance(self, bounds: Sequence[QuotaKey], least: int, most: int) -> BalanceHold:
-        """Sets aside `most` nanos, or else all that there is, if that is at least `least`.
+    async def hold_balance(self, bounds: Sequence[QuotaKey], least: int, most: int, enough: int = 0) -> BalanceHold:
+        """Sets aside `most` nanos, or else what there is, if that is at least `least`. See `HoldRequest` for `enough`.
 
         It waits for the ledger only if the leases in hand are too small. `lease_pool.settle` ends the hold.
         """
         if hold := self.lease_pool.reserve(bounds, most):
             return hold
         outcome: asyncio.Future[BalanceHold] = asyncio.get_running_loop().create_future()
-        self.lease_pool.enqueue(HoldRequest(bounds, least, most, time.monotonic(), outcome))
+        self.lease_pool.enqueue(HoldRequest(bounds, least, most, time.monotonic(), outcome, enough or most))
         try:
             return await outcome
         except asyncio.CancelledError:

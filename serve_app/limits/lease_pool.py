@@ -45,6 +45,8 @@ class HoldRequest:
     most: int
     since_s: float
     outcome: HoldFuture
+    enough: int
+    """If it cannot have `most`, it takes more than this only from half of what there is, so that others can run."""
     is_sent: bool = False
     """A heartbeat has asked the ledger for this money, so that heartbeat's reply may decide the request."""
 
@@ -129,11 +131,13 @@ class LeasePool:
         """Grants or refuses the request, or leaves it waiting while running requests hold the money that it lacks."""
         tightest = min(request.bounds, key=self.free)
         may_come_back = all(self.free(bound) + self._tied_up(bound) >= request.least for bound in request.bounds)
-        is_short = self.free(tightest) < max(request.least, min(request.most / 2, self._tied_up(tightest)))
+        free = self.free(tightest)
+        is_short = free < max(request.least, min(request.enough / 2, self._tied_up(tightest)))
         if is_short and may_come_back and now_s - request.since_s <= _WAIT_FOR_REFUNDS_S and not failure:
             return
         # A lease that could not be topped up says nothing of the balance, so no answer is cut short to fit it.
-        nanos = request.most if failure else max(request.least, min(request.most, self.free(tightest)))
+        takes_all = failure or free >= request.most
+        nanos = request.most if takes_all else max(request.least, min(request.enough, free), free // 2)
         if hold := self.reserve(request.bounds, nanos):
             request.outcome.set_result(hold)
         else:

@@ -11,7 +11,10 @@ from serve_app.pipeline.context import RunContext
 from serve_app.routing.request_handle import Interrupt
 
 _MOST_EXPECTED_TOKENS = 4096
-"""A rate limit counts at most this much output in advance. Agents allow many times what they ever get."""
+"""Few answers are longer, though agents allow many times as much.
+
+A rate limit counts at most this much output in advance, and the last of a balance is held in parts of this size.
+"""
 _NOTICEABLE_S = 0.1
 """A longer wait for money is given to the client as the reason why its request was queued."""
 
@@ -42,7 +45,7 @@ class Reservation:
             await self.hold_balance()
 
     async def hold_balance(self) -> None:
-        """Holds the most that the run could cost, or else all that there is. It does nothing if money is held."""
+        """Holds the most that the run could cost, or else what can be spared. It does nothing if money is held."""
         if self._quotas and not self._balance:
             async with self._lock:
                 await self._hold(self._run.demand.max_tokens)
@@ -110,9 +113,11 @@ class Reservation:
             return
         demand, route, asked_s = self._run.demand, self._run.route, time.monotonic()
         fewest, most = (1, route.context) if max_tokens is None else (max_tokens, max_tokens)
+        enough = max_tokens or min(most, _MOST_EXPECTED_TOKENS)
         self._balance = await self._run.gateway.hold_balance(
             self._quotas,
             route.prices.charge(demand.input_bytes, fewest * demand.slots),
             route.prices.charge(demand.most_input_tokens, most * demand.slots),
+            route.prices.charge(demand.most_input_tokens, enough * demand.slots),
         )
         self.has_waited |= time.monotonic() - asked_s > _NOTICEABLE_S

@@ -1,5 +1,7 @@
+from concurrent.futures import Future
+
 from cluster.protocol.callers import QuotaKey
-from serve_app.limits.lease_pool import LeasePool
+from serve_app.limits.lease_pool import HoldRequest, LeasePool
 
 
 def test_a_hold_settles_once_and_for_no_more_than_it_holds():
@@ -26,3 +28,13 @@ def test_what_a_replica_counts_beyond_a_hold_is_taken_from_what_is_free():
     leases, balance = LeasePool(lambda: None), QuotaKey("balance", "acme")
     leases.top_up({balance: 100}, 0)
     assert [leases.settle(leases.reserve([balance], 10), nanos) for nanos in (70, 70)] == [70, 30]
+
+
+def test_requests_without_a_limit_share_a_balance_that_is_too_small_for_one_whole_context():
+    leases, balance = LeasePool(lambda: None), QuotaKey("balance", "acme")
+    holds = [Future() for _ in range(7)]
+    for hold in holds:
+        leases.enqueue(HoldRequest([balance], 1, 131_072, 0, hold, enough=4096))
+    leases.wanted()
+    leases.top_up({balance: 96_000}, 0)
+    assert [hold.result().nanos for hold in holds if hold.done()] == [48_000, 24_000, 12_000, 6000, 4096]
