@@ -1,9 +1,10 @@
 """The actor that alone downloads, verifies and evicts model files on one node."""
 
 import asyncio
+import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -18,9 +19,11 @@ from cluster.config.schema import CacheConfig
 from cluster.models.prepare import check_fit, fetch_for, inspect_for, is_intact_for
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
-from cluster.protocol.engine_choice import devices_for
+from cluster.protocol.engine_choice import devices_for, engine_for
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import CacheStatus, FetchProgress, ModelMetadata, Weights, cache_key
+
+logger = logging.getLogger(__name__)
 
 _STOPPED_WITHIN_S = 2
 
@@ -36,6 +39,7 @@ class _CachedModel:
     status: CacheStatus
     fetching: asyncio.Task[Weights | None] | None = None
     cancelled: bool = False
+    loras_to_pull: list[ModelConfig] = field(default_factory=list)
 
     def update(self, **changes: object) -> None:
         self.status = replace(self.status, **changes)  # type: ignore[arg-type]
@@ -97,7 +101,8 @@ class ModelCache(Fenced):
         return await asyncio.to_thread(self._store.fetch_lora, base, lora, as_gguf=needed == "gguf")
 
     async def pull(self, model: ModelConfig) -> None:
-        """Begins a fetch and returns at once. `report` shows how it goes."""
+        """Begins a fetch of the model and its adapters, and returns at once. `report` shows how it goes."""
+        self._cached(model).loras_to_pull = list(model.loras.values())
         self._begin_fetch(model)
 
     async def cancel(self, name: str) -> None:
@@ -149,6 +154,8 @@ class ModelCache(Fenced):
             metadata = cached.status.metadata
             device = self._device(model, metadata)
             weights = await asyncio.to_thread(fetch_for, self._store, model, device, metadata, on_progress)
+            while cached.loras_to_pull and not cached.cancelled:
+                await self._pull_lora(model, cached.loras_to_pull.pop(), engine_for(model, device, metadata))
         except Exception as error:
             cause = None if isinstance(error, FetchCancelled) else explain(error)
             cached.update(fetched=False, error=cause, failed_at=self._clock())
@@ -162,6 +169,13 @@ class ModelCache(Fenced):
             cached.fetching = None
             cached.update(fetching=False, progress=None)
             self._release_unused()
+
+    async def _pull_lora(self, base: ModelConfig, lora: ModelConfig, engine: EngineName) -> None:
+        """An adapter's fault must not fail its base, whose engine may be waiting for the same fetch."""
+        try:
+            await self.fetch_lora(base, lora, engine)
+        except (SlotbookError, OSError) as error:
+            logger.warning("The adapter %s was not pulled. %s", lora.name, explain(error))
 
     async def _notice_evictions(self) -> None:
         """Finds the models whose files were evicted to free space for a download, and reports them as not fetched."""

@@ -6,7 +6,9 @@ import pytest
 from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
+from cluster.models.actor import ModelCache
 from cluster.models.store import ModelStore
+from tests.support.builders import gpu
 from tests.support.tiny_models import write_lora, write_tiny_model
 
 
@@ -65,3 +67,13 @@ def test_only_an_adapters_own_files_come_from_the_hub_and_their_hashes_are_check
     fetched = fetch("acme/lora", as_gguf=False)
     assert {name for name, _ in hub.downloads} == {"adapter_config.json", "adapter_model.safetensors"}
     assert fetched.path.read_bytes() == (tmp_path / "lora/adapter_model.safetensors").read_bytes()
+
+
+async def test_a_pull_fetches_the_adapters_and_one_that_fails_spares_its_base(paths, base, hub, tmp_path, caplog):
+    hub.publish("acme/lora", write_lora(tmp_path / "lora", base))
+    config = ModelConfig(name="m", source=str(base), adapters={"good": "acme/lora", "bad": str(base)})
+    cache = ModelCache([gpu("a", kind="gpu")], paths, CacheConfig())
+    await cache.pull(config)
+    assert (await cache.fetch(config)).folder == base
+    assert {name for name, _ in hub.downloads} == {"adapter_config.json", "adapter_model.safetensors"}
+    assert "The adapter bad was not pulled" in caplog.text
