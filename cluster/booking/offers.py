@@ -239,7 +239,7 @@ class OfferCatalog:
         context = model.at_most_written("context", min(size(load)[0] for load in loads))
         slots = model.at_most_written("slots", min(size(load)[1] for load in loads))
         kv_tokens = min(load.kv_tokens or load.most_streams * context for load in loads)
-        return self._with_seats(offer, min(reversed(loads), key=size).profile_key, slots, context, kv_tokens)
+        return self._with_seats(offer, model, min(reversed(loads), key=size).profile_key, slots, context, kv_tokens)
 
     def _changeover(self, load_s: float) -> timedelta:
         return self.config.gateway.drain_timeout + timedelta(
@@ -264,7 +264,7 @@ class OfferCatalog:
                 is_outside=not provider.in_cluster,
             )
             key = provider_profile_key(model, provider)
-            offers.append(self._with_seats(offer, key, provider.slots, self._provider_context(model, key)))
+            offers.append(self._with_seats(offer, model, key, provider.slots, self._provider_context(model, key)))
         return offers
 
     def _provider_context(self, model: ModelConfig, key: str) -> int:
@@ -274,7 +274,9 @@ class OfferCatalog:
         profile = self.profiles[key].profile
         return profile.context or max([model.context, *(prompt.tokens for prompt in profile.prompts)])
 
-    def _with_seats(self, offer: Offer, key: str, slots: int, context: int, kv_tokens: int | None = None) -> Offer:
+    def _with_seats(
+        self, offer: Offer, model: ModelConfig, key: str, slots: int, context: int, kv_tokens: int | None = None
+    ) -> Offer:
         """Adds the profile with this key to the offer, and the capacity for seats if the profile measured prompts."""
         offer = replace(offer, context=context, slots=slots)
         profile = self.profiles[key].profile if key in self.profiles else None
@@ -282,7 +284,7 @@ class OfferCatalog:
             return replace(offer, profile=profile)
         kv_tokens = min(filter(None, (kv_tokens, profile.kv_tokens, slots * context)))
         limit = kv_tokens if kv_tokens < slots * context else None
-        capacity = SeatCapacity(StepModel.fit(profile), slots, context, limit, self.margin_percent)
+        capacity = SeatCapacity(StepModel.fit(profile), slots, context, limit, self.margin_percent, model.context)
         return replace(offer, profile=profile, capacity=capacity)
 
 

@@ -42,9 +42,12 @@ def stream_tokens(seat: Seat, context: int) -> int:
     return min((seat.prompt_tokens or DEFAULT_PROMPT_TOKENS) + ANSWER_TOKENS, context)
 
 
-def reserved_kv_tokens(seat: Seat, context: int) -> int:
-    """Returns the KV memory that is kept for one stream. A seat without a size was sold with a full context."""
-    return stream_tokens(seat, context) if seat.prompt_tokens else context
+def reserved_kv_tokens(seat: Seat, context: int, configured_context: int | None = None) -> int:
+    """Returns the KV memory that is kept for one stream.
+
+    A seat without a size was sold with a full context, at a time when an engine's was always the configured one.
+    """
+    return stream_tokens(seat, context) if seat.prompt_tokens else min(context, configured_context or context)
 
 
 def prefill_share(model: StepModel, seat: Seat) -> float:
@@ -72,6 +75,8 @@ class SeatCapacity:
     """The KV cache holds this many tokens in all. It is None if there is a full context for every slot."""
     margin_percent: int
     """Seats are sold this far below the predicted speed."""
+    configured_context: int | None = None
+    """The context that the model's configuration gives, or its default of 4,096."""
 
     def sized(self, seat: Seat) -> Seat:
         """Fills in the size that the tenant left out, and all that follows from it but the first-token time."""
@@ -102,7 +107,7 @@ class SeatCapacity:
             return "slots"
         if any((seat.prompt_tokens or 0) > self.context for seat in seats):
             return "context"
-        if sum(seat.streams * reserved_kv_tokens(seat, self.context) for seat in seats) > (self.kv_tokens or math.inf):
+        if sum(map(self._reserved_tokens, seats)) > (self.kv_tokens or math.inf):
             return "kv_memory"
         if streams > min(seat.batch for seat in seats):
             return "speed"
@@ -149,11 +154,14 @@ class SeatCapacity:
         each = min(max(1, DEFAULT_INPUT_PER_MINUTE / tokens), 60 * share / self.model.prefill_s(tokens))
         return max(0.01, math.floor(100 * seat.streams * each) / 100)
 
+    def _reserved_tokens(self, seat: Seat) -> int:
+        return seat.streams * reserved_kv_tokens(seat, self.context, self.configured_context)
+
     def _share(self, seat: Seat) -> float:
         """Returns the largest of the seat's shares of the slots, the KV memory and the time that a step may grow by."""
         period_s, empty_s = self._less_margin(1 / seat.tokens_per_s), self._empty_step_s
         added_s = self._step_s([seat]) - empty_s + prefill_share(self.model, seat) * period_s
-        kv_share = seat.streams * reserved_kv_tokens(seat, self.context) / (self.kv_tokens or math.inf)
+        kv_share = self._reserved_tokens(seat) / (self.kv_tokens or math.inf)
         time_share = added_s / (period_s - empty_s) if period_s > empty_s else 1
         return min(1, max(seat.streams / self.slots, kv_share, time_share))
 

@@ -217,6 +217,8 @@ class Route:
     """These models may answer in this one's place, in this order."""
     is_context_assumed: bool = False
     """The context is that assumed of a provider, since neither it nor the configuration gives one."""
+    configured_context: int | None = None
+    """The context that the model's configuration gives, or its default. A seat without a size keeps this much."""
     listed_prices: Mapping[str, str | None] = field(default_factory=dict)
     """Tenants are shown these, which are `ModelPrices.listed`."""
     loras: Mapping[str, RouteLora] = field(default_factory=dict)

@@ -96,7 +96,8 @@ class SpotCapacity:
 
     @property
     def _spot_kv_tokens(self) -> float:
-        reserved = {booking: reserved_kv_tokens(seat, self._route.context) for booking, seat in self._seats.items()}
+        contexts = self._route.context, self._route.configured_context
+        reserved = {booking: reserved_kv_tokens(seat, *contexts) for booking, seat in self._seats.items()}
         kept = sum(self._seat_tokens(booking, idle=tokens, least=tokens) for booking, tokens in reserved.items())
         return (self._replica.info.kv_tokens or math.inf) - kept
 

@@ -189,6 +189,7 @@ def _route(
         problem=problem.summary if problem else no_engine,
         removed=model.name not in target.models,
         is_context_assumed=context not in contexts,
+        configured_context=model.context,
         listed_prices=model.prices.listed,
     )
 

@@ -6,20 +6,22 @@ from datetime import timedelta
 import pytest
 
 from cluster.common.errors import Conflict
+from cluster.config.models import ModelConfig
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.plane.integrity import violations
 from cluster.protocol.booking import Seat
-from tests.support.builders import after, model
+from tests.support.builders import after, gpu, model
 from tests.support.locations import FIXTURES
-from tests.support.world import AS_OPERATOR, MODELS, World
+from tests.support.published import FACTS
+from tests.support.world import AS_OPERATOR, MODELS, PRICES, World
 
 DERIVED = model("other", gib=20, min_replicas=0, prices={"input_mtok": "1", "output_mtok": "2"})
 
 
-async def opened(paths, name):
+async def opened(paths, name, config=MODELS[0], metadata=None, devices="ab"):
     shutil.copytree(FIXTURES / name, paths.ledger)
-    w = World(paths, models=[MODELS[0], DERIVED])
-    w.clock.now, w.generation = after(minutes=2), 10
+    w = World(paths, devices, [config, DERIVED])
+    w.clock.now, w.generation, w.metadata = after(minutes=2), 10, metadata
     return await w.open()
 
 
@@ -58,6 +60,18 @@ async def test_new_seats_are_sold_beside_it_once_the_model_has_been_measured_aga
     new = await w.book(at=60, rate=30)
     old = next(booking for booking in w.state[LIVE_BOOKINGS].values() if booking.model == "m")
     assert (tuple(new.devices), bool(new.first_token_s), old.seat.prompt_tokens) == (old.devices, True, None)
+
+
+async def test_it_keeps_the_context_that_it_was_sold_and_not_the_longer_one_that_its_engine_now_gets(paths):
+    llama = ModelConfig(name="m", source="a/b", prices=PRICES)
+    devices = [gpu("a", gib=24)]
+    w = await opened(paths, "ledger-format-1-seats-without-size", llama, FACTS["Llama-3.1-8B"], devices)
+    for _ in range(4):
+        await w.run(10)
+    old = next(booking for booking in w.state[LIVE_BOOKINGS].values() if booking.model == "m")
+    new = await w.book(at=60, rate=30)
+    route = w.pools["m"].route
+    assert (tuple(new.devices), route.context, route.configured_context) == (old.devices, 49_152, 4096)
 
 
 async def test_a_log_with_a_sized_seat_gives_its_terms_and_what_became_of_its_requests(paths):
