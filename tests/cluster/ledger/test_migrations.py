@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from cluster.cli.ledger_work import open_for_serving
+from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import ACCOUNTS, TENANTS, account_nanos
 from cluster.control.keys.records import KEYS
-from cluster.control.models.records import ENGINE_LOADS
+from cluster.control.models.records import ENGINE_LOADS, MODEL_CHANGES
 from cluster.control.registry import SCHEMA
 from cluster.ledger import journal_file
 from cluster.ledger.log import DamagedLog
@@ -157,3 +158,9 @@ def test_verify_names_a_record_that_the_first_release_set_aside(paths, slotbook)
     lay_out(paths)
     (paths.ledger / "000000000020.torn").write_bytes(b"{")
     assert "000000000020.torn" in slotbook("ledger", "verify", "--state-dir", paths.state)
+
+
+def test_a_log_keeps_its_adapters():
+    state = Reader(Folder(FIXTURES / "ledger-format-1-adapters"), Projection(SCHEMA)).state
+    adapter = ModelConfig(**state[MODEL_CHANGES]["m"].value.config).adapters["sql"]
+    assert (adapter.source, adapter.tenants, adapter.prices.output_mtok) == ("acme/sql", ("acme",), 3)
