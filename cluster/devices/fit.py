@@ -69,6 +69,14 @@ def with_smaller_pool(spec: EngineSpec) -> EngineSpec | None:
     return smaller if smaller.footprint.total_bytes < need.total_bytes else None
 
 
+def with_shorter_context(spec: EngineSpec, longest: int) -> EngineSpec | None:
+    """Returns the engine with a context of at most `longest` in the same pool, unless more was written or sold."""
+    estimate = _estimate(spec.model, spec.metadata, spec.devices[0])
+    least = _smallest(spec.model, spec.metadata, estimate, spec.sold)["context"]
+    fitting = [one for one in (least, *_CHOICES["context"]) if least <= one <= min(longest, spec.context - 1)]
+    return replace(spec, context=max(fitting)) if fitting else None
+
+
 def check_servable(model: ModelConfig, metadata: ModelMetadata | None, device: Device) -> None:
     """Raises whatever would stop this model on this kind of device, however much memory were free."""
     engine = ENGINES[engine_for(model, device, metadata)]

@@ -21,7 +21,12 @@ _OUT_OF_MEMORY = re.compile(
     r"|less than (desired|requested)",
     re.IGNORECASE,
 )
+_LONGEST_CONTEXT = re.compile(r"estimated maximum model length is (\d+)")
 _CURES = {
+    _LONGEST_CONTEXT: "Lower its context to that length.",
+    re.compile(
+        r"unknown model architecture"
+    ): "This llama.cpp is older than the model. Put a newer llama-server on PATH.",
     _OUT_OF_MEMORY: "Lower its context or slots, choose smaller weights, or end what else uses that memory.",
     re.compile(r"nvcc|ninja|CUDA_HOME|C compiler|Python\.h|driver.* (too old|insufficient)|no kernel image"): (
         "Run `slotbook doctor` on that node, which says what to install."
@@ -40,6 +45,12 @@ class StartFailure(NamedTuple):
     @property
     def is_out_of_memory(self) -> bool:
         return _OUT_OF_MEMORY.search(self.cause) is not None
+
+    @property
+    def longest_context(self) -> int | None:
+        """vLLM names this if its pool cannot hold one whole context, as when a model's layers were misjudged."""
+        found = _LONGEST_CONTEXT.search(self.cause)
+        return int(found[1]) if found else None
 
     def blames(self, pattern: str) -> bool:
         """Says whether the cause names a feature, for another reason than a lack of memory."""

@@ -10,25 +10,21 @@ from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import quote
 
-import psutil
-
 from cluster.common.clock import Clock
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.models import ModelConfig
-from cluster.devices.fit import with_smaller_pool
 from cluster.engines.adapter import EngineLaunch, EngineProgram, adapter_for
 from cluster.engines.process import EngineProcess
-from cluster.protocol.booking import EngineSize
-from cluster.protocol.devices import DeviceLost
-from cluster.protocol.engines import EngineSpec, EngineState, EngineStatus
+from cluster.protocol.engines import EngineState, EngineStatus
 from cluster.protocol.models import Weights
 from cluster.runtime.device_lock import DeviceClosed, DeviceLock
+from cluster.runtime.engine_memory import EngineMemory, resident_bytes
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry, short_name
-from cluster.runtime.local_device import LocalDevice, Quarantine
+from cluster.runtime.failed_start import judge_failed_start
+from cluster.runtime.local_device import LocalDevice
 from cluster.runtime.loras import LoraLoader, LoraSource
-from cluster.runtime.memory import MemoryUsage
 from cluster.runtime.restarts import RESTART_AFTER, RestartBudget
 
 logger = logging.getLogger(__name__)
@@ -85,6 +81,7 @@ class EngineSupervisor:
         self._devices = [LocalDevice(device, context.paths) for device in self._spec.devices]
         self._program: EngineProgram | None = None
         self._lock = context.lock
+        self._memory = EngineMemory(record, self._devices, context.lock, context.memory_returns_within_s)
         self._restarts = RestartBudget()
         self._failed_starts_s = 0.0
         self._should_sleep = False
@@ -156,11 +153,7 @@ class EngineSupervisor:
         adapter = adapter_for(spec.engine)
         self._program = self._program or await asyncio.to_thread(adapter.ensure_installed, paths, spec.devices[0])
         weights, loras = await self._fetch(), await self.loras.for_new_process()
-        await self._acquire_lock()
-
-        gpus = [local for local in self._devices if local.device.kind != "cpu"]
-        before = {local.device.id: await local.read() for local in gpus}
-        self._record.shares = {device: MemoryUsage(reading, reading) for device, reading in before.items()}
+        await self._memory.begin_load()
         generation, socket = self._next_generation()
         log = paths.logs / f"{quote(spec.id, safe='@')[-200:]}.log"
         process = self._record.process = EngineProcess(socket, log)
@@ -172,7 +165,7 @@ class EngineSupervisor:
         start_s = await self._until_healthy(process)
         self._enter(
             "ready",
-            memory_bytes=await self._measure(process),
+            memory_bytes=await self._memory.measure(process),
             kv_tokens=await process.read_kv_tokens(_HEALTH_EVERY_S),
             socket=str(socket),
             weights_digest=weights and weights.digest,
@@ -187,7 +180,7 @@ class EngineSupervisor:
             last_lines=(),
         )
         self._restarts.became_ready()
-        self._lock.release(self)
+        self._lock.release(self._memory)
 
     def _next_generation(self) -> tuple[int, Path]:
         """Returns a generation and its socket. With the number in its name, nothing meant for another can arrive."""
@@ -201,7 +194,7 @@ class EngineSupervisor:
         limit_s = min(_LONGEST_SLEEP_S, spec.model.stall_timeout.total_seconds())
         if (kept := await self._resize(process, "/sleep?level=1", limit_s)) > awake // 2:
             raise EngineCrashed(f"Engine {spec.id} went to sleep, but kept {format_size(kept)} of its memory.")
-        host_bytes = max(spec.footprint.offloaded_bytes, _resident_bytes(await asyncio.to_thread(process.tree)))
+        host_bytes = max(spec.footprint.offloaded_bytes, await resident_bytes(process))
         self._should_sleep = False
         self._enter("sleeping", memory_bytes=kept, awake_bytes=awake, host_bytes=host_bytes, drain_by=None)
 
@@ -220,21 +213,12 @@ class EngineSupervisor:
 
     async def _resize(self, process: EngineProcess, path: str, limit_s: float) -> int:
         """Makes a request that changes how much of its one GPU the engine takes, and returns what it then takes."""
-        (local,), shares = self._devices, self._record.shares
-        await self._acquire_lock()
-        earlier = await local.read()
-        if failure := await process.call("POST", path, limit_s):
-            raise EngineCrashed(f"Engine {self._spec.id} was sent POST {path}, and it {failure}.")
-        usage = shares[local.device.id] = shares[local.device.id].resized(earlier, await local.read())
-        self._lock.release(self)
-        return usage.size_bytes
 
-    async def _acquire_lock(self) -> None:
-        """Takes the device's lock. If a neighbour has it, this waits only if their memory could not be told apart."""
-        usages = self._record.shares.values()
-        distinct = all(usage.by_process for usage in usages) if usages else self._spec.devices[0].kind == "cpu"
-        if self._lock.holder is not self and not (distinct and self._lock.holder):
-            await self._lock.acquire(self)
+        async def request() -> None:
+            if failure := await process.call("POST", path, limit_s):
+                raise EngineCrashed(f"Engine {self._spec.id} was sent POST {path}, and it {failure}.")
+
+        return await self._memory.resize(request)
 
     async def _until_healthy(self, process: EngineProcess) -> float:
         """Waits until the new process answers, and returns how many seconds that took."""
@@ -254,36 +238,12 @@ class EngineSupervisor:
         return round(time.monotonic() - began_s + failed_s, 3)
 
     def _start_error(self, process: EngineProcess) -> SlotbookError:
-        """Explains a start that ended. If it may help, the next start lacks a feature or gets a smaller pool."""
-        spec, failure = self._spec, process.read_start_failure()
-        what = f"Engine {spec.id} ({spec.engine}) {process.how_it_ended()} while starting. {failure.cause}".strip()
-        is_first = self.status.start_s is None  # Later, seats may have been sold that the spec does not know of.
-        if spec.sleeps and failure.blames(r"sleep.mode|cumem"):  # Some virtual GPUs lack what its allocator needs.
-            return self._retry_as(replace(spec, sleeps=False), f"{what} It is started without sleep mode.")
-        if spec.takes_loras and failure.blames(r"\blora"):  # Not every architecture has it.
-            return self._retry_as(replace(spec, lora_error=failure.cause), f"{what} It is started without LoRA.")
-        smaller = with_smaller_pool(spec) if is_first and failure.is_out_of_memory else None
-        if smaller and smaller.size().covers(spec.sold or EngineSize()):
-            return self._retry_as(smaller, f"{what} Its KV cache is cut to {smaller.footprint.kv_tokens} tokens.")
-        # An engine that refuses its very first start will refuse the next, but one that was killed may not.
-        refused = is_first and (failure.is_out_of_memory or (process.exit_code or 0) >= 0)
-        cure = "Its KV cache cannot shrink, since seats were sold on it. Free some memory." if smaller else failure.cure
-        return (SlotbookError if refused else EngineCrashed)(f"{what} {cure} Its log is {process.log}.")
-
-    def _retry_as(self, spec: EngineSpec, message: str) -> EngineCrashed:
-        self._spec = spec
-        self._enter(self.status.state, spec=spec)
+        message, retry = judge_failed_start(self._spec, process, is_first=self.status.start_s is None)
+        if not retry:
+            return SlotbookError(message)
+        self._spec = retry
+        self._enter(self.status.state, spec=retry)
         return EngineCrashed(message)
-
-    async def _measure(self, process: EngineProcess) -> int:
-        """Returns the most memory that the engine takes on one device, or the estimate if that cannot be measured."""
-        tree = await asyncio.to_thread(process.tree)
-        usages = self._record.shares
-        for local in self._devices:
-            if usage := usages.get(local.device.id):
-                usages[local.device.id] = usage.loaded(await local.read(), {child.pid for child in tree})
-        measured = max((usage.size_bytes for usage in usages.values()), default=0)
-        return (measured if usages else _resident_bytes(tree)) or self._spec.footprint.total_bytes
 
     async def _watch(self) -> None:
         """Watches the running engine, and ends only by raising EngineCrashed."""
@@ -309,14 +269,11 @@ class EngineSupervisor:
 
     async def _check_health(self, process: EngineProcess) -> bool:
         """Says whether the engine answers, and if so keeps a fresh reading of its devices' memory."""
-        usages = self._record.shares
-        readings = {device: usage.latest for device, usage in usages.items()}
-        with suppress(DeviceLost):  # If that lasts, the owner reports it.
-            readings = {local.device.id: await local.read() for local in self._devices if local.device.id in usages}
+        readings = await self._memory.read()
         if not await process.is_healthy(2 * _HEALTH_EVERY_S):
             return False
         # Only now is it known that the readings were taken while the engine still held its memory.
-        self._record.shares = {device: replace(usages[device], latest=now) for device, now in readings.items()}
+        self._memory.keep(readings)
         process.trim_log()
         return True
 
@@ -353,43 +310,16 @@ class EngineSupervisor:
     async def _unload(self, *, gently: bool) -> None:
         """Ends the engine's processes, and quarantines the device unless their memory is then freed."""
         if process := self._record.process:
-            contended = self._lock.holder not in (None, self)
+            contended = self._lock.holder not in (None, self._memory)
             with suppress(DeviceClosed):
-                await self._acquire_lock()
+                await self._memory.acquire_lock()
             # A neighbour has loaded or stopped since the last reading. If the engine is too ill to give another, there
             # is no telling whose memory is left. The device is then not quarantined, but that memory counts as taken.
-            if contended and self._lock.holder is self and not await self._check_health(process):
+            if contended and self._lock.holder is self._memory and not await self._check_health(process):
                 self._record.shares = {}
-            survivors = await process.end(gently=gently)
-            for local in self._devices:
-                usage = self._record.shares.get(local.device.id)
-                if cause := await self._find_leak(local, usage, survivors):
-                    self._quarantine(local, Quarantine(cause, process.mark, usage))
+            await self._memory.check_freed(process, survivors=await process.end(gently=gently))
             self._record.process = None
-        self._lock.release(self)
-
-    async def _find_leak(self, local: LocalDevice, usage: MemoryUsage | None, survivors: list[int]) -> str | None:
-        """Waits for the engine's memory to be freed. It returns what the engine left behind, if anything."""
-        if survivors:
-            return f"Engine {self._spec.id} left processes that cannot be killed: {survivors}."
-        deadline = time.monotonic() + self._context.memory_returns_within_s
-        try:
-            while usage and (missing := usage.missing_bytes(await local.read())):
-                if time.monotonic() > deadline:
-                    return f"Engine {self._spec.id} ended, but {format_size(missing)} of its memory stayed taken."
-                await asyncio.sleep(_POLL_S)
-        except DeviceLost as error:
-            return str(error)
-        return None
-
-    def _quarantine(self, local: LocalDevice, quarantine: Quarantine) -> None:
-        logger.error("%s is quarantined. %s", local.device.id, quarantine.cause)
-        if local is self._devices[0]:
-            self._lock.close(f"{local.device.id} is quarantined. {quarantine.cause}")
-        try:
-            local.save_quarantine(quarantine)
-        except OSError as error:  # The memory still counts as taken.
-            logger.error("The quarantine of %s was not saved. %s", local.device.id, explain(error))
+        self._lock.release(self._memory)
 
     def _enter(self, state: EngineState, **changes: Any) -> None:
         """Changes the engine's state and status, and saves its record."""
@@ -399,10 +329,3 @@ class EngineSupervisor:
             self._context.registry.save(self._record)
         except OSError as error:  # A full disk must not keep an engine from stopping.
             logger.error("Engine %s was not recorded. %s", self._spec.id, explain(error))
-
-
-def _resident_bytes(tree: set[psutil.Process]) -> int:
-    """Returns the host memory of these processes, or 0 if one has just ended."""
-    with suppress(psutil.Error):
-        return sum(child.memory_info().rss for child in tree)
-    return 0

@@ -6,6 +6,7 @@ The logs have the shape of real ones from vLLM and llama.cpp, with their frames 
 import os
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,8 +21,10 @@ from cluster.models.actor import ModelCache
 from cluster.models.store import ModelStore
 from cluster.protocol.booking import EngineSize, Seat
 from cluster.runtime import engine as supervisor
+from cluster.runtime.failed_start import judge_failed_start
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import booking, gpu, model
+from tests.support.published import FACTS
 from tests.support.tiny_models import write_tiny_model
 from tests.support.waiting import eventually
 
@@ -44,6 +47,11 @@ def from_worker(exception):
 
 
 NO_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+POOL_TOO_SMALL = (
+    "ValueError: To serve at least one request with the model's max seq len (49152), (9.0 GiB KV cache is needed, "
+    "which is larger than the available KV cache memory (6.03 GiB). Based on the available memory, the estimated "
+    "maximum model length is 31936. Try increasing `gpu_memory_utilization`"
+)
 NO_NVCC = "RuntimeError: Could not find nvcc"
 UNKNOWN = "ValidationError: 1 validation error for ModelConfig\n  Value error, architecture X is not supported"
 CHAINED = "\nDuring handling of the above exception, another exception occurred:\n\n"
@@ -62,6 +70,7 @@ NO_BUFFER = "ggml_aligned_malloc: insufficient memory (attempted to allocate 180
         ("usage: vllm [-h]\nvllm serve: error: unrecognized arguments: --x\n", "unrecognized arguments: --x.", ""),
         (f"0.00.226.215 E {NO_BUFFER}\n" + "0.00.227.000 E b\n" * 9, f"{NO_BUFFER}. b. b.", "Lower its context"),
         ("error: invalid argument: --x\n", "invalid argument: --x.", "engine_args"),
+        ("0.1 E unknown model architecture: 'qwen35'", "unknown model architecture: 'qwen35'.", "newer llama-server"),
         ("Loading\n", "", "Correct its source"),
     ],
 )
@@ -120,6 +129,18 @@ async def test_the_pool_never_shrinks_below_what_was_sold(start):
 async def test_the_tries_are_few(start):
     engine, _ = await start(fitting=0, sold=0)
     assert (engine.state, engine.generation) == ("failed", 6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "sold", "context"), [({}, None, 24_576), ({"context": 49_152}, None, None), ({}, EngineSize(32_768), None)]
+)
+def test_a_derived_context_gives_way_to_what_vllm_says_that_its_pool_holds(keys, sold, context):
+    config = ModelConfig(name="m", source="a/b", **keys)
+    spec = engine_spec(config, FACTS["Llama-3.1-8B"], (gpu("a", kind="gpu", gib=24),), 24 * GIB, sold)
+    process = Mock(exit_code=1, read_start_failure=lambda: find_start_failure(raised(POOL_TOO_SMALL)))
+    message, retry = judge_failed_start(spec, process, is_first=True)
+    assert retry == (context and replace(spec, context=context))
+    assert ("cut to 24576" if context else "Lower its context to that length") in message
 
 
 def test_what_was_sold_is_the_most_that_seats_need_at_once():
