@@ -11,6 +11,7 @@ from cluster.common.units import GIB, MIB
 from cluster.config.engine_args import flag_number, flag_value, has_flag
 from cluster.config.models import ModelConfig
 from cluster.devices.estimate import CPU_GROWTH, LONGEST_CONTEXT, Estimate
+from cluster.devices.loras import lora_slots
 from cluster.devices.parallelism import parallelism
 from cluster.devices.steps import vllm_step_tokens
 from cluster.protocol.devices import Device
@@ -23,7 +24,11 @@ _CHAT_TOKENS, _SEAT_TOKENS = 2048, 8192
 """A default slot needs room in the pool for a request of the first length. Most seats are sold at the second."""
 _SPARE_BLOCKS = 16
 """These cover the block that vLLM keeps back, and the larger blocks of some attention kernels."""
-_QUANTIZED_WEIGHT_BYTES = {"fp8": 1.0, "bitsandbytes": 0.6}
+_QUANTIZED_WEIGHT_BYTES = {
+    **dict.fromkeys(["fp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel"], 1.0),
+    **{"mxfp8": 33 / 32, "mxfp4": 17 / 32, "bitsandbytes": 0.6},
+}
+"""These methods quantise every layer as it is loaded. bitsandbytes needs a plugin."""
 
 _RUNTIME_BYTES = GIB
 """CUDA's context, and the kernels' code and workspaces."""
@@ -46,7 +51,7 @@ class PagedEstimate(Estimate):
         self._split, self._speculation = parallelism(model, metadata), speculation(model)
         # vLLM runs even 32-bit weights at 16 bits unless it is told otherwise.
         self._precision = 4 if flag_value(model.engine_args, "--dtype") in ("float32", "float") else 2
-        self._weights_bytes = self._weights_per_device()
+        self._weights_bytes = self._weights_per_device() + self._lora_bytes()
         self._stated_pool = int(flag_number(model.engine_args, "--kv-cache-memory-bytes", "--kv-cache-memory") or 0)
         if (share := flag_number(model.engine_args, "--gpu-memory-utilization")) and device.kind != "cpu":
             self.limit_bytes = math.inf if self._stated_pool else math.ceil(share * device.memory_bytes)
@@ -67,13 +72,15 @@ class PagedEstimate(Estimate):
             room = free_bytes - weights - overhead
             pool = self._stated_pool or max(least, min(least + (slots - 1) * one, room))
         if not one:
-            return Footprint(weights, overhead, 0, 0)
+            return Footprint(weights, overhead, 0, slots * context)
         seat_tokens = min(context, _SEAT_TOKENS)
         efficiency = min(1, (one / context) / (self._pool.request_bytes(seat_tokens) / seat_tokens))
         return Footprint(weights, overhead, pool, self._split.data * (pool * context // one), efficiency)
 
     def suits(self, context: int, slots: int, free_bytes: int) -> bool:
-        chats = slots * self._pool.request_bytes(min(context, _CHAT_TOKENS)) // self._split.data
+        # Written slots cannot give way, and a shorter context would make no more room for them.
+        derived_slots = 0 if "slots" in self._model.model_fields_set else slots
+        chats = derived_slots * self._pool.request_bytes(min(context, _CHAT_TOKENS)) // self._split.data
         besides = self._weights_bytes + self._activation_bytes(context, slots) + self._runtime_bytes()
         room = min(min(free_bytes, self.limit_bytes) - besides, self._stated_pool or math.inf)
         return max(self._least_pool(context, slots), chats) <= room
@@ -128,6 +135,14 @@ class PagedEstimate(Estimate):
         draft = metadata.draft.weights_bytes if metadata.draft else weights / 10 * bool(self._speculation.source)
         offloaded = (flag_number(self._model.engine_args, "--cpu-offload-gb") or 0) * GIB
         return int(max(0, (layers + tables + draft) / split.tensor - offloaded))
+
+    def _lora_bytes(self) -> int:
+        """vLLM makes room for each adapter at its highest rank, in every linear layer and every expert."""
+        if not self._model.takes_loras:
+            return 0
+        shape, (count, rank) = self._metadata.shape, lora_slots(self._model)
+        per_rank = 8 * shape.hidden_size + 3 * max(shape.experts, 1) * (shape.hidden_size + shape.mlp_size)
+        return count * rank * per_rank * math.ceil(shape.depth / self._split.pipeline) * self._precision
 
     def _activation_bytes(self, context: int, slots: int) -> int:
         shape, tensor = self._metadata.shape, self._split.tensor

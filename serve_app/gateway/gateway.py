@@ -127,12 +127,14 @@ class Gateway:
         """The version of the last snapshot that was applied in full."""
         self._answered_s = -math.inf
         """When the last heartbeat that the ledger answered was sent. The leases last for `LEASE_S` from then."""
+        self._was_answered = asyncio.Event()
         self._shipped_s = 0.0
         self._heartbeat_numbers = itertools.count(1)
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
         self._is_leaving = False
 
+        self._heartbeat_now.set()
         self.loops = LoopSupervisor()
         # A replacement would get no snapshot from an absent ledger either, so only time in contact counts.
         self.loops.start("applying snapshots", self._watch, is_due=lambda: self.ledger_silence_s < _IN_CONTACT_S)
@@ -180,15 +182,15 @@ class Gateway:
         if not self.journal.reserve(self.runs_in_flight, booked=booked):
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
-    async def hold_balance(self, bounds: Sequence[QuotaKey], least: int, most: int) -> BalanceHold:
-        """Sets aside `most` nanos, or else all that there is, if that is at least `least`.
+    async def hold_balance(self, bounds: Sequence[QuotaKey], least: int, most: int, enough: int = 0) -> BalanceHold:
+        """Sets aside `most` nanos, or else what there is, if that is at least `least`. See `HoldRequest` for `enough`.
 
         It waits for the ledger only if the leases in hand are too small. `lease_pool.settle` ends the hold.
         """
         if hold := self.lease_pool.reserve(bounds, most):
             return hold
         outcome: asyncio.Future[BalanceHold] = asyncio.get_running_loop().create_future()
-        self.lease_pool.enqueue(HoldRequest(bounds, least, most, time.monotonic(), outcome))
+        self.lease_pool.enqueue(HoldRequest(bounds, least, most, time.monotonic(), outcome, enough or most))
         try:
             return await outcome
         except asyncio.CancelledError:
@@ -285,8 +287,10 @@ class Gateway:
 
     async def flush_requests(self) -> None:
         """Writes the last requests' records and sends their traces, before the gateway stops."""
-        await self.request_log.write()
-        await self.tracer.send(_PEERS_WITHIN_S)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PEERS_WITHIN_S):
+                await self.request_log.write()
+                await self.tracer.send()
 
     async def close(self) -> None:
         await self.loops.close()
@@ -299,7 +303,7 @@ class Gateway:
 
     @property
     def _is_cut_off(self) -> bool:
-        return self.ledger_silence_s > LEASE_S
+        return time.monotonic() - self._answered_s > LEASE_S
 
     # These methods answer the other gateways.
 
@@ -313,6 +317,7 @@ class Gateway:
 
     async def _watch(self) -> None:
         """Waits for the ledger to have a newer snapshot, or to say that it has none, and applies it."""
+        await self._was_answered.wait()  # The first reply says which slots the node's last gateway still holds.
         while True:
             try:
                 snapshot = await within(_ANSWER_WITHIN_S, self.ledger.watch(self._applied))
@@ -354,6 +359,8 @@ class Gateway:
         with suppress(TimeoutError):
             await within(_HEARTBEAT_EVERY_S, self._heartbeat_now.wait())
         self._heartbeat_now.clear()
+        if self._snapshot and self._snapshot.draining:  # Once a heartbeat says that all is done, it may be killed.
+            await self.flush_requests()
         flushes, self._flushes = self._flushes, []
         heartbeat, sent_s = self._compose_heartbeat(flush=bool(flushes)), time.monotonic()
         try:
@@ -415,7 +422,8 @@ class Gateway:
 
     def _apply_reply(self, heartbeat: Heartbeat, reply: HeartbeatReply, sent_s: float) -> None:
         # A slow reply excuses a clock that seems ahead, but only if the clocks have been compared before.
-        self.clock.follow(reply.now, time.monotonic() - sent_s if math.isfinite(self._answered_s) else 0)
+        self.clock.follow(reply.now, time.monotonic() - sent_s if self._was_answered.is_set() else 0)
+        self._was_answered.set()
         self._in_contact, self._answered_s = True, sent_s
         if reply.peers is not None:
             predecessors = len(self.directory.predecessors)

@@ -191,6 +191,7 @@ def _route(
         is_context_assumed=context not in contexts,
         listed_prices=model.prices_of().listed,
         batch_prices=TokenPrices.for_batches(model.prices_of()),
+        configured_context=model.context,
     )
 
 

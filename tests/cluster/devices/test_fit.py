@@ -73,6 +73,8 @@ def test_a_request_takes_what_vllm_itself_works_out(name):
         ("Llama-2-7B", 80, {}, 4096, 64),
         ("Llama-3.1-8B", 80, {"context": 4096}, 4096, 64),
         ("Llama-3.1-8B", 80, {"slots": 4}, 131_072, 4),
+        ("Qwen3-8B", 80, {"slots": 256}, 40_960, 256),
+        ("Llama-3.1-8B", 24, {"slots": 64}, 49_152, 64),
         ("Llama-3.1-8B", 80, {"task": "embed"}, 4096, 32),
     ],
 )
@@ -123,10 +125,13 @@ def test_writing_a_default_out_or_erasing_it_restarts_the_engine():
     [
         ("Llama-3.1-8B", {}, 15.0),
         ("Llama-3.1-8B", {"quantization": "FP8"}, 8.5),
+        ("Llama-3.1-8B", {"quantization": "fp8_per_tensor"}, 8.5),
+        ("Llama-3.1-8B", {"engine_args": "-q mxfp4"}, 5.4),
         ("Llama-3.1-8B", {"engine": "llamacpp"}, 7.9),
         ("Llama-3.1-8B", {"gpus": 2, "engine_args": "-dp 2"}, 15.0),
         ("Llama-3.1-8B", {"gpus": 3}, 5.4),
         ("Llama-3.1-8B", {"engine_args": "--cpu-offload-gb 5"}, 10.0),
+        ("Llama-3.1-8B", {"engine_args": "--enable-lora"}, 16.3),
         ("Llama-3.3-70B", {"gpus": 4}, 32.9),
         ("Qwen3-Coder-30B-A3B", {"gpus": 2, "engine_args": "-dp 2"}, 32.2),
         ("Qwen3-32B-AWQ", {"quantization": "awq"}, 18.0),
@@ -267,6 +272,18 @@ DELTA_NET = {"ssm__conv_kernel": 4, "ssm__state_size": 128, "ssm__group_count": 
 )
 def test_llama_cpp_keeps_only_what_each_layer_attends_to(metadata, arguments, mib):
     assert round(spec(metadata, 80, context=65_536, slots=1, engine_args=arguments).footprint.kv_bytes / MIB) == mib
+
+
+@pytest.mark.parametrize(
+    ("metadata", "logged_mib"),
+    [
+        (gguf("gemma3", 12, **attention(2, 2, 32, sliding_window=1024)), 23.5),
+        (gguf("deepseek2", 2, **attention(2, 1, 576, 512, key_length_mla=192)), 72),
+        (gguf("qwen35", 4, **attention(2, 2, 32), **DELTA_NET | {"ssm__group_count": 2, "ssm__inner_size": 512}), 9.57),
+    ],
+)
+def test_the_estimate_is_what_llama_cpp_b9222_logged_for_tiny_models(metadata, logged_mib):
+    assert round(spec(metadata, 80, context=16_384, slots=2).footprint.kv_bytes / MIB, 2) == logged_mib
 
 
 def test_a_refusal_states_the_need_the_free_memory_and_what_would_fit():
