@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import cast
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -25,6 +26,8 @@ from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
+from serve_app.api.batches.routes import BatchesProtocol
+from serve_app.api.batches.running.runner import BatchRunner
 from serve_app.api.control import feeds, members, scrape
 from serve_app.api.control.dependencies import NodeFinder
 from serve_app.api.fastapi_app import build_api
@@ -66,6 +69,7 @@ class App:
             self._answer, ["*"], ["GET", "POST", "DELETE"], ["*"], expose_headers=["*"], max_age=7200
         )
         gateway.peer_methods["metrics"] = partial(scrape.answer_peer, gateway)
+        BatchRunner(gateway, cast(BatchesProtocol, self._protocols[BatchesProtocol]).store, self._serve_for_batch)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith((*_MODEL_PATHS, "/api/", scrape.PATH)):
@@ -104,10 +108,7 @@ class App:
         self._gateway.metrics.errors[status_of(refusal)] += 1
         response = self._protocols[protocol].error_response(refusal)
         if record:
-            record.status, record.error = response.status_code, refusal.code
-            record.requested_model = record.requested_model and as_label(record.requested_model)
-            if record.outcome in ("running", "completed"):
-                record.outcome = "failed" if status_of(refusal) >= 500 else "refused"
+            _note_refusal(record, refusal, response.status_code)
         return response
 
     async def _serve(
@@ -129,6 +130,20 @@ class App:
             return await self._protocols[RUN_PATHS[path]].serve(call)
         finally:
             body.release()
+
+    async def _serve_for_batch(self, call: ClientCall) -> None:
+        """Serves and records a request that came in a batch's file, and raises its refusal."""
+        REQUEST_ID.set((record := call.options.record).id)
+        self._gateway.request_log.recent.append(record)
+        self._note_caller(record, call.caller, call.headers)
+        try:
+            await self._protocols[RUN_PATHS[call.path]].serve(call)
+        except Refusal as refusal:
+            _note_refusal(record, refusal, status_of(refusal))
+            raise
+        finally:
+            record.tier = "batch"
+            _end(record)
 
     def _note_caller(self, record: RequestRecord, caller: Caller, headers: Mapping[bytes, bytes]) -> None:
         """Records who sent a request, and gives it its place in a trace."""
@@ -198,6 +213,13 @@ def _request_id(headers: Mapping[bytes, bytes]) -> str:
     if not (given := headers.get(b"x-request-id")):
         return new_id("req")
     return given.decode() if USABLE_ID.fullmatch(given) else request_id_for(given)
+
+
+def _note_refusal(record: RequestRecord, refusal: Refusal, status: int) -> None:
+    record.status, record.error = status, refusal.code
+    record.requested_model = record.requested_model and as_label(record.requested_model)
+    if record.outcome in ("running", "completed"):
+        record.outcome = "failed" if status_of(refusal) >= 500 else "refused"
 
 
 def _end(record: RequestRecord) -> None:

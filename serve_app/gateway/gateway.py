@@ -29,6 +29,7 @@ from cluster.protocol.heartbeat import LEASE_S, Heartbeat, HeartbeatReply, Peer
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion
 from serve_app.common.poison_list import PoisonList
 from serve_app.common.prompts import PromptCounter
+from serve_app.gateway.batch_usage import BatchUsage
 from serve_app.gateway.journal import Journal
 from serve_app.gateway.supervisor import LoopBody, LoopSupervisor
 from serve_app.gateway.tokenizer_pool import TokenizerPool
@@ -98,6 +99,7 @@ class Gateway:
         self.router = Router(self.dispatcher, self.upstreams, self.directory, partial(RemoteSlotLease, self.peers))
         self.read_batcher = ReadBatcher()
         self.journal = Journal(paths.journals)
+        self.batch_usage = BatchUsage()
         self.metrics = RequestMetrics()
         self.tracer = Tracer(self.directory.node)
         self.request_log = RequestLog(paths.requests, self.clock, self.tracer.add)
@@ -123,6 +125,7 @@ class Gateway:
 
         # These follow the ledger.
         self._snapshot: Snapshot | None = None
+        self.has_batches = asyncio.Event()
         self._applied: SnapshotVersion | None = None
         """The version of the last snapshot that was applied in full."""
         self._answered_s = -math.inf
@@ -180,7 +183,9 @@ class Gateway:
         if not self.journal.reserve(self.runs_in_flight, booked=booked):
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
-    async def hold_balance(self, bounds: Sequence[QuotaKey], least: int, most: int) -> BalanceHold:
+    async def hold_balance(
+        self, bounds: Sequence[QuotaKey], least: int, most: int, *, can_retry: bool = False
+    ) -> BalanceHold:
         """Sets aside `most` nanos, or else all that there is, if that is at least `least`.
 
         It waits for the ledger only if the leases in hand are too small. `lease_pool.settle` ends the hold.
@@ -188,7 +193,7 @@ class Gateway:
         if hold := self.lease_pool.reserve(bounds, most):
             return hold
         outcome: asyncio.Future[BalanceHold] = asyncio.get_running_loop().create_future()
-        self.lease_pool.enqueue(HoldRequest(bounds, least, most, time.monotonic(), outcome))
+        self.lease_pool.enqueue(HoldRequest(bounds, least, most, time.monotonic(), outcome, can_retry=can_retry))
         try:
             return await outcome
         except asyncio.CancelledError:
@@ -249,7 +254,8 @@ class Gateway:
     @property
     def unfinished(self) -> int:
         """Counts what a stop must wait for: requests in flight, including peers', and usage not yet shipped."""
-        return self.runs_in_flight + len(self._peer_handler.leases) + self.journal.unshipped
+        unshipped = self.journal.unshipped + len(self.batch_usage.runs)
+        return self.runs_in_flight + len(self._peer_handler.leases) + unshipped
 
     @property
     def is_outdated(self) -> bool:
@@ -334,6 +340,7 @@ class Gateway:
         self.tokenizers.update(snapshot.routes)
         if snapshot.draining:
             self.dispatcher.drain(Unavailable(*_DRAINING), running_too=snapshot.stopping)
+        (self.has_batches.set if snapshot.batches else self.has_batches.clear)()
         self._applied = snapshot.version
         self._heartbeat_now.set()
         await self.upstreams.keep_only(replica for route in local.values() for replica in route.replicas)
@@ -391,7 +398,7 @@ class Gateway:
             node=self.directory.name or None,
             peer=self._as_peer() if self._server and not self._is_leaving else None,
             usage=usage,
-            leased=unspent + self.journal.charges(),
+            leased=unspent + self.journal.charges() + self.batch_usage.charges,
             unspent=unspent,
             wanted=self.lease_pool.wanted(),
             verification_records=tuple(self._verifier.unsent_records),

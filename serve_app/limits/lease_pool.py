@@ -47,6 +47,8 @@ class HoldRequest:
     outcome: HoldFuture
     is_sent: bool = False
     """A heartbeat has asked the ledger for this money, so that heartbeat's reply may decide the request."""
+    can_retry: bool = False
+    """The request would rather be refused than have its answer cut short for want of money that others only hold."""
 
 
 class LeasePool:
@@ -134,6 +136,8 @@ class LeasePool:
             return
         # A lease that could not be topped up says nothing of the balance, so no answer is cut short to fit it.
         nanos = request.most if failure else max(request.least, min(request.most, self.free(tightest)))
+        if is_short and may_come_back and request.can_retry:
+            nanos = request.most
         if hold := self.reserve(request.bounds, nanos):
             request.outcome.set_result(hold)
         else:

@@ -27,6 +27,8 @@ _MOST_UNANSWERED = 3
 """The most failed attempts of a request that has produced nothing."""
 _MOST_CRASHES = 4
 """A stream gets one more, so that it outlasts another prompt that crashes its engine. An engine restarts five times."""
+_MOST_BATCH_CRASHES = 2
+"""A batch's requests all meet the same crashes, so its runner soon tries each alone to find the cause."""
 _MOST_FAILURES = 10
 _MOST_REVISIONS = 6
 _UNTOUCHED_S = 1
@@ -40,7 +42,8 @@ _BUSY_RUNS, _LONG_ANSWER_S = 16, 0.5
 class RetryBudget:
     """Bounds how often a run is tried again, since the run may itself be what crashes the engines."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_batch: bool = False) -> None:
+        self._is_batch = is_batch
         self._failures = 0
         self._crashed: set[tuple[str, int]] = set()
         self._has_answered = False
@@ -58,7 +61,8 @@ class RetryBudget:
     @property
     def is_poison(self) -> bool:
         """So many engines crashed under the request that it is taken to be the cause."""
-        return len(self._crashed) >= (_MOST_CRASHES if self._has_answered else _MOST_UNANSWERED)
+        most = _MOST_CRASHES if self._has_answered else _MOST_UNANSWERED
+        return len(self._crashed) >= (_MOST_BATCH_CRASHES if self._is_batch else most)
 
     @property
     def is_used_up(self) -> bool:

@@ -116,5 +116,6 @@ class Reservation:
             self._quotas,
             route.prices.charge(demand.input_bytes, fewest * demand.slots),
             route.prices.charge(demand.most_input_tokens, most * demand.slots),
+            can_retry=self._run.options.batch_deadline is not None,
         )
         self.has_waited |= time.monotonic() - asked_s > _NOTICEABLE_S

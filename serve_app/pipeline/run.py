@@ -14,7 +14,7 @@ from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import authorise, poison_list_key
 from serve_app.pipeline.context import RunContext, RunOptions
 from serve_app.pipeline.handler import Handler
-from serve_app.pipeline.relay import Relay
+from serve_app.pipeline.relay import Relay, RetryBudget
 from serve_app.pipeline.reserve import Reservation
 from serve_app.pipeline.schedule import RunScheduler
 from serve_app.pipeline.settle import Meter, overflow_header, settle
@@ -50,7 +50,7 @@ class Run:
 
         reservation, meter = Reservation(run), Meter()
         scheduler = RunScheduler(run, reservation, meter, self.interrupt, on_queued)
-        relay = Relay(run, reservation, scheduler, meter)
+        relay = Relay(run, reservation, scheduler, meter, RetryBudget(is_batch=scheduler.request.is_batch))
         self._gateway.runs_in_flight += 1
         try:
             async with self._answering(run, scheduler, relay):
@@ -139,7 +139,7 @@ class Run:
             relay.end_pause()
             await scheduler.release()
         self.refusal = self.refusal and self.refusal.with_headers(overflow_header(run, scheduler.request))
-        if relay.retries.is_poison:
+        if relay.retries.is_poison and not scheduler.request.is_batch:
             await self._gateway.add_to_poison_list(poison_list_key(run.caller, run.handler))
 
     def _time_limit(self, run: RunContext) -> tuple[float, Callable[[], Refusal]]:

@@ -107,7 +107,12 @@ async def settle(run: RunContext, reservation: Reservation, meter: Meter, last_r
         gateway.runs_in_flight -= 1
         if run.caller.tenant and (record := _usage_record(run, meter, request, charged, ended_s)):
             is_quick_refusal = not record.replica and record.terms and record.terms.stream_ms < _AT_ONCE_MS
-            (gateway.journal.tally if is_quick_refusal and not record.cost_nanos else gateway.journal.append)(record)
+            if request.is_batch and run.outcome == "completed":  # It is billed only if its answer is kept.
+                gateway.batch_usage.add(record)
+            elif is_quick_refusal and not record.cost_nanos:
+                gateway.journal.tally(record)
+            else:
+                gateway.journal.append(record)
             if record.terms and record.terms.overflow:
                 gateway.metrics.note_overflow(run.route.model, record.terms.overflow)
             elif record.tier == "seat" and not meter.outlived_bookings and (record.replica or record.missed_ms):

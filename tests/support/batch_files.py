@@ -2,6 +2,8 @@
 
 import json
 
+from tests.support.waiting import until
+
 CHAT = "/v1/chat/completions"
 
 
@@ -22,3 +24,22 @@ def upload(client, content, name="requests.jsonl", **fields):
 def submit(client, content, endpoint=CHAT, **fields):
     file = upload(client, content)
     return client.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h", **fields)
+
+
+def has_ended(batch):
+    return batch.status in ("completed", "failed", "expired", "cancelled")
+
+
+def results(client, batch):
+    """Waits for the batch's end, and returns it with the lines of its output and error files, by `custom_id`."""
+    ended = until(lambda: has_ended(found := client.batches.retrieve(batch.id)) and found)
+    files = (ended.output_file_id, ended.error_file_id)
+    return ended, *by_custom_id(*(client.files.content(file).content if file else b"" for file in files))
+
+
+def by_custom_id(*contents):
+    """Requires that no request has two results."""
+    files = [[json.loads(line) for line in content.splitlines()] for content in contents]
+    ids = [line["custom_id"] for lines in files for line in lines]
+    assert len(ids) == len(set(ids))
+    return [{line["custom_id"]: line for line in lines} for lines in files]

@@ -13,7 +13,6 @@ from cluster.control.batches.records import (
     PROGRESS,
     Batch,
     BatchCreated,
-    BatchProgress,
     File,
     FileDeleted,
     FilesForgotten,
@@ -25,6 +24,7 @@ from cluster.control.common.service import LEDGER, Service
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.batches import BatchStop, BatchTotals, PublishedBatch
 from cluster.protocol.callers import Caller, ChangeContext
+from cluster.protocol.records import UsageRecord
 
 
 def new_ordered_id(prefix: str, now: datetime) -> str:
@@ -128,19 +128,25 @@ class BatchService(Service):
     def _view(self, caller: Caller, batch: Batch) -> BatchView:
         return batch_view(batch, self.state[PROGRESS][batch.terms.id], is_own_tenant=caller.tenant is not None)
 
-    # The gateway that runs a batch calls these.
+    # The gateways that run a batch call these.
 
-    async def progress(self, batch_id: str) -> BatchProgress | None:
-        return self.state[PROGRESS].get(batch_id)
+    async def recorded_parts(self, batch_id: str) -> int | None:
+        """Returns None if the batch has ended."""
+        return self.state[PROGRESS][batch_id].parts if batch_id in self.state[TenantFiles].unfinished else None
 
-    async def record_part(self, gateway: str, batch_id: str, number: int, totals: BatchTotals) -> None:
+    async def record_part(
+        self, gateway: str, batch_id: str, number: int, totals: BatchTotals, runs: tuple[UsageRecord, ...] = ()
+    ) -> None:
         quota = self.context.config.gateway.file_quota
 
         def decide(state: LedgerState, now: datetime) -> Events:
-            yield from progress.record_part(state, batch_id, number, totals, quota, now)
+            yield from progress.record_part(state, batch_id, number, totals, runs, quota, now)
             yield from progress.end_if_answered(state, batch_id)
 
         await self.context.commit(gateway, decide)
 
     async def stop(self, batch_id: str, stop: BatchStop) -> None:
         await self.context.commit(LEDGER, lambda state, now: decisions.stop_batch(state, batch_id, stop))
+
+    async def end(self, batch_id: str, stop: BatchStop) -> None:
+        await self.context.commit(LEDGER, lambda state, now: progress.end_early(state, batch_id, stop))

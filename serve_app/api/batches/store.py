@@ -32,6 +32,8 @@ from cluster.protocol.records import Stored, UsageRecord
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+DAMAGED = "file_damaged"
+
 _THREADS = 32
 _CHECKSUM_BYTES = 65
 
@@ -103,8 +105,11 @@ class FileStore:
     async def outline(self, file: str) -> FileOutline:
         return FileOutline.model_validate_json(await self._call(self._require, f"{file}/outline"))
 
+    async def encoded_index(self, file: str) -> bytes:
+        return await self._call(self._require, f"{file}/index")
+
     async def index(self, file: str) -> list[IndexEntry]:
-        lines = (await self._call(self._require, f"{file}/index")).splitlines()
+        lines = (await self.encoded_index(file)).splitlines()
         return [IndexEntry(*orjson.loads(line)) async for line in in_slices(lines)]
 
     async def request(self, file: str, entry: IndexEntry) -> bytes:
@@ -129,6 +134,9 @@ class FileStore:
     async def part(self, batch: str, number: int) -> ResultPart | None:
         content = await self._call(self._read, f"{batch}/{number}")
         return ResultPart.model_validate_json(content) if content else None
+
+    async def recorded_part(self, batch: str, number: int) -> ResultPart:
+        return ResultPart.model_validate_json(await self._call(self._require, f"{batch}/{number}"))
 
     async def results(self, batch: str, file: str, number: int) -> bytes:
         """Returns the lines that a recorded part adds to the batch's output or error file."""
@@ -185,4 +193,4 @@ class FileStore:
     def _damaged(self, name: str) -> Refusal:
         logger.error("%s/%s, of a file or a batch, is damaged or missing.", self._store, name)
         message = "This file was damaged on the server's disk, and cannot be read."
-        return Refusal("file_damaged", message, headers={"x-should-retry": "false"})
+        return Refusal(DAMAGED, message, headers={"x-should-retry": "false"})
