@@ -10,6 +10,7 @@ from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
 from loadtest.chaos import checks, load
+from loadtest.chaos.batches import Batcher
 from loadtest.chaos.client import CallFailed
 from loadtest.chaos.deployment import ChaosDeployment, Unhealthy
 from loadtest.chaos.faults import inject
@@ -24,7 +25,7 @@ def run(deployment: ChaosDeployment, faults: Sequence[Fault], seed: int) -> bool
     """Runs the whole trial, prints the report, and returns whether every fault was survived."""
     deployment.open()
     before, outcomes, began_s = checks.count_processes(deployment), [], time.monotonic()
-    with load.locust(deployment), load.Booker(deployment, seed):
+    with load.locust(deployment), load.Booker(deployment, seed), Batcher(deployment) as batcher:
         time.sleep(5 * _CALM_S)
         for number, fault in enumerate(faults, 1):
             print(f"{time.strftime('%X')} Fault {number} of {len(faults)}: {fault.kind}")
@@ -34,7 +35,7 @@ def run(deployment: ChaosDeployment, faults: Sequence[Fault], seed: int) -> bool
             print(f"    Recovered in {outcome.recovery_s:.1f} s, and all well in {outcome.healthy_s:.1f} s")
             time.sleep(_CALM_S)
     print(f"\n{len(outcomes)} faults of seed {seed} took {(time.monotonic() - began_s) / 60:.0f} minutes.")
-    _check(deployment, outcomes, before)
+    _check(deployment, batcher, outcomes, before)
     print_report(outcomes, deployment.client.history)
     return not deployment.client.history.findings
 
@@ -53,9 +54,10 @@ def _inject_and_recover(deployment: ChaosDeployment, fault: Fault) -> FaultOutco
     return outcome
 
 
-def _check(deployment: ChaosDeployment, outcomes: Sequence[FaultOutcome], before: Counter[str]) -> None:
+def _check(deployment: ChaosDeployment, batcher: Batcher, outcomes: Sequence[FaultOutcome], before: Counter[str]) -> None:
     client, history = deployment.client, deployment.client.history
     try:
+        deployment.until(batcher.require_ended, _SETTLE_WITHIN_S)
         deployment.until(partial(checks.require_no_leaks, deployment, before), _SETTLE_WITHIN_S)
     except Unhealthy as error:
         deployment.add_finding(f"Something has leaked: {error}.")
@@ -67,7 +69,7 @@ def _check(deployment: ChaosDeployment, outcomes: Sequence[FaultOutcome], before
         texts.append(f"The ledger could not be verified: {error}")
     log = list(Log(Folder(Paths.find(deployment.ray.state).ledger), SCHEMA).replay())
     events = [event for record in log for change in record.changes for event in change.events]
-    for text in texts or checks.wrong_balance(client, events):
+    for text in texts or (*checks.wrong_balance(client, events), *batcher.wrong_results(events)):
         deployment.add_finding(text)
     ledger_down = [(outcome.began, outcome.ended) for outcome in outcomes if outcome.kind.endswith("ledger")]
     history.findings += [

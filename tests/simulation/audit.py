@@ -1,9 +1,11 @@
 """Checks the product's promises against the log and what clients were told, and never against the ledger's memory."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import timedelta
 
 from cluster.booking.calendar import Calendar
+from cluster.booking.usage import debits_of_runs
+from cluster.control.batches.records import BATCHES
 from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS, BookingEnded, BookingMade
 from cluster.control.common.accounts import TENANTS, account_nanos
 from cluster.control.plane.integrity import violations
@@ -36,6 +38,8 @@ class Audit:
         self._made, self._ended = {}, {}
         self._runs, self._unbooked, self._billed = {}, {}, set()
         """These hold, by id, each run as it was journalled, the node of each unbilled run, and the billed runs."""
+        self.batch_runs, self._batch_charges = {}, defaultdict(list)
+        """These hold, by id, each batch's answer as it was billed, and what gateways have paid for it."""
         self._due_s = dict.fromkeys(deployment.nodes, LEASE_S)
         """At these times the ledger may give each node's leases to others, unless it hears from the node."""
         self._unheard = set()
@@ -48,6 +52,7 @@ class Audit:
     def watch_journal(self, node):
         def append(run, append=node.gateway.journal.append):
             require(run.id not in self._runs, f"charged twice: {run.id} was journalled again")
+            require(run.tier != "batch" or not run.nanos, f"mischarged: a batch has no answer for {run}")
             longest = self._d.config.gateway.run_timeout + timedelta(minutes=1)
             require(timedelta(seconds=-1) < ledger_time() - run.at < longest, f"misdated: {run}")
             require(run.replica or not (run.nanos or run.output_tokens), f"mischarged: nobody answered {run}")
@@ -55,7 +60,11 @@ class Audit:
             self._runs[run.id], self._unbooked[run.id] = run, node
             append(run)
 
-        node.gateway.journal.append = append
+        def add(run, add=node.gateway.batch_usage.add):
+            self._batch_charges[run.id].append(run.nanos)
+            add(run)
+
+        node.gateway.journal.append, node.gateway.batch_usage.add = append, add
 
     def note_prompt(self, replica, prompt):
         """A tenant's prompt is its name."""
@@ -67,7 +76,7 @@ class Audit:
     def note_answer(self, run_id, tokens, model):
         require(run := self._runs.get(run_id), f"unbilled: {run_id} was answered, and is in no journal")
         prompt, price = 1000 * INPUT_TOKENS, 1000 * INPUT_TOKENS + 2000 * tokens
-        least = 0 if run.booking else prompt if run.paused_ms and self._was_booked(run) else price
+        least = 0 if run.booking else prompt if run.paused_ms and self.was_booked(run) else price
         is_right = (run.model, run.output_tokens) == (model, tokens) and least <= run.nanos <= price
         require(is_right, f"mischarged: {tokens} tokens were answered, and journalled as {run}")
 
@@ -79,7 +88,7 @@ class Audit:
         run = self._runs[run_id]
         require(run.overflow == reason, f"miscounted: an answer that overflowed for {reason} was journalled as {run}")
 
-    def _was_booked(self, run):
+    def was_booked(self, run):
         """If its tenant had a booking meanwhile, a later attempt of the run may have been free."""
         self.read_on()
         theirs = (b for b in (*self.state[LIVE_BOOKINGS].values(), *self._ended.values()) if b.tenant == run.tenant)
@@ -127,7 +136,9 @@ class Audit:
         for name, node in self._unbooked.items():
             promised[node.name] += self._runs[name].nanos * (self._runs[name].tenant == PREPAID)
         for node in self._d.nodes.values():
-            promised[node.name] += 0 if node.serving.is_dead else node.gateway.lease_pool.unspent()[BALANCE]
+            if not node.serving.is_dead:
+                unbilled = (run for run in node.gateway.batch_usage.runs.values() if run.id not in self.batch_runs)
+                promised[node.name] += (node.gateway.lease_pool.unspent() + debits_of_runs(unbilled))[BALANCE]
             if now_s() > self._due_s[node.name] or (node.name in self._unheard and not node.is_listed):
                 self._at_stake[node.name] = max(self._at_stake[node.name], promised[node.name])
         excess = promised.total() + self._forgiven - account_nanos(self.state, PREPAID, "available")
@@ -141,6 +152,13 @@ class Audit:
                 self._made[event.booking] = event.end - event.start
             case BookingEnded():
                 self._ended[event.booking] = self.state[ENDED_BOOKINGS][event.booking].value
+            case UsageShipped() if event.journal in self.state[BATCHES]:
+                for run in event.runs:
+                    require(run.id not in self.batch_runs, f"charged twice: {run.id}")
+                    paid = [nanos for nanos in self._batch_charges[run.id] if nanos >= run.nanos]
+                    require(paid, f"mischarged: {run}")
+                    self.batch_runs[run.id] = run
+                    self._forgiven += min(paid) - run.nanos
             case UsageShipped():
                 for run in event.runs:
                     require(run.id not in self._billed, f"charged twice: {run.id}")
@@ -206,6 +224,7 @@ def _of_gateway(gateway, running):
         "requests": len(gateway.dispatcher._handles) + len(gateway.router._leases),
         "unfinished runs": gateway.unfinished,
         "nanos in holds": gateway.lease_pool._reserved[BALANCE],
+        "nanos for batches' answers": gateway.batch_usage.charges.total(),
         "places in keys' limits": sum(limiter.running for limiter in gateway.rate_limiter._by_key.values()),
     }
     yield from (f"leaked: {count} {what}" for what, count in held.items() if count)

@@ -14,12 +14,14 @@ from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
+from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from serve_app.api.app import App
 from serve_app.gateway.gateway import Gateway
 from tests.simulation.audit import Audit
+from tests.simulation.batches import FilesBucket
 from tests.simulation.disks import Store
 from tests.simulation.fake_actors import Cache, Owner
 from tests.simulation.loop import PROCESS, Broken, Process, now_s, pause
@@ -64,6 +66,7 @@ class Deployment:
         self.network = Network(rng)
         self.nodes = {name: Node(name, folder) for name in GPUS}
         self.store = Store(rng, lambda: self.audit.read_on())
+        self.files = FilesBucket(rng, self.store)
         self.audit = Audit(self)
         self.replicas = Replicas(self.nodes, self.audit, rng, reasons=not setup.is_continuable)
         self.boot = BootInfo("boot", node=HEAD, secret=b"secret")
@@ -119,7 +122,7 @@ class Deployment:
             node.gateway = node.serving.call(
                 Gateway, self.remote_ledger(), node.paths, node.name, self.ports.__setitem__
             )
-            node.app = node.serving.call(App, node.gateway, None, None)
+            node.app = node.serving.call(App, node.gateway, None, SharedStores(None, self.files))
             self.audit.watch_journal(node)
 
     def kill_gateway(self, node):

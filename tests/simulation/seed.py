@@ -16,7 +16,7 @@ import aiohttp
 
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from serve_app.gateway import journal
-from tests.simulation import fake_peers, faults
+from tests.simulation import batches, fake_peers, faults
 from tests.simulation.deployment import Deployment
 from tests.simulation.disks import JournalFile
 from tests.simulation.loop import PROCESS, Broken, Loop, now_s, pause, require
@@ -36,6 +36,7 @@ class Outcome:
     faults: Counter
     mishaps: Counter
     requests: Counter
+    batched: Counter
     bookings: Counter
     checksum: str
     """This is the checksum of the log's last record, which covers all the earlier ones."""
@@ -103,7 +104,9 @@ async def _story(d, tenants, drawn):
     d.replicas.abort_share = 0
 
     def unresolved():
-        return [f"hanging: {tenants.in_flight} calls"] if tenants.in_flight else list(d.audit.unresolved())
+        if tenants.in_flight:
+            return [f"hanging: {tenants.in_flight} calls"]
+        return [*tenants.batches.unresolved(), *d.audit.unresolved()]
 
     await _until_none(unresolved, tenants.answered_within_s + _RECOVERS_WITHIN_S)
     for node in d.nodes.values():
@@ -112,9 +115,8 @@ async def _story(d, tenants, drawn):
         require(answer.ending == "completed" or is_full, f"after the faults, {node.name} answers {answer}")
     await _until_none(unresolved)
     kinds = Counter(fault.__name__ for _, fault, _, _ in drawn)
-    return Outcome(
-        now_s(), kinds, d.network.mishaps, tenants.outcomes, d.audit.booking_states(), d.audit.log.position.checksum
-    )
+    endings = tenants.outcomes, tenants.batches.check(), d.audit.booking_states()
+    return Outcome(now_s(), kinds, d.network.mishaps, *endings, d.audit.log.position.checksum)
 
 
 async def _until_none(unresolved, within_s=_RECOVERS_WITHIN_S):
@@ -179,6 +181,11 @@ def _simulated_machine(d, loop, folder):
         "serve_app.peers.client.aiohttp": SimpleNamespace(
             **vars(aiohttp) | {"ClientSession": lambda **_: session, "TCPConnector": dict}
         ),
+        "serve_app.api.batches.store.ThreadPoolExecutor": batches.InPlace,
+        "serve_app.api.batches.running.order.SHARE_REQUESTS": 2,
+        "serve_app.api.batches.running.runner._LOOK_EVERY_S": _POLL_S,
+        "serve_app.api.batches.running.results._ASK_EVERY_S": _POLL_S,
+        "serve_app.api.responses.routes.RunStore": lambda *_: None,
         "serve_app.api.app.build_api": lambda *_: None,
         "serve_app.api.responses.routes.Retention": lambda *_: None,
         "serve_app.api.responses.routes.BackgroundRuns": lambda *_: None,

@@ -16,6 +16,7 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
 from cluster.protocol.booking import Seat
 from tests.simulation.audit import PREPAID, ledger_time
+from tests.simulation.batches import Batches
 from tests.simulation.loop import Broken, pause, require
 from tests.simulation.replicas import TOKEN
 
@@ -37,6 +38,7 @@ class Tenants:
     def __init__(self, deployment):
         self.outcomes = Counter()
         self.in_flight = 0
+        self.batches = Batches(deployment)
         self._d, self._rng, self._audit = deployment, deployment.rng, deployment.audit
         self._keys, self._numbers = {}, itertools.count()
         limits = deployment.config.gateway
@@ -89,6 +91,8 @@ class Tenants:
             if self._rng.random() < 0.3:
                 action = self._rng.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
                 self._begin(self._d.operator, action(tenant, model))
+            if self._rng.random() < 0.15:
+                self._begin(self._d.operator, self.batches.send(self._rng.choice([tenant, "acme"]), model))
             for node in self._rng.choices(list(self._d.nodes.values()), k=self._rng.choice(at_once)):
                 self._begin(self._d.operator, self.ask(node, tenant, model, may_leave=True))
 

@@ -3,6 +3,7 @@
 tests/system/shared_cluster/test_third_party_clients.py has the cases that also depend on Ray Serve and HAProxy.
 """
 
+import json
 import re
 import sys
 
@@ -12,6 +13,7 @@ from langchain_openai import ChatOpenAI, OpenAI, OpenAIEmbeddings
 from pydantic import BaseModel, Field
 
 from serve_app.api.openai import shapes
+from tests.support.batch_files import results, submit
 from tests.support.clients import CHAT, COUNTING, GREEDY, RESPONSE, run
 from tests.support.locations import ROOT
 from tests.support.smol import ANSWER_TOKENS, QUESTION
@@ -54,6 +56,12 @@ def test_python_completions(client):
     assert (
         "".join(chunk.choices[0].text for chunk in openai.OpenAI().completions.create(**COUNTING, stream=True)) == " 6,"
     )
+
+
+def test_python_batches(client):
+    line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": COUNTING}).encode()
+    _, output, _ = results(client, submit(client, line, "/v1/completions"))
+    assert output["a"]["response"]["body"]["choices"][0]["text"] == " 6,"
 
 
 def test_python_embeddings(client):

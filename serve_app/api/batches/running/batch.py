@@ -3,13 +3,12 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from cluster.common.errors import Refusal, Unavailable
+from cluster.common.errors import Busy, Refusal, Unavailable
 from cluster.common.event_loop import in_slices, within
 from cluster.protocol.batches import BatchStop, BatchTerms
 from cluster.protocol.callers import Caller
@@ -44,7 +43,18 @@ class Shared:
     has_room: asyncio.Event = field(default_factory=asyncio.Event)
     index_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     """A whole index may take tens of megabytes, so one is read at a time."""
-    suspect_turns: defaultdict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    _with_suspect: set[str | None] = field(default_factory=set)
+
+    @contextmanager
+    def one_suspect(self, model: str | None) -> Iterator[None]:
+        """Lets one request at a time show whether it is what crashed a model's engines."""
+        if model in self._with_suspect:
+            raise Busy("queue_full", "Another batch is trying a request alone.")
+        self._with_suspect.add(model)
+        try:
+            yield
+        finally:
+            self._with_suspect.remove(model)
 
 
 class ActiveBatch:
@@ -135,7 +145,7 @@ class ActiveBatch:
     async def _send(self, number: int, request: BatchRequest, caller: Caller) -> None:
         backlog, result = self._backlog, None
         try:
-            async with self._shared.suspect_turns[self.model or ""] if backlog.is_suspect(number) else nullcontext():
+            with self._shared.one_suspect(self.model) if backlog.is_suspect(number) else nullcontext():
                 result = await request.answer(caller)
         except Exception as error:
             refusal = error if isinstance(error, Refusal) else unexpected()

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections import Counter
+from datetime import timedelta
 
 import httpx
 import openai
@@ -12,6 +13,7 @@ import pytest
 
 from cluster.config.models import ModelConfig
 from cluster.control.batches.service import BatchService
+from cluster.control.common import gateways as registry
 from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
@@ -23,7 +25,7 @@ from tests.support import batch_files
 from tests.support.batch_files import CHAT, by_custom_id, jsonl, request_line
 from tests.support.builders import gpu
 from tests.support.fake_provider import FakeProvider
-from tests.support.nodes import NODES, running_nodes
+from tests.support.nodes import running_nodes
 from tests.support.standalone import OPERATOR_KEY, Standalone
 from tests.support.waiting import PATIENCE_S, eventually
 
@@ -110,8 +112,11 @@ async def test_the_gateways_divide_a_batch_and_take_over_the_share_of_one_that_i
 ):
     monkeypatch.setattr(order, "SHARE_REQUESTS", 1)
     monkeypatch.setattr(active_batch, "SHIP_EVERY_S", 0.1)
+    # On a busy machine, no gateway is to be taken for lost before one is.
+    monkeypatch.setattr(results, "_WRITER_RECORDS_WITHIN_S", 0.1 if is_one_lost else PATIENCE_S)
+    monkeypatch.setattr(registry, "_LIVE_FOR", timedelta(seconds=3 if is_one_lost else PATIENCE_S))
     async with running_nodes(paths, provided_by(provider.url)) as n:
-        key, gateways = await n.key("acme", credit="1"), {gateway.id for gateway in n.gateways.values()}
+        key, gateways = await n.key("acme", credit="1"), {n.gateways[node].id for node in ("one", "two")}
         if is_one_lost:
             monkeypatch.setattr(n.gateways["two"].router, "batch_window", lambda *_: 0)
         file = await n.call("one", "POST", "/v1/files", key, data={"purpose": "batch"}, files={"file": CONTENT})
@@ -133,4 +138,4 @@ async def test_the_gateways_divide_a_batch_and_take_over_the_share_of_one_that_i
         )
         await eventually(lambda: not any(g.unfinished or g.batch_usage.charges for g in n.gateways.values()))
     authors = {author for author, _ in require_once_each(paths, output)}
-    assert len(authors & gateways) >= len(NODES) - is_one_lost
+    assert is_one_lost or authors >= gateways

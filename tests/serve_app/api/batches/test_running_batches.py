@@ -83,7 +83,7 @@ def test_each_endpoint_gives_the_answer_that_it_gives_a_client_at_half_the_price
     response = output["a"]["response"]
     assert (batch.status, errors, response["status_code"]) == ("completed", {}, 200)
     assert answer_of(response["body"]) == answer_of(direct)
-    assert 2 * batch.charged_nanos == 2 * tenant.usage()["nanos"] == other.usage()["nanos"] > 0
+    assert 2 * batch.charged_nanos == 2 * tenant.usage()["charged_nanos"] == other.usage()["charged_nanos"] > 0
     record = until(
         lambda: (found := tenant.http.get(f"/api/v1/requests/{response['request_id']}")).is_success and found
     )
@@ -113,13 +113,13 @@ def test_when_the_money_runs_out_finished_work_is_kept_and_the_rest_says_so(serv
     tenant = server.tenant(**{} if bound == "member" else {bound: "0.0003"})
     if bound == "member":
         path = f"/api/v1/tenants/{tenant.name}"
-        server.api.post(f"{path}/members", json={"name": "ann", "monthly_budget": "0.0003"}).raise_for_status()
+        server.api.post(f"{path}/members", json={"member": "ann", "monthly_budget": "0.0003"}).raise_for_status()
         key = server.api.post(f"{path}/keys", json={"member": "ann"}).raise_for_status().json()["key"]
         tenant = type(tenant)(server, tenant.name, key)
     batch, output, errors = results(tenant.openai, submit(tenant.openai, jsonl(chats(60))))
     assert (batch.status, len(output) + len(errors)) == ("failed", 60)
     assert set(codes(errors).values()) == {batch.errors.data[0].code} == {"insufficient_quota"}
-    assert 200_000 < batch.charged_nanos == price_of(output) == tenant.usage()["nanos"] <= 300_000
+    assert 200_000 < batch.charged_nanos == price_of(output) == tenant.usage()["charged_nanos"] <= 300_000
 
 
 def test_money_that_unshipped_answers_have_spent_is_given_to_nobody_else(server, monkeypatch):
@@ -133,9 +133,9 @@ def test_money_that_unshipped_answers_have_spent_is_given_to_nobody_else(server,
         patch.setattr(FileStore, "write_part", fail)
         batch = submit(tenant.openai, jsonl(chats(1, max_tokens=80)))
         until(lambda: tries)
-        assert (tenant.usage()["nanos"], tenant.chat("m", 25).status_code) == (0, 429)
+        assert (tenant.usage()["charged_nanos"], tenant.chat("m", 25).status_code) == (0, 429)
     batch, output, _ = results(tenant.openai, batch)
-    assert tenant.usage()["nanos"] == price_of(output) > 160_000
+    assert tenant.usage()["charged_nanos"] == price_of(output) > 160_000
 
 
 @pytest.mark.parametrize(("status", "code"), [("cancelled", "batch_cancelled"), ("expired", "batch_expired")])
@@ -151,7 +151,7 @@ def test_a_batch_that_is_stopped_keeps_and_pays_for_only_what_was_finished(serve
     assert (batch.status, sorted(output), len(errors), set(codes(errors).values())) == (
         (status, ["r0", "r1", "r2"], 30, {code})
     )
-    assert tenant.usage()["nanos"] == batch.charged_nanos == price_of(output)
+    assert tenant.usage()["charged_nanos"] == batch.charged_nanos == price_of(output)
 
 
 def test_a_request_that_crashes_its_engine_fails_alone_after_four_crashes(server, monkeypatch):
