@@ -54,7 +54,9 @@ def _inject_and_recover(deployment: ChaosDeployment, fault: Fault) -> FaultOutco
     return outcome
 
 
-def _check(deployment: ChaosDeployment, batcher: Batcher, outcomes: Sequence[FaultOutcome], before: Counter[str]) -> None:
+def _check(
+    deployment: ChaosDeployment, batcher: Batcher, outcomes: Sequence[FaultOutcome], before: Counter[str]
+) -> None:
     client, history = deployment.client, deployment.client.history
     try:
         deployment.until(batcher.require_ended, _SETTLE_WITHIN_S)

@@ -1,4 +1,4 @@
-"""Keeps the usage of batches' answers until the ledger has it. It goes there with the answers, and not by the journal."""
+"""Keeps the usage of batches' answers until the ledger has it. It goes there with them, and not by the journal."""
 
 from collections import Counter
 from collections.abc import Iterable
