@@ -49,6 +49,8 @@ class HoldRequest:
     """If it cannot have `most`, it takes more than this only from half of what there is, so that others can run."""
     is_sent: bool = False
     """A heartbeat has asked the ledger for this money, so that heartbeat's reply may decide the request."""
+    can_retry: bool = False
+    """The request would rather be refused than have its answer cut short for want of money that others only hold."""
 
 
 class LeasePool:
@@ -136,7 +138,7 @@ class LeasePool:
         if is_short and may_come_back and now_s - request.since_s <= _WAIT_FOR_REFUNDS_S and not failure:
             return
         # A lease that could not be topped up says nothing of the balance, so no answer is cut short to fit it.
-        takes_all = failure or free >= request.most
+        takes_all = failure or free >= request.most or (is_short and may_come_back and request.can_retry)
         nanos = request.most if takes_all else max(request.least, min(request.enough, free), free // 2)
         if hold := self.reserve(request.bounds, nanos):
             request.outcome.set_result(hold)
