@@ -17,6 +17,7 @@ import schemathesis
 
 from cluster.common.clock import utc_now
 from serve_app.api.registry import RUN_PATHS
+from tests.support.batch_files import request_line, submit
 from tests.support.builders import gpu, model
 from tests.support.server import HI
 from tests.support.standalone import Standalone
@@ -75,7 +76,10 @@ def known_values(server, tenant):
     key, block = post(f"tenants/{tenant.name}/keys"), post("maintenance", devices=["gpu-c"], duration="1h")["id"]
     feed = Path(post(f"tenants/{server.tenant().name}/feed")["url"]).stem
     run = tenant.openai.responses.create(model="m", input="Hi", background=True).id
+    batch = submit(tenant.openai, request_line("a", max_tokens=2))
     return {
+        **{"/files": [batch.input_file_id], "input_file_id": [batch.input_file_id], "/batches": [batch.id]},
+        **{"endpoint": [batch.endpoint], "completion_window": ["24h"]},
         **{"model": ["m", "e", "r"], "tenant": [tenant.name], "name": ["search", "vision"], "engine": ["simulated"]},
         **{"duration": ["30m", "2h"], "start": days[:-1], "end": days[-1:], "key": [server.tenant().key]},
         **{"amount": ["2.50"], "devices": [["gpu-b"]], "max_tokens": [2], "n": [1, 2], "messages": [HI]},

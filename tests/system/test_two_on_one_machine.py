@@ -16,6 +16,7 @@ import pytest
 
 from cluster.common.paths import Paths
 from cluster.common.ports import PortClaims
+from tests.support.batch_files import jsonl, request_line, upload
 from tests.support.idle_connections import assert_it_answers_beside_idle_connections_and_closes_them, slow_requests
 from tests.support.seaweed import BUCKET, CREDENTIALS, seaweed
 from tests.support.server import Server, Tenant
@@ -158,6 +159,11 @@ def test_started_in_turn_each_serves_its_own(first, unbooked):
 def test_serves_own_proxy_closes_idle_connections_and_no_slow_request(unbooked):
     with slow_requests(unbooked.tenant()):
         assert_it_answers_beside_idle_connections_and_closes_them(unbooked.url)
+
+
+def test_a_file_passes_through_serves_own_proxy_into_the_bucket_and_back(unbooked):
+    client, content = unbooked.tenant().openai, jsonl(request_line(str(n), "x" * 50_000) for n in range(100))
+    assert client.files.content(upload(client, content).id).content == content
 
 
 def test_one_signal_lets_running_requests_finish_and_a_second_cuts_them_short(first, unbooked):

@@ -36,6 +36,17 @@ async def test_background_runs_are_kept_beside_the_log_and_published_once(paths,
     assert (list(kept.files()), kept.result(name), paths.background_runs.exists()) == ([], None, False)
 
 
+def test_files_are_kept_in_folders_that_can_be_read_in_ranges_and_removed(paths, config):
+    for store in (stores.SharedStores.open(kind, paths).files for kind in (config, LedgerConfig())):
+        for name in ("file/0", "file/1", "file-output/0"):
+            store.create(name, b"0123456789")
+        assert (store.read_range("file/1", 2, 3), store.read_range("file/2", 2, 3)) == (b"234", None)
+        assert sorted(store.folders()) == ["file", "file-output"]
+        for _ in range(2):
+            store.delete_folder("file")
+        assert (store.folders(), store.read("file/0")) == (["file-output"], None)
+
+
 def elsewhere(paths, name="elsewhere"):
     return Paths(paths.state.with_name(name), paths.cache)
 
