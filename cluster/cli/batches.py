@@ -53,17 +53,18 @@ def batch(
         raise SlotbookError(f"There is no file named {source}. Give a file of requests, or a batch's id.")
     if cancel and not client.own_tenant():  # The operator may cancel a batch, but may not read its results.
         no_wait = True
-    target = None if no_wait else _results_path(file or Path(source), output)
+    if not (no_wait or cancel):  # Nothing is paid for whose results cannot be written.
+        _results_path(Path(source), output)
     found = _find_or_send(client, file, may_send=not cancel) if file else client.openai("GET", "batches", source)
     if cancel and found["status"] not in _ENDED:
         found = client.openai("POST", "batches", found["id"], "cancel")
-    if target:
-        found = _collect(client, found, target)
+    if not no_wait:
+        found = _collect(client, found, _results_path(Path(source), output))
     if as_json:
         show_json(found)
     elif no_wait:
         say(found["id"])
-    if target and not (cancel or (found["status"] == "completed" and not found["request_counts"]["failed"])):
+    if not (no_wait or cancel) and (found["status"] != "completed" or found["request_counts"]["failed"]):
         raise typer.Exit(1)
 
 
@@ -106,7 +107,7 @@ def files(
 
 
 def _results_path(source: Path, output: Path | None) -> Path:
-    """Refuses a place that will not do now, and not once the batch has run."""
+    """Returns the file to write the results to, if it can be written and nothing is lost by that."""
     target = output or source.with_name(f"{source.stem}.results.jsonl")
     if target.exists() and not output:
         raise SlotbookError(f"{target} exists already. Move it away, or name a file to write with --output.")

@@ -10,12 +10,13 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from cluster.common.errors import UnsupportedEncoding
+from cluster.common.errors import Forbidden, UnsupportedEncoding
 from cluster.control.batches.records import BatchCreated
 from cluster.control.batches.service import new_ordered_id
 from cluster.control.batches.views import BatchPage, BatchView, DeletedFile, FilePage, FileView, file_view
 from cluster.ledger.stores import SharedStores
 from cluster.protocol.batches import BatchEndpoint, BatchTerms
+from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api.batches.files import Files
 from serve_app.api.batches.form import ExpirySeconds, UploadForm
 from serve_app.api.batches.outline import batch_problems
@@ -103,6 +104,8 @@ async def get_file_content(
     caller: AnyCaller,
     part: Annotated[int | None, Header(alias=PART_HEADER, ge=0, include_in_schema=False)] = None,
 ) -> Response:
+    if protocol.gateway.snapshot.read_only:  # It has the log, but not the store.
+        raise Forbidden(*READ_ONLY)
     file = await services.files.find(caller, id)
     headers = {"content-disposition": f"attachment; filename*=UTF-8''{quote(file.filename or '', safe='')}"}
     first, following = await protocol.files.read(file, part or 0)  # Until the status is sent, a failure can be named.
