@@ -18,11 +18,11 @@ def operator(server):
 def test_a_tenant_follows_the_guide_and_then_the_task_pages(server, operator):
     tenant = Reader(server, seen=operator.seen)  # The operator has sent them a key.
     assert tenant.follow(ROOT / "docs/tenants.md")
-    assert tenant.follow(ROOT / "docs/batches.md")
     assert tenant.follow(ROOT / "docs/bookings.md")
     assert tenant.follow(ROOT / "docs/requests.md")
     # The clients' own tests run the examples above this heading, against real models.
     assert tenant.follow(ROOT / "docs/clients.md", from_heading="## Run a request in the background")
+    assert tenant.follow(ROOT / "docs/batches.md")
 
 
 @pytest.mark.parametrize(

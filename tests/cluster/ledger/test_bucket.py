@@ -44,7 +44,7 @@ def test_files_are_kept_in_folders_that_can_be_read_in_ranges_and_removed(paths,
         assert sorted(store.folders()) == ["file", "file-output"]
         for _ in range(2):
             store.delete_folder("file")
-        assert (store.folders(), store.read("file/0")) == (["file-output"], None)
+        assert [store.read(name) for name in ("file/0", "file/1", "file-output/0")] == [None, None, b"0123456789"]
 
 
 def elsewhere(paths, name="elsewhere"):
