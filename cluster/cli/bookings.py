@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.cli import completion, times
+from cluster.cli import completion, times, workspaces
 from cluster.cli.client import ApiError, Client
 from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.options import HowLong, LiveBooking, OnlyTenant, Start, TimeZone, listed
@@ -75,6 +75,8 @@ def book(
     max_nodes: Annotated[
         int | None, typer.Option(help="The most nodes that they may lie on.", show_default="any")
     ] = None,
+    workspace: Annotated[str | None, typer.Option(help="The workspace to start on them.")] = None,
+    param: workspaces.Parameters = None,
     start: Start = None,
     tokens_per_s: Annotated[float | None, typer.Option(help="Book a seat of this speed, not a whole device.")] = None,
     streams: Annotated[int | None, typer.Option(help="Requests that the seat runs at once.", show_default="1")] = None,
@@ -123,6 +125,8 @@ def book(
         raise SlotbookError("Name a model, or ask for GPUs with no model, as in --gpus 2, but not both.")
     if model and max_nodes is not None:
         raise SlotbookError("--max-nodes is for bare GPUs. Give --gpus in place of the model.")
+    if (workspace and model) or (param and not workspace):
+        raise SlotbookError("--workspace goes with --gpus, and --param with --workspace.")
     if (until or count) and not repeat:
         raise SlotbookError("--until and --count end a series. Add --repeat, as in --repeat weekdays.")
     size = {"streams": streams, "prompt_tokens": prompt_tokens, "requests_per_minute": requests_per_minute}
@@ -143,6 +147,7 @@ def book(
         "repeat": rule if repeat else None,
         "tenant": tenant,
         "lend": lend,
+        "workspace": workspace and {"name": workspace, "parameters": workspaces.read_parameters(param)},
     }
     client = Client()
     quote = partial(_quote, client, body, wait_for_profile=wait is not False)
@@ -161,6 +166,8 @@ def book(
     show_json(booking) if as_json else _show_bookings([booking, *(booking["occurrences"] or [])[1:]], zone)
     if booking["state"] in ("failed", "cancelled"):
         raise SlotbookError(f"The booking is {booking['state']}. {booking['reason'] or ''}")
+    if workspace and booking["state"] == "active" and not as_json:
+        workspaces.show_once_started(client, booking["id"])
 
 
 def bookings(

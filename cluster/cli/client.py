@@ -54,6 +54,9 @@ class Client:
         """Posts `body` with its nulls, which clear fields."""
         return self._call_api("POST", path, params=_without_none(query), json=body)
 
+    def put(self, /, *path: str, **body: object) -> Any:
+        return self._call_api("PUT", path, json=body)
+
     def patch(self, /, *path: str, **body: object) -> Any:
         return self._call_api("PATCH", path, json=body)
 

@@ -27,6 +27,7 @@ from cluster.cli import (
     requests,
     status,
     tenants,
+    workspaces,
 )
 from cluster.cli.litellm.command import importing
 from cluster.cli.options import ConfigFile, StateDir
@@ -173,6 +174,7 @@ for command in (
     app.command()(command)
 _move_examples_to_epilog(app)
 for name, group in {
+    "workspace": workspaces.workspace,
     "tenant": tenants.tenant,
     "member": members.member,
     "key": tenants.key,

@@ -82,7 +82,10 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
             note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
         note("Starting Ray")
         longest_run = config.gateway.run_timeout
-        with reaping_processes(), embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head:
+        with (
+            reaping_processes(paths.workspaces),
+            embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head,
+        ):
             # This imports Ray, which must not happen before the head's settings are in the environment.
             from cluster.deploy.driver import EmbeddedDriver
 
@@ -91,7 +94,7 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
             )
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
             greeting += _next_commands(command, server, models, has_no_tenants)
-            driver = EmbeddedDriver(config, paths, devices, boot)
+            driver = EmbeddedDriver(config, paths, devices, boot, host)
             asyncio.run(_serve(driver, head, host, port, lambda: say(greeting)))
     note("Stopped.")
 

@@ -45,6 +45,8 @@ class Paths:
         self.journals = self._node_state / "journals"
         self.devices = self._node_state / "devices"
         self.logs = self._node_state / "logs"
+        self.workspaces = self._node_state / "workspaces"
+        """The folder of workspaces' logs, and of the stop commands that have yet to run."""
         self.requests = self._node_state / "requests.sqlite"
 
         self.models = self.cache / "models"

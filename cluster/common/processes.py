@@ -14,6 +14,8 @@ RUN_MARK = "SLOTBOOK_RUN_MARK"
 """The variable that marks everything that one `slotbook up` starts, or the engines on one node of a cluster."""
 ENGINE_MARK = "SLOTBOOK_ENGINE_MARK"
 """The variable that marks the processes of one generation of one engine."""
+WORKSPACE_MARK = "SLOTBOOK_WORKSPACE_MARK"
+"""The variable that marks the processes of one start of one workspace."""
 
 _KILL_WAIT_S = 10
 

@@ -41,12 +41,12 @@ def as_written(value: Any) -> Any:
 
 
 def without_secrets(value: Any, location: Sequence[str | int] = ()) -> Any:
-    """Hides an engine's environment and the addresses of webhooks in a written value, since they often hold keys."""
+    """Hides environments and the addresses of webhooks in a written value, since they often hold keys."""
     if isinstance(value, dict):
         return {key: without_secrets(one, (*location, key)) for key, one in value.items()}
     if isinstance(value, list):
         return [without_secrets(one, location) for one in value]
-    is_secret = "engine_env" in location or ("webhooks" in location and "url" in location)
+    is_secret = "engine_env" in location or "env" in location or ("webhooks" in location and "url" in location)
     return HIDDEN if is_secret and value is not None else value
 
 

@@ -16,6 +16,7 @@ from cluster.common.units import GIB, MIB, Amount, Duration, Zone, format_durati
 from cluster.config.models import ModelConfig
 from cluster.config.names import name_problems
 from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url
+from cluster.config.workspaces import WorkspaceConfig
 
 ANY_GPU_TYPE = "default"
 """The entry of a price table that applies to the types of GPU that no other entry matches."""
@@ -315,7 +316,16 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     oidc: OidcConfig | None = None
     webhooks: tuple[WebhookConfig, ...] = Field(default=(), max_length=16)
+    workspaces: tuple[WorkspaceConfig, ...] = Field(default=(), max_length=256)
     models: tuple[ModelConfig, ...] = ()
+
+    @field_validator("workspaces")
+    @classmethod
+    def _names_differ(cls, workspaces: tuple[WorkspaceConfig, ...]) -> tuple[WorkspaceConfig, ...]:
+        names = [workspace.name for workspace in workspaces]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two workspaces have the name {twice}. Rename one")
+        return workspaces
 
     @field_validator("models")
     @classmethod

@@ -16,10 +16,12 @@ from cluster.control import (
     sign_ins,
     tenants,
     usage,
+    workspaces,
 )
 from cluster.control.batches import records as batches
 from cluster.control.batches.service import BatchService, FileService
 from cluster.control.bookings import feature as bookings
+from cluster.control.bookings import workspaces as workspace_choices
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import idempotency
 from cluster.control.common.service import ServiceContext
@@ -43,6 +45,7 @@ SCHEMA = Schema(
     models.FEATURE,
     usage.FEATURE,
     bookings.FEATURE,
+    workspace_choices.FEATURE,
     batches.FEATURE,
     invoices.FEATURE,
     maintenance.FEATURE,
@@ -68,6 +71,7 @@ class Services:
         self.models = ModelService(context)
         self.provider_keys = provider_keys.ProviderKeyService(context)
         self.bookings = BookingService(context)
+        self.workspaces = workspaces.WorkspaceService(context, self.bookings)
         self.members = MemberService(context, self.bookings)
         self.archive = archive.ArchiveService(context, self.bookings)
         self.files = FileService(context)

@@ -122,6 +122,9 @@ class NodeActors:
     async def cache(self, owner: str) -> Any:
         return await _find_on_node(cache_name(owner))
 
+    async def ledger(self) -> Any:
+        return await _find_on_node(LEDGER)
+
 
 async def _find_on_node(name: str) -> Any:
     try:

@@ -25,6 +25,7 @@ from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
+from cluster.runtime.workspace import WorkspaceContext
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ class Driver:
 class EmbeddedDriver(Driver):
     """The driver of `slotbook up`, whose one node is the embedded head. Its constructor starts all the actors."""
 
-    def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: BootInfo) -> None:
+    def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: BootInfo, host: str) -> None:
         node = devices[0].node
         ledger = actors.start(logged(Ledger, paths, "ledger"), actors.LEDGER, config, paths, boot)
         names = {device: actors.owner_name(node, device.id) for device in devices}
@@ -95,7 +96,8 @@ class EmbeddedDriver(Driver):
         owners = {}
         for device, name in names.items():
             owner = logged(RuntimeOwner, paths, f"owner-{device.id}")
-            owners[device] = actors.start(owner, name, device, paths, cache, name, num_gpus=int(device.kind != "cpu"))
+            arguments = device, paths, cache, name, WorkspaceContext(ledger, host)
+            owners[device] = actors.start(owner, name, *arguments, num_gpus=int(device.kind != "cpu"))
         super().__init__(config, ledger, ActorClients(owners, {node: cache}))
         self._find_identity = partial(NodeIdentity, node, paths)
 

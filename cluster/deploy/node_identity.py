@@ -87,4 +87,4 @@ def _register(identity: NodeIdentity) -> None:
     identity.paths.state.mkdir(parents=True, exist_ok=True, mode=0o700)
     state_dir.renew_run_folder(identity.paths)
     files.replace(identity.paths.run / _FILE, _IDENTITY.dump_json(identity))
-    reaper.start_node_reaper(identity.raylet_pid, identity.ray_id, identity.paths.run)
+    reaper.start_node_reaper(identity.raylet_pid, identity.ray_id, identity.paths.run, identity.paths.workspaces)

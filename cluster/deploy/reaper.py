@@ -6,6 +6,8 @@ to close, or for the raylet to end, and then kills whatever bears its mark.
 Under `up` the owners bear the mark too. On an existing cluster Ray starts them without it, and they can outlive their
 raylet by many seconds, which is long enough to restart an engine that the reaper has killed. So each owner leaves a
 file in the run folder, and the reaper kills the owners before their engines.
+
+Last, it runs the stop commands of workspaces, since a container bears no mark.
 """
 
 import os
@@ -21,20 +23,22 @@ import psutil
 
 from cluster.common import files, processes
 from cluster.common.errors import SlotbookError
+from cluster.common.stop_commands import run_stop_commands
 
 
 @contextmanager
-def reaping_processes() -> Iterator[None]:
+def reaping_processes(workspaces: Path) -> Iterator[None]:
     """Marks every process that starts inside this block, and has them killed when the block or this process ends."""
     mark = secrets.token_hex(16)
-    with subprocess.Popen([sys.executable, "-P", "-m", __name__, mark], stdin=subprocess.PIPE, start_new_session=True):
+    command = [sys.executable, "-P", "-m", __name__, mark, str(workspaces)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         os.environ.update(processes.mark(processes.RUN_MARK, mark))
         yield
 
 
-def start_node_reaper(raylet_pid: int, mark: str, run: Path) -> None:
+def start_node_reaper(raylet_pid: int, mark: str, run: Path, workspaces: Path) -> None:
     """Starts a reaper that kills the marked processes once the raylet ends or the node's run folder is removed."""
-    command = [sys.executable, "-P", "-m", __name__, mark, str(raylet_pid), str(run)]
+    command = [sys.executable, "-P", "-m", __name__, mark, str(workspaces), str(raylet_pid), str(run)]
     subprocess.run(command, stdin=subprocess.DEVNULL, start_new_session=True, check=True)
 
 
@@ -67,5 +71,6 @@ def _reap_owners(raylet_pid: int, mark: str, run: Path) -> None:
 
 
 if __name__ == "__main__":
-    _reap_owners(int(sys.argv[2]), sys.argv[1], Path(sys.argv[3])) if sys.argv[2:] else sys.stdin.read()
+    _reap_owners(int(sys.argv[3]), sys.argv[1], Path(sys.argv[4])) if sys.argv[3:] else sys.stdin.read()
     processes.end_marked(processes.RUN_MARK, sys.argv[1], grace_s=0)
+    run_stop_commands(Path(sys.argv[2]))

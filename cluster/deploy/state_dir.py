@@ -14,7 +14,9 @@ from cluster.common import files, processes
 from cluster.common.errors import SlotbookError
 from cluster.common.ids import new_secret
 from cluster.common.paths import Paths
+from cluster.common.stop_commands import run_stop_commands
 from cluster.runtime.engine_registry import EngineRegistry
+from cluster.runtime.workspace import end_recorded_workspaces
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def is_ours(folder: Path) -> bool:
 
 
 def renew_run_folder(paths: Paths) -> None:
-    """Makes the run folder empty and private, after killing any engines that are recorded in it."""
+    """Makes the run folder empty and private, after killing any engines and workspaces that are recorded in it."""
     if paths.run.exists():
         if not is_ours(paths.run):
             raise SlotbookError(f"{paths.run} belongs to another user. Have it removed, or use another --state-dir.")
@@ -49,7 +51,9 @@ def renew_run_folder(paths: Paths) -> None:
         for record in EngineRegistry(paths.run / "engines").records():
             if record.process:
                 processes.end_marked(processes.ENGINE_MARK, record.process.mark, grace_s=0)
+        end_recorded_workspaces(paths)
         shutil.rmtree(paths.run)
+    run_stop_commands(paths.workspaces)
     paths.run.mkdir(mode=0o700)
 
 

@@ -15,6 +15,7 @@ from cluster.protocol.booking import EngineSize
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engine_choice import has_own_template
 from cluster.protocol.models import ModelMetadata
+from cluster.protocol.workspaces import WorkspaceStatus
 
 EngineState = Literal["loading", "ready", "restarting", "draining", "sleeping", "stopping", "failed"]
 LoraState = Literal["loading", "needs_restart", "ready", "failed"]
@@ -238,6 +239,8 @@ class DeviceStatus:
     """It is reported only while the device has an engine that can sleep."""
     allocation: Allocation | None = None
     """A bare booking has the device, or has not yet been seen to leave it. No engine may start there."""
+    workspace: WorkspaceStatus | None = None
+    """A workspace appears only on the first of its devices on each node."""
 
 
 def changed_settings(model: ModelConfig, running: EngineSpec) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.models import CacheStatus, ModelMetadata, cache_key
 from cluster.protocol.verification import CheckResults, provider_device, provider_replica
+from cluster.protocol.workspaces import WorkspaceSpec
 
 SILENT_FOR_S = 30
 """An owner that has not answered for this many seconds is given up. One that restarts is back well before."""
@@ -85,6 +86,8 @@ class TargetState:
     """Sleeping engines may take this many bytes of each node's memory. With None they may take half."""
     counted_on: frozenset[tuple[str, str]] = frozenset()
     """Bookings were sold with only the time to wake the engines of these pairs of a model and a device."""
+    workspaces: tuple[WorkspaceSpec, ...] = ()
+    """These workspaces are to be started. Their owners stop them, by asking the ledger."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         """Returns the engine's load, unless the last report was of an earlier generation."""
@@ -164,6 +167,15 @@ class ActualState:
     def occupied(self) -> frozenset[str]:
         """Returns the devices that some other program keeps from the bare booking that is due on them."""
         return frozenset(device for device, allocation in self.allocations.items() if allocation.state == "occupied")
+
+    @cached_property
+    def workspace_devices(self) -> frozenset[str]:
+        """Returns the devices that have a workspace which has not been stopped yet."""
+        return frozenset(d for status in self.devices if status.workspace for d in status.workspace.device_ids)
+
+    @cached_property
+    def by_id(self) -> dict[str, DeviceStatus]:
+        return {status.device.id: status for status in self.devices}
 
     def out_of_service(self, device_ids: Iterable[str]) -> frozenset[str]:
         """Returns those of the devices that are gone or quarantined.

@@ -157,6 +157,8 @@ class Reconciler:
                 await owners[step.device].allocate(step.booking)
             case steps.Deallocate():
                 await owners[step.device].deallocate(step.booking_id)
+            case steps.StartWorkspace():
+                await owners[step.spec.devices[0]].start_workspace(step.spec)
             case steps.Start(spec):
                 await owners[spec.devices[0]].start(spec)
             case steps.Drain(spec):

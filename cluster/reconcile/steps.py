@@ -10,6 +10,7 @@ from cluster.config.models import ModelConfig
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
+from cluster.protocol.workspaces import WorkspaceSpec
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,16 @@ class Deallocate:
 
 
 @dataclass(frozen=True)
+class StartWorkspace:
+    """Has an owner run its node's part of a bare booking's workspace."""
+
+    spec: WorkspaceSpec
+
+    def __str__(self) -> str:
+        return f"start the workspace of {self.spec.booking} on {self.spec.devices[0].node}"
+
+
+@dataclass(frozen=True)
 class EngineStep:
     """A step that asks an owner to change one engine. Its `reason` is for the operator's log."""
 
@@ -124,4 +135,4 @@ class Stop(EngineStep):
     """Ends an engine's processes and frees its memory."""
 
 
-Step = Inspect | Fetch | Retain | NoteBooking | Allocate | Deallocate | EngineStep
+Step = Inspect | Fetch | Retain | NoteBooking | Allocate | Deallocate | StartWorkspace | EngineStep

@@ -15,11 +15,13 @@ from cluster.devices.node import read_host_memory
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.workspaces import WorkspaceSpec
 from cluster.runtime.allocator import Allocator
 from cluster.runtime.device_lock import DeviceLock
 from cluster.runtime.engine import EngineContext, EngineSupervisor, WeightsSource
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
 from cluster.runtime.local_device import LocalDevice
+from cluster.runtime.workspace import WorkspaceContext, WorkspaceSupervisor
 
 _LOST_AFTER_READINGS = 5
 """A device is lost after this many failed readings in a row. A single one is no reason to end a booking."""
@@ -33,7 +35,13 @@ class RuntimeOwner(Fenced):
     """
 
     def __init__(
-        self, device: Device, paths: Paths, cache: WeightsSource, name: str = "", memory_returns_within_s: float = 10
+        self,
+        device: Device,
+        paths: Paths,
+        cache: WeightsSource,
+        name: str = "",
+        workspaces: WorkspaceContext | None = None,
+        memory_returns_within_s: float = 10,
     ) -> None:
         super().__init__(paths)
         self._name = name
@@ -43,6 +51,7 @@ class RuntimeOwner(Fenced):
         self._allocator = Allocator(self._local, paths)
         registry = EngineRegistry(paths.run / "engines")
         self._context = EngineContext(paths, DeviceLock(), registry, cache, memory_returns_within_s, self._clock)
+        self._workspace = WorkspaceSupervisor(device, paths, workspaces or WorkspaceContext(), self._clock)
         self._foreign_bytes = 0
         self._failed_readings = 0
         self._booked = False
@@ -79,6 +88,7 @@ class RuntimeOwner(Fenced):
             host_memory=read_host_memory(self._device) if any(engine.spec.sleeps for engine in engines) else None,
             warnings=self._warnings(status.reading) + self._allocator.warnings(status.reading),
             allocation=self._allocator.allocation,
+            workspace=self._workspace.status,
             booked=self._booked,
         )
 
@@ -136,6 +146,13 @@ class RuntimeOwner(Fenced):
         """Begins the grace period of a bare booking. `report` shows when the device is back, or is quarantined."""
         self._allocator.deallocate(booking_id, self._clock())
 
+    async def start_workspace(self, spec: WorkspaceSpec) -> None:
+        """Begins to run a workspace. It returns at once, and `report` shows the rest."""
+        self._workspace.start(spec)
+
+    async def workspace_log(self, booking_id: str, size: int) -> str:
+        return await asyncio.to_thread(self._workspace.read_log, booking_id, size)
+
     async def note_booking(self, booked: bool) -> None:
         self._booked = booked
 
@@ -144,9 +161,9 @@ class RuntimeOwner(Fenced):
         self._context.lock.reopen()
 
     async def close(self) -> None:
-        """Stops every engine, and lets no other load."""
+        """Stops every engine and the workspace, and lets no other start."""
         self._context.lock.close("Slotbook is stopping.")
-        await asyncio.gather(*map(self.stop, list(self._engines)))
+        await asyncio.gather(self._workspace.close(), *map(self.stop, list(self._engines)))
 
     async def _stop(self, engine_id: str) -> None:
         try:

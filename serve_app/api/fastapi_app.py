@@ -23,6 +23,7 @@ from serve_app.api.control import (
     requests,
     scrape,
     tenants,
+    workspaces,
 )
 from serve_app.api.control.dependencies import NodeFinder, TheGateway
 from serve_app.api.protocol import ApiProtocol
@@ -45,7 +46,8 @@ def build_api(
     api.get("/readyz")(readyz)
     for router in (scrape.router, console.router, sign_in.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
-    for part in (tenants, members, imports, feeds, bookings, reports, requests, invoices, audit, configuration, fleet):
+    parts = tenants, members, imports, feeds, bookings, workspaces, reports, requests, invoices, audit, configuration
+    for part in (*parts, fleet):
         api.include_router(part.router, prefix="/api/v1")
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer_error)

@@ -8,6 +8,7 @@ from itertools import groupby
 from cluster.models.actor import ModelCache
 from cluster.reconcile.clients import ActorClients
 from cluster.runtime.owner import RuntimeOwner
+from cluster.runtime.workspace import WorkspaceContext
 from serve_app.gateway.gateway import Gateway
 from tests.support.standalone import Standalone
 
@@ -43,7 +44,7 @@ class Fleet(Standalone):
         return clients, self._gateways(ledger, list(clients.caches))
 
     def _owner(self, device, paths, cache):
-        return Owner(device, paths, cache, device.id, memory_returns_within_s=1)
+        return Owner(device, paths, cache, device.id, WorkspaceContext(self._ledger), memory_returns_within_s=1)
 
     def _gateways(self, ledger, nodes):
         return [Gateway(ledger, self.paths_of(node), node, socket.create_server(("127.0.0.1", 0))) for node in nodes]

@@ -70,7 +70,9 @@ class Bench:
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
         self.files = NoFiles()
-        self.owner = RuntimeOwner(self.device, self.paths, self.files, "", 10 if self.device.kind == "gpu" else 0.2)
+        self.owner = RuntimeOwner(
+            self.device, self.paths, self.files, memory_returns_within_s=10 if self.device.kind == "gpu" else 0.2
+        )
 
     def spec(self, name="m", **environment):
         model = ModelConfig(name=name, source="a/b", engine_env=self.environment | environment)

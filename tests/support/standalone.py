@@ -6,7 +6,7 @@ import shutil
 import socket
 import threading
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from unittest import mock
@@ -24,6 +24,7 @@ from cluster.protocol.callers import BootInfo, sha256
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
+from cluster.runtime.workspace import WorkspaceContext
 from serve_app.api.app import App
 from serve_app.gateway.gateway import Gateway
 from tests.support.server import Server
@@ -86,6 +87,25 @@ class Standalone:
         """For the client commands."""
         return os.environ | {"SLOTBOOK_URL": self.url, "SLOTBOOK_KEY": key, "NO_PROXY": "127.0.0.1"}
 
+    @contextmanager
+    def without_driver(self):
+        self._loop.call_soon_threadsafe(self._reconciling.cancel)
+        yield
+        self._loop.call_soon_threadsafe(self._reconcile)
+
+    def restart_owner(self, device):
+        """Replaces an owner that runs a workspace and no engine, as if its process had died."""
+
+        async def restart():
+            (old := self._clients.owners[device])._workspace._task.cancel()
+            old._workspace._claims.close()
+            self._clients.owners[device] = self._owner(device, old._context.paths, old._context.cache)
+
+        asyncio.run_coroutine_threadsafe(restart(), self._loop).result(PATIENCE_S)
+
+    def _reconcile(self):
+        self._reconciling = asyncio.create_task(self.reconciler.run())
+
     async def owner(self, name):
         return next(owner for device, owner in self._clients.owners.items() if device.id == name)
 
@@ -95,8 +115,11 @@ class Standalone:
     def _build_nodes(self, ledger):
         """Returns the actors and the gateways, of which the first is the public one."""
         node, cache = self._devices[0].node, ModelCache(self._devices, self.paths, self.config.cache)
-        owners = {device: RuntimeOwner(device, self.paths, cache, device.id) for device in self._devices}
+        owners = {device: self._owner(device, self.paths, cache) for device in self._devices}
         return ActorClients(owners, {node: cache}), [Gateway(ledger, self.paths, node)]
+
+    def _owner(self, device, paths, cache):
+        return RuntimeOwner(device, paths, cache, device.id, WorkspaceContext(self._ledger))
 
     async def _run(self, listener, started):
         try:
@@ -114,8 +137,10 @@ class Standalone:
         boot = BootInfo(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node, dashboard=self.dashboard)
         boot = replace(boot, config_file=self.config_file and str(self.config_file))
         ledger = Ledger(self.config, paths, boot, lambda: utc_now() + self.clock_offset)
+        self._ledger, self._loop = ledger, asyncio.get_running_loop()
         self._clients, gateways = self._build_nodes(ledger)
-        reconciling = asyncio.create_task(Reconciler(ledger, self._clients).run())
+        self.reconciler = Reconciler(ledger, self._clients)
+        self._reconcile()
         gateway = gateways[0]
         app, *_ = [build_app(one, self, paths) for one in gateways]  # Each App adds its peer methods.
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
@@ -126,7 +151,7 @@ class Standalone:
         finally:
             server.should_exit = True
             await serving
-            reconciling.cancel()
+            self._reconciling.cancel()
             await asyncio.gather(*(one.close() for one in gateways))
             await asyncio.gather(*(owner.close() for owner in self._clients.owners.values()), ledger.close())
             shutil.rmtree(paths.run, ignore_errors=True)

@@ -18,6 +18,7 @@ from cluster.control import capacity
 from cluster.control.bookings import lifecycle
 from cluster.control.bookings.device_limits import require_devices
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingExtended, BookingMade, BookingMoved, booking_of
+from cluster.control.bookings.workspaces import WorkspaceChosen, definition_of
 from cluster.control.capacity import capacity_version
 from cluster.control.common.accounts import TENANTS, open_tenant
 from cluster.control.devices import drained_devices
@@ -27,6 +28,7 @@ from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import NEVER, NO_MODEL, BareTerms, Booking, DeviceSet, Seat
 from cluster.protocol.callers import Caller, QuotaKey, member_id, outside_cluster
+from cluster.protocol.workspaces import WorkspaceChoice
 
 _JUST_NOW = timedelta(minutes=1)
 """A start that is at most this far in the past means now, since people are slow and clocks differ."""
@@ -52,6 +54,7 @@ class BookingRequest:
     gpus: int | None = None
     """A request for this many bare GPUs has `NO_MODEL` as its model."""
     max_nodes: int | None = None
+    workspace: WorkspaceChoice | None = None
     """Bare GPUs may lie on at most this many nodes."""
 
 
@@ -91,6 +94,8 @@ class Sale:
     def book(self, booking_id: str, request: BookingRequest) -> Generator[Event, None, list[Booking]]:
         """Makes a booking, or every booking of a series, and returns them. If any finds no capacity, none is made."""
         self._require_keys(request)
+        if request.workspace:
+            definition_of(self.catalog.config.workspaces, request.tenant, request.workspace)
         first = start_of(request.start, self.now)
         starts = recurrence.occurrence_starts(request.start or first, request.repeat) if request.repeat else [first]
         starts[0] = max(starts[0], first)
@@ -111,6 +116,8 @@ class Sale:
             by_nodes = (list(equal) for _, equal in groupby(proposals, lambda proposal: proposal[1].max_nodes))
             if events := next(filter(None, (self._place(equal, request.prefer_device) for equal in by_nodes)), None):
                 yield from events
+                if request.workspace:
+                    yield WorkspaceChosen(booking=name, workspace=request.workspace)
                 made.append(self.state[LIVE_BOOKINGS][name])
             else:
                 conflicts.append(start)

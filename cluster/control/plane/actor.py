@@ -21,7 +21,7 @@ from cluster.common.fence import Fenced
 from cluster.common.metrics import MetricSample
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
-from cluster.control.bookings import progress
+from cluster.control.bookings import progress, workspaces
 from cluster.control.bookings.history import with_late_credits
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import LEDGER
@@ -133,6 +133,11 @@ class Ledger(Fenced):
         """Says whether the reconciler has seen the `RuntimeOwner` with this name."""
         return any(device.owner == name for device in (self.plane.cluster.actual or ActualState()).devices)
 
+    # The owners call this.
+
+    async def workspace_end(self, booking_id: str, revision: str, /) -> datetime | None:
+        return workspaces.workspace_end(self.plane.state, booking_id, revision, self.plane.clock())
+
     # The driver and its reconciler call these.
 
     async def target_state(self) -> TargetState:
@@ -141,7 +146,9 @@ class Ledger(Fenced):
         soon = calendar.due(self.plane.clock() + _FETCH_AHEAD)
         upcoming = frozenset((booking.model, booking.devices[0]) for booking in soon)
         counted_on = frozenset((booking.model, booking.devices[0]) for booking in soon if booking.wakes_engine)
-        return replace(self.plane.target_state(), upcoming=upcoming, counted_on=counted_on)
+        plane, actual = self.plane, self.plane.cluster.actual or ActualState()
+        to_start = tuple(workspaces.workspaces_to_start(plane.state, plane.config.workspaces, actual, plane.clock()))
+        return replace(plane.target_state(), upcoming=upcoming, counted_on=counted_on, workspaces=to_start)
 
     async def observe(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""

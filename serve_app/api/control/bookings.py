@@ -28,6 +28,7 @@ from cluster.control.capacity import CapacityView
 from cluster.protocol.booking import NO_MODEL, BookingKind, Overflow, Seat
 from cluster.protocol.callers import Caller
 from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Confirmation, Origin, Page, TheServices
+from serve_app.api.control.workspaces import NewWorkspace
 
 router = APIRouter(tags=["bookings"])
 
@@ -37,7 +38,7 @@ _DAYS: tuple[Day, ...] = get_args(Day)
 _DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _SETS_OF_DAYS = {"daily": _DAYS, "weekdays": _DAYS[:5], "weekends": _DAYS[5:], "weekly": ()}
 _SEAT_TERMS = ("tokens_per_s", "streams", "prompt_tokens", "requests_per_minute", "overflow")
-_BARE_TERMS = ("gpus", "max_nodes")
+_BARE_TERMS = ("gpus", "max_nodes", "workspace")
 _DASH = re.compile(r" ?[-\N{EN DASH}] ?")
 
 
@@ -95,6 +96,7 @@ class NewBooking(Body):
     model: str | None = Field(default=None, min_length=1, description="Every kind but `bare` needs one")
     gpus: Count | None = Field(default=None, ge=1, le=4096, description="How many bare GPUs")
     max_nodes: Count | None = Field(default=None, ge=1, le=4096, description="The most nodes that they may lie on")
+    workspace: NewWorkspace | None = Field(default=None, description="What to start on them")
     duration: Duration
     start: Time | None = Field(default=None, description="Without it, now")
     gpu_type: GpuType | None = None
@@ -156,6 +158,7 @@ class NewBooking(Body):
             self.max_price_nanos,
             self.gpus,
             self.max_nodes,
+            self.workspace.choice() if self.workspace else None,
         )
 
 

@@ -27,7 +27,7 @@ def slotbook(paths, monkeypatch, capsys, tmp_path):
         return printed.out + printed.err
 
     monkeypatch.setenv("SLOTBOOK_CACHE_DIR", str(paths.cache))
-    monkeypatch.setattr(up, "reaping_processes", lambda: pytest.fail("it went on to start Ray"))
+    monkeypatch.setattr(up, "reaping_processes", lambda _: pytest.fail("it went on to start Ray"))
     monkeypatch.setattr(up, "log_to_terminal", lambda: None)
     monkeypatch.setattr(signal, "signal", lambda *arguments: None)
     return refusal

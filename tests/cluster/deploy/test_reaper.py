@@ -43,7 +43,7 @@ def spawn(mark):
 
 def test_an_owner_that_outlives_its_raylet_cannot_restart_its_engine(spawn, mark, tmp_path):
     raylet, stranger = spawn("sleep", 600), spawn("sleep", 600)
-    start_node_reaper(raylet.pid, mark, tmp_path)
+    start_node_reaper(raylet.pid, mark, tmp_path, tmp_path)
     owner = spawn(sys.executable, "-c", OWNER, raylet.pid, mark, tmp_path)
     assert owner.stdout.readline() == "started\n"
     raylet.kill()

@@ -58,6 +58,10 @@ WHO = {
     "POST /api/v1/bookings/{id}/extend/preview": OWNER,
     "POST /api/v1/bookings/{id}/cancel/preview": OWNER,
     "DELETE /api/v1/bookings/{id}": OWNER,
+    "GET /api/v1/workspaces": EVERY_KEY,
+    **{f"{method} /api/v1/bookings/{{id}}/workspace": OWNER for method in ("GET", "PUT", "DELETE")},
+    "GET /api/v1/bookings/{id}/workspace/log": OWNER,
+    "POST /api/v1/bookings/{id}/workspace/restart": OWNER,
     "DELETE /api/v1/keys/{id}": OWNER,
     "POST /api/v1/keys/{id}/revoke/preview": OWNER,
     "PATCH /api/v1/keys/{id}": STAFF,
@@ -141,6 +145,7 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
         body = later | {"tenant": tenant.name} if path.endswith(("/bookings", "/quotes")) else {}
         body = {"duration": "1m"} if "/extend" in path else body
         body = {"member": "student001"} if path.endswith("/members") else {"file": ""} if "/roster" in path else body
+        body = {"name": "none"} if method == "PUT" else body
         params = {"confirmation": "outdated"} if path.endswith(("/archive", "/student001")) else None
         query = {"tenant": tenant.name, "month": others["month"]} if "{" not in route else params
         answer = client.request(method, path, params=query, json=body)

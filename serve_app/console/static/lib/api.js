@@ -24,6 +24,7 @@ export class Refusal extends Error {
 export const api = {
   get: (path, query) => json("GET", url(path, query)),
   post: (path, body = {}) => post(url(path), body),
+  put: (path, body) => json("PUT", url(path), { body }),
   patch: (path, body) => json("PATCH", url(path), { body }),
   delete: (path, query) => json("DELETE", url(path, query)),
   list: async (path, query) => (await api.get(path, query)).data,
