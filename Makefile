@@ -8,7 +8,7 @@ RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
 # Make throws away the output of a command that exits with 127, as `command -v` may.
 CHROMIUM := $(SLOTBOOK_TEST_CHROMIUM)$(shell for name in chromium-headless-shell chromium chromium-browser google-chrome; do command -v $$name; done; true)
 LACKING := $(strip $(if $(CHROMIUM),,chromium-headless-shell fonts-dejavu-core) $(if $(shell command -v npm),,npm) $(if $(shell command -v curl),,curl))
-BENCHMARKS := latency stalls traces affinity flood failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
+BENCHMARKS := latency stalls traces affinity flood idle_time failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
 
 .PHONY: up test programs test-fast test-clients test-vllm test-autoscaler simulate chaos bench lint pins
 
@@ -51,6 +51,7 @@ chaos: $(VENV)/dev.installed $(VENV)/bench.installed  ## A hundred faults under 
 
 bench: $(VENV)/dev.installed $(VENV)/bench.installed .venv-peers/installed  ## The figures in docs/benchmarks.md
 	for name in $(BENCHMARKS); do $(BIN)/python -m loadtest.$$name || exit; done
+	$(BIN)/python -m tests.simulation.week
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

@@ -245,9 +245,9 @@ def _wait_and_show(client: Client, name: str, is_done: Callable[[Any], bool] | N
 
 
 def _show_prices(models: list[Any]) -> None:
-    headings = ("model", "context", "input/Mtok", "cached/Mtok", "output/Mtok", "seat tok/s/hour")
-    keys = ("input_mtok", "cached_input_mtok", "output_mtok", "seat_tok_s_hour")
-    rows = ((m.get("id") or m["name"], m["context"], *(m["prices"][key] for key in keys)) for m in models)
+    headings = ("model", "context", "input/Mtok", "cached/Mtok", "output/Mtok", "seat tok/s/hour", "batch factor")
+    keys = ("input_mtok", "cached_input_mtok", "output_mtok", "seat_tok_s_hour", "batch_factor")
+    rows = ((m.get("id") or m["name"], m["context"], *(m["prices"].get(key) for key in keys)) for m in models)
     show_table(headings, rows, empty="No models.")
 
 

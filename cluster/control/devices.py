@@ -243,7 +243,7 @@ class DeviceViews:
         return {
             "id": replica.id,
             "slots": replica.slots,
-            "slots_in_use": load.running if load else 0,
+            "slots_in_use": load.running + load.batch_running if load else 0,
             "checks": load.checks if load else CheckResults(),
             "profile": replica.profile if replica.verification else None,
         }

@@ -71,7 +71,7 @@ def _project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRo
         uninvoiced.add_runs(db, batch.runs)
         for booking, runs in grouped((name, run) for run in batch.runs if (name := run.statement_of)).items():
             history, demand = trace_of(db, booking)
-            trace = history.with_runs(runs), demand.with_runs(run for run in runs if run.tier != "gpu")
+            trace = history.with_runs(runs), demand.with_runs(run for run in runs if run.tier in ("seat", "spot"))
             db.execute("REPLACE INTO traces VALUES (?, ?)", (booking, _TRACE.dump_json(trace)))
 
 

@@ -116,6 +116,10 @@ class PlacementMap:
         """Returns the memory that the device has left for sleeping engines."""
         return self._capacity[device.id] - sum(held.memory_bytes for held in self._allocations[device.id])
 
+    def engines_on(self, device: Device) -> set[str]:
+        """Returns the ids of the engines that are awake on the device or placed there, and are not leaving."""
+        return {held.spec.id for held in self._allocations[device.id]} - self._leaving
+
     def replicas_on(self, model: ModelConfig, node: str) -> int:
         """Counts the model's engines on a node. Failed ones count too, so that the next attempt goes elsewhere."""
         return self._replica_counts[model.name, node]

@@ -88,6 +88,8 @@ class Heartbeat:
     """Messages that say what is wrong with the gateway itself, or with its journal."""
     provider_contexts: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """Maps a provider's `address` to the context that it reports."""
+    batch_backlog_s: Mapping[str, float] = field(default_factory=dict)
+    """Maps each model that has batch work to how long some of that has waited for slots, without a break."""
 
 
 class HeartbeatReply(NamedTuple):

@@ -4,6 +4,7 @@ The ledger works out the `TargetState` from the configuration and the calendar. 
 from the runtime owners and model caches, and sends it to the ledger along with a `ReconcileStatus`.
 """
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
@@ -30,7 +31,7 @@ class ReplicaLoad:
     generation: int
     """The report applies to this generation of the engine, and to no later one."""
     running: int = 0
-    """The number of slots that are in use."""
+    """The number of slots that are in use, but for those of batch work, which leaves at once for any reason."""
     closed: bool = False
     """The gateway sends the replica no new requests."""
     down: bool = False
@@ -42,6 +43,7 @@ class ReplicaLoad:
     silent_s: float = 0
     """Requests have waited on the replica for this many seconds since its last token."""
     checks: CheckResults = field(default_factory=CheckResults)
+    batch_running: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,24 @@ class TargetState:
     """Bookings were sold with only the time to wake the engines of these pairs of a model and a device."""
     workspaces: tuple[WorkspaceSpec, ...] = ()
     """These workspaces are to be started. Their owners stop them, by asking the ledger."""
+    batch_backlog_s: Mapping[str, float] = field(default_factory=dict)
+    """Maps each model that has batch work to how long some of that has waited for slots, without a break."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         """Returns the engine's load, unless the last report was of an earlier generation."""
         load = self.loads.get(engine.spec.id)
         return load if load and load.generation == engine.generation else None
+
+    def most_batch_engines(self, model: ModelConfig) -> int:
+        """Returns how many engines the model's batches may have now.
+
+        They pass a `max_replicas` that is only the default. With an autoscaler, more than one would keep nodes rented.
+        """
+        if model.name not in self.batch_backlog_s:
+            return 0
+        if self.autoscales:
+            return 1
+        return model.max_replicas if "max_replicas" in model.model_fields_set else sys.maxsize
 
     def why_blocked(self, device_ids: Iterable[str]) -> list[str]:
         """Returns each reason for which any of the devices is blocked, in words that can follow "is"."""

@@ -148,6 +148,13 @@ class Replica:
     """Maps the key of each LoRA adapter that the replica serves to what the engine knows it by."""
     takes_batches: bool = True
     """Batches may use it without a booking. A provider that charges takes them only if the model has nothing else."""
+    is_batch_only: bool = False
+    """The engine is beyond `max_replicas`. It takes no spot work, so that its device can be given up at any moment."""
+
+    @property
+    def charges(self) -> bool:
+        """Says whether the replica is a provider that the operator pays for each request, or may."""
+        return self.is_outside or self.cost is not None
 
     @property
     def address(self) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Sorts the engines that already run into those that must go, those of bookings, and those that serve spot requests."""
 
+import math
 from collections import defaultdict
 from datetime import datetime
 from functools import cached_property
@@ -83,10 +84,14 @@ class Inventory:
         return engine.spec.id in self._failed
 
     def idle_s(self, engine: EngineStatus) -> float:
-        """Returns how long the engine has had no work, which is zero while requests wait for its model."""
-        load = self._target.load_of(engine)
-        wanted = engine.spec.model.name in self._target.waiting_s
-        return load.idle_s if load and engine.state == "ready" and not wanted else 0
+        """Returns how long the engine has had no work but batches, which is zero while requests wait for it."""
+        load, model = self._target.load_of(engine), self._target.models[engine.spec.model.name]
+        if model.name in self._target.waiting_s and len(self.working(model)) <= model.max_replicas:
+            return 0
+        if engine.state == "ready":
+            return load.idle_s if load else 0
+        is_for_batches = model.name in self._target.batch_backlog_s and model.name not in self._target.waiting_s
+        return math.inf if is_for_batches and engine.state == "loading" else 0
 
     def working(self, model: ModelConfig) -> list[EngineStatus]:
         """Returns the model's spot engines that have not failed and are not leaving."""

@@ -19,6 +19,7 @@ from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
 from cluster.protocol.engines import EngineSpec, EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
+from cluster.reconcile import batches
 from cluster.reconcile.allocations import allocation_steps
 from cluster.reconcile.inventory import EVICT_AFTER_IDLE_S, Inventory
 from cluster.reconcile.search import WeightLocations, placements
@@ -39,7 +40,7 @@ class Plan:
 def plan(target: TargetState, actual: ActualState, now: datetime) -> Plan:
     """Returns the plan for this moment. What is planned first has the first claim on memory."""
     planner = _Planner(target, actual, now)
-    # Bookings rank first, then min_replicas, then waiting requests, and then what can wait.
+    # Bookings rank first, then min_replicas, then waiting requests, then what can wait, and batches last.
     planner.serve_bookings()
     models = sorted((m for m in target.models.values() if m.runs_engines), key=lambda model: -model.gpus)
     for model in models:
@@ -50,6 +51,7 @@ def plan(target: TargetState, actual: ActualState, now: datetime) -> Plan:
     for name, device_type in target.to_profile.items():
         planner.load_to_profile(name, device_type)
     planner.fetch_ahead()
+    planner.fill_with_batches(models)
     return planner.finish()
 
 
@@ -125,10 +127,11 @@ class _Planner:
         """Adds an engine when the model's requests wait, and retires surplus engines that have been idle."""
         inventory, waited_s = self._inventory, self._target.waiting_s.get(model.name)
         engines, surplus = inventory.spot_engines[model.name], inventory.surplus(model)
-        for engine in surplus[: max(0, len(inventory.working(model)) - model.max_replicas)] if surplus else ():
-            inventory.retire(engine, "max_replicas")  # A booking that ends leaves its engine behind.
+        beyond_batches = surplus[: max(0, len(inventory.working(model)) - self._target.most_batch_engines(model))]
+        for engine in beyond_batches[: max(0, len(inventory.working(model)) - model.max_replicas)]:
+            inventory.retire(engine, "max_replicas")  # A booking or a batch that ends leaves its engines behind.
         if waited_s is None:
-            for engine in surplus:
+            for engine in beyond_batches:
                 if inventory.idle_s(engine) >= model.idle_timeout.total_seconds():
                     inventory.retire(engine, "it is idle")
         elif self._coming_for_seats[model.name]:
@@ -159,6 +162,20 @@ class _Planner:
             locations = self._locations.get(name)
             if locations and node in locations.inspected and not locations.on(node).fetched:
                 self._inventory.add(Fetch(self._target.models[name], node))
+
+    def fill_with_batches(self, models: Iterable[ModelConfig]) -> None:
+        """Starts engines for batches on the devices that are left. A lack of devices is no problem, and no demand."""
+        target, inventory = self._target, self._inventory
+        waiting = [model for model in models if model.name in target.batch_backlog_s and not target.starts_refusal]
+        for model in sorted(waiting, key=lambda one: (len(inventory.working(one)), -target.batch_backlog_s[one.name])):
+            is_coming = model.name in self._started or self._coming_for_seats[model.name]
+            if is_coming or not (count := batches.engines_wanted(model, target, inventory, self._now)):
+                continue
+            locations, evictable = self._locations[model.name], batches.evictable(model, target, inventory, self._now)
+            free = batches.idle_among(self._free_for(model, None), model, target, inventory, evictable)
+            if locations.inspected:
+                for placement in islice(placements(self._placement_map, model, locations, free, evictable), count):
+                    self._start(placement, "a batch is waiting", required=False)
 
     def _serve_devices(self, booking: Booking) -> ServingProblem | None:
         """Takes the next step toward an engine on the booking's devices, if no earlier booking has them."""

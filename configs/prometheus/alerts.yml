@@ -80,7 +80,7 @@ groups:
         annotations:
           summary: "Over 5% of the requests to {{ $labels.model }} fail."
       - alert: SlotbookQueueStuck
-        expr: max by (instance, model, tier) (slotbook_queue_oldest_seconds) > 10
+        expr: max by (instance, model, tier) (slotbook_queue_oldest_seconds{tier!="batch"}) > 10
         for: 10m
         labels: {severity: warning}
         annotations:

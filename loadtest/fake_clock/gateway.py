@@ -11,6 +11,7 @@ from cluster.protocol.snapshot import PublishedBooking, Replica, Route
 from loadtest.fake_clock.engine import Engine, Run
 from loadtest.workload import BLOCK_TOKENS
 from serve_app.common.prompts import BLOCK_BYTES
+from serve_app.routing.upstreams import engine_priority
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -69,9 +70,9 @@ class Gateway:
 
     def enter(self, request: ScheduledRequest, run: Run) -> None:
         now_s, self._runs[request], self.attempts[run] = self._clock.now_s, run, request
-        request.entered_s, request.pays_per_token = now_s, not self.pool.covers(request, now_s)
+        request.entered_s, request.pays_per_token = now_s, request.is_batch or not self.pool.covers(request, now_s)
         self._wake(self.pool.enter(request, now_s))
-        if not request.is_decided:
+        if not (request.is_decided or request.is_batch):
             self._wake([self.pool.preempt(one, "booking", now_s) for one in self.pool.victims() if one.is_preemptible])
             self._schedule()
             bound = self._config.resume_timeout if request.is_resumed else self._config.queue_timeout
@@ -104,8 +105,8 @@ class Gateway:
         else:
             if not run.result.tier:
                 run.result.tier, run.result.overflow = request.tier, request.overflow and request.overflow.reason
-            priority = 0 if request.booking else 1 if request.overflow else 2
-            self._engines[request.granted_replica.id].send(run, priority, lambda: self._note_token(request, run))
+            engine = self._engines[request.granted_replica.id]
+            engine.send(run, engine_priority(request), lambda: self._note_token(request, run))
 
     def _note_token(self, request: ScheduledRequest, run: Run) -> None:
         request.note_output(run.sequence.generated, self._clock.now_s)
@@ -130,11 +131,11 @@ class Gateway:
         run, waited_s = self._release(request), request.granted_s - request.arrived_s if request.is_resumed else 0
         self._engines[request.granted_replica.id].batch.abort(run.sequence)
         resumed = request.fresh_copy(
-            arrived_s=self._clock.now_s - waited_s,
+            arrived_s=request.arrived_s if request.is_batch else self._clock.now_s - waited_s,
             input_tokens=run.turn.prompt_tokens + run.result.tokens if run.result.tokens else request.input_tokens,
             max_tokens=request.max_tokens and request.max_tokens - request.progress.tokens,
             is_resumed=True,
-            preemptions=request.preemptions + (request.preempted_for == "lending"),
+            preemptions=request.preemptions + (request.preempted_for in ("lending", "batch")),
         )
         self.enter(resumed, run)
 

@@ -417,6 +417,7 @@ class Gateway:
                 for replica, load in loads.items()
             },
             waiting_s=self.dispatcher.waiting_s(),
+            batch_backlog_s=self.dispatcher.batch_backlog_s(),
             provider_faults=dict(self.prober.provider_faults),
             provider_contexts=dict(self.prober.provider_contexts),
             unfinished=self.unfinished,

@@ -37,6 +37,10 @@ _TRIM_AFTER = 0.05
 """A trim leaves this share of the size free, and the next comes when that is used up."""
 _UNANSWERED_SHARE = 0.01
 """One key's requests that got no answer may keep this share of the size."""
+_BATCH_SHARE = 0.1
+"""Those of one key's batches may keep this share, out of what their tenant's other records leave."""
+_OF_BATCH = 2
+"""The column `is_answered` has this for a request of the tier `batch`, and 0 or 1 for any other."""
 _SIZE_ON_DISK = 1.75
 """A record takes up to this many times the size of its JSON, with the indexes and the pages that are not full."""
 _ROWS_AT_ONCE = 128
@@ -192,7 +196,7 @@ def _so_far(record: RequestRecord) -> RequestRecord:
 
 
 def _row(record: RequestRecord) -> _Row:
-    text, is_answered = orjson.dumps(record), int(record.input_tokens > 0)
+    text, is_answered = orjson.dumps(record), _OF_BATCH if record.tier == "batch" else int(record.input_tokens > 0)
     size = int(_SIZE_ON_DISK * len(text))
     return record.at.timestamp(), record.id, record.tenant, record.key, is_answered, size, text.decode()
 
@@ -208,11 +212,13 @@ def _trim(db: sqlite3.Connection, size_bytes: int) -> None:
     used: defaultdict[str | None, dict[tuple[str | None, int], int]] = defaultdict(dict)
     for tenant, key, is_answered, size in orjson.loads(db.execute(_USED).fetchone()[0]):
         used[tenant][key, is_answered] = size
-    most = (int(_UNANSWERED_SHARE * size_bytes), size_bytes)
+    most = (int(_UNANSWERED_SHARE * size_bytes), size_bytes, int(_BATCH_SHARE * size_bytes))
     wanted = {tenant: {part: min(size, most[part[1]]) for part, size in its.items()} for tenant, its in used.items()}
     totals = {tenant: sum(its.values()) for tenant, its in wanted.items()}
     for tenant, share in _fair_shares(totals, int((1 - _TRIM_AFTER) * size_bytes)).items():
-        for (key, is_answered), kept in _fair_shares(wanted[tenant], share).items():
+        shares = _fair_shares({part: size for part, size in wanted[tenant].items() if part[1] != _OF_BATCH}, share)
+        batches = {part: size for part, size in wanted[tenant].items() if part not in shares}
+        for (key, is_answered), kept in (shares | _fair_shares(batches, share - sum(shares.values()))).items():
             if excess := used[tenant][key, is_answered] - kept:
                 db.execute(_DROP_OLDEST, {"tenant": tenant, "key": key, "is_answered": is_answered, "excess": excess})
 

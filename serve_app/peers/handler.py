@@ -22,6 +22,7 @@ from serve_app.routing.router import LocalSlotLease
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.request import ScheduledRequest
 
+_NOT_OF_REQUEST = ("type", "model", "waited_s", "in_background", "deadline_in_s")
 _ASK_AGAIN_AFTER_S = 0.1
 _RELEASE_WITHIN_S = 1
 """The other gateway has this long to end an interrupted run with the right error, before its lease is cut off."""
@@ -49,8 +50,9 @@ class PeerHandler:
             await asyncio.sleep(_ASK_AGAIN_AFTER_S)
             channel.send(messages.PeerRefusal.of(Moved.away()))
             return
-        fields = {name: value for name, value in opening if name not in ("type", "model", "waited_s", "in_background")}
-        request = ScheduledRequest(arrived_s=time.monotonic() - opening.waited_s, **fields)
+        fields, now_s = {name: value for name, value in opening if name not in _NOT_OF_REQUEST}, time.monotonic()
+        deadline_s = None if opening.deadline_in_s is None else now_s + opening.deadline_in_s
+        request = ScheduledRequest(arrived_s=now_s - opening.waited_s, deadline_s=deadline_s, **fields)
         lease = LocalSlotLease(self._dispatcher, self._upstreams, self._dispatcher.pool(opening.model), request)
         held = self.leases[lease_id := secrets.token_hex(16)] = _PeerLease(lease)
         events = {

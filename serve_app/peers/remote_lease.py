@@ -33,7 +33,8 @@ class RemoteSlotLease:
     async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
         self._interrupt, self._on_booking_end = interrupt, on_booking_end
         waited_s = time.monotonic() - self.request.arrived_s
-        fields = vars(self.request)
+        deadline_in_s = self.request.deadline_s and self.request.deadline_s - time.monotonic()
+        fields = vars(self.request) | {"deadline_in_s": deadline_in_s}
         opening = messages.AcquireSlots(model=self._model, waited_s=waited_s, in_background=in_background, **fields)
         self._session = PeerSession(self._client, self._peer, opening, self._on_message)
         await self._queued.wait()

@@ -21,8 +21,10 @@ def authorise(gateway: Gateway, caller: Caller, handler: Handler, options: RunOp
     record, (user, tags) = options.record, handler.labels
     record.requested_model, record.user = handler.model, record.user or user
     record.tags = tuple(sorted({*record.tags, *tags})) if tags else record.tags
+    record.tier = "batch" if options.batch_deadline else None
     route = gateway.router.route(handler.model, caller)
-    route = route.for_batches() if options.batch_deadline else route
+    if options.batch_deadline:
+        route = route.for_batches()
     if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
         message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
         raise NotFound("replica_not_found", message, param="x-slotbook-replica")

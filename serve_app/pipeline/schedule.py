@@ -69,8 +69,8 @@ class RunScheduler:
             max_tokens=demand.max_tokens,
             input_error=1,
             prefix_hashes=demand.prefix_hashes,
-            conversation=demand.conversation,
-            cache_key=demand.cache_key,
+            conversation=None if deadline else demand.conversation,  # A batch goes wherever there is room.
+            cache_key=None if deadline else demand.cache_key,
             only_replica=options.replica,
             only_booking=options.booking,
             avoid=frozenset() if options.replica else demand.unsuitable,
@@ -152,14 +152,14 @@ class RunScheduler:
         weights_id = last.granted_replica.weights_id if last.weights_id in (None, ANY_WEIGHTS) else last.weights_id
         prompt = PromptCount(count.input_tokens, 0) if count and not count.estimated else self._prompt
         self.request = last.fresh_copy(
-            arrived_s=time.monotonic() - waited_s if is_resumed else last.arrived_s,
+            arrived_s=time.monotonic() - waited_s if is_resumed and not last.is_batch else last.arrived_s,
             input_tokens=prompt.tokens + generated,
             input_error=prompt.error,
             max_tokens=demand.max_tokens and demand.max_tokens - generated,
             avoid=last.avoid | {last.granted_replica.id} if avoid_replica else avoided,
             weights_id=weights_id if count else None,
             is_resumed=is_resumed,
-            preemptions=last.preemptions + (last.preempted_for == "lending"),
+            preemptions=last.preemptions + (last.preempted_for in ("lending", "batch")),
         )
 
     async def begin_again(self) -> None:

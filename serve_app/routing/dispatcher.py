@@ -5,6 +5,7 @@ The pools are pure, so the clock, the timeouts and the callbacks into runs are a
 """
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
@@ -26,6 +27,8 @@ from serve_app.scheduler.request import INTERNAL_TENANT, PreemptionCause, QueueR
 _RESCHEDULE_EVERY_S = 0.01
 """A pool whose capacity can come free by time alone is scheduled this often while requests wait in it."""
 _CHECK_OUTAGE_EVERY_S = 1
+_MEASURING_PAUSE_S = 1.5
+"""Batch work stays away this long after a measurement, by when the next one has begun if there is one."""
 _NO_REPLICA = ("loading", "restarting")
 _MAY_LOAD = ("loading", "unavailable")
 _TIMEOUT_CAUSES = {
@@ -92,7 +95,7 @@ class Dispatcher:
         """Puts the request into slots or a queue. Whatever comes of it, the request must then be released."""
         pool, request = handle.pool, handle.request
         self._handles[request] = handle
-        if self._best_effort and request.tenant != INTERNAL_TENANT:
+        if self._best_effort and request.tenant != INTERNAL_TENANT and not request.is_batch:
             await self._end_best_effort_work({d for r in pool.replicas_for(request) for d in r.info.devices})
         if self.is_retired:
             raise Moved.away()
@@ -138,6 +141,8 @@ class Dispatcher:
 
     def longest_wait_s(self, request: ScheduledRequest, reason: QueueReason, *, in_background: bool) -> float:
         """Returns how long the request may wait for this reason. A background run may wait for all of its time."""
+        if request.deadline_s is not None:  # Its run ends first, with a reason of its own.
+            return request.deadline_s - request.arrived_s + _CHECK_OUTAGE_EVERY_S
         if request.is_resumed and not in_background:
             return self.config.resume_timeout.total_seconds()
         bound = self.config.run_timeout if in_background else self.config.queue_timeout
@@ -153,6 +158,9 @@ class Dispatcher:
         request = ScheduledRequest(INTERNAL_TENANT, slots, time.monotonic(), only_replica=replica.id)
         if self._is_draining or self.is_retired or (best_effort and self.idle_s(replica) is None):
             raise GaveWay
+        if best_effort and self._clear_batches(replica, math.inf):
+            self._clear_batches(replica, _MEASURING_PAUSE_S)
+            raise GaveWay  # The engine has yet to finish the step that it is in.
         try:
             async with asyncio.timeout(self.config.run_timeout.total_seconds()) as deadline:
                 handle = RequestHandle(pool, request, lambda _: None if deadline.expired() else deadline.reschedule(0))
@@ -167,6 +175,8 @@ class Dispatcher:
         except TimeoutError:
             raise GaveWay from None
         finally:
+            if best_effort:
+                self._clear_batches(replica, _MEASURING_PAUSE_S)
             self.release(request)
             if ended := self._best_effort.pop(request, None):
                 ended.set()
@@ -200,6 +210,7 @@ class Dispatcher:
         }
         self._unapplied.clear()
         for model, pool in self.pools.items():
+            pool.has_busy_neighbour = partial(self._has_busy_neighbour, pool)
             self._apply(pool, routes[model])
         for request in self._best_effort:
             if any(_disturbs(other, request.granted_replica) for route in routes.values() for other in route.replicas):
@@ -213,13 +224,14 @@ class Dispatcher:
                 handle.interrupt(refusal)
 
     def retire(self) -> None:
-        """Sends the waiting requests to the node's next gateway, and the borrowers too, which it could not preempt."""
+        """Sends the waiting requests to the node's next gateway, and those too that it could not preempt."""
         self.is_retired = True
         for request, handle in self._handles.items():
             if request.tenant == INTERNAL_TENANT:
                 handle.interrupt(GaveWay())
             self.withdraw(request)
-        for request in [one for pool in self.pools.values() for replica in pool.replicas for one in replica.borrowers]:
+        replicas = (replica for pool in self.pools.values() for replica in pool.replicas)
+        for request in [one for replica in replicas for one in (*replica.borrowers, *replica.batch)]:
             self.preempt(request, "drain")
 
     def held_slots(self) -> HeldSlots:
@@ -255,6 +267,26 @@ class Dispatcher:
         """Returns how long each model's oldest spot request has lacked an engine."""
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
+
+    def batch_backlog_s(self) -> dict[str, float]:
+        waits = {model: pool.batch_backlog_s(time.monotonic()) for model, pool in self.pools.items() if pool.batch}
+        return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
+
+    def _has_busy_neighbour(self, pool: Pool, replica: Replica) -> bool:
+        others = (one for other in self.pools.values() if other is not pool for one in other.replicas)
+        return any(one.is_busy and one.info.devices & replica.devices for one in others)
+
+    def _clear_batches(self, measured: Replica, for_s: float) -> bool:
+        """Keeps batch work off the replica's devices for this long, and tells whether any had to be preempted."""
+        had_batches = False
+        for pool in self.pools.values():
+            for replica in pool.replicas:
+                if replica.info.id == measured.id or replica.info.devices & measured.devices:
+                    replica.measured_until_s = time.monotonic() + for_s
+                    if replica.batch:
+                        had_batches = True
+                        self._schedule(pool)
+        return had_batches
 
     def _recheck_waiting(self, pool: Pool, is_served: bool) -> None:
         """Ends the waiting requests whose model or key has gone, and gives the others their tenants' new settings."""

@@ -190,8 +190,8 @@ class Upstreams:
 
 
 def engine_priority(request: ScheduledRequest) -> int:
-    """An engine takes a lower number first, and evicts it last: booked work, then a seat's overflow, then spot."""
-    return 0 if request.booking else 1 if request.overflow else 2
+    """An engine takes a lower number first, and evicts it last: booked work, a seat's overflow, spot, and batches."""
+    return 3 if request.is_batch else 0 if request.booking else 1 if request.overflow else 2
 
 
 def _models_url(replica: Replica) -> str:

@@ -224,7 +224,9 @@ def refusal_if_unschedulable(
         expects_no_replica = all(map(bookings.is_down, queue_id))
     # An answer that has begun waits even for a replica that is down.
     usable = (replica for replica in replicas if request.is_resumed or (replica.can_answer and not replica.is_rejected))
-    if not expects_no_replica or any(r.serves(queue_id, request) and request.may_reach(r.info) for r in usable):
+    if request.is_batch or not expects_no_replica:  # A batch has hours in which a replica may come.
+        return None
+    if any(r.serves(queue_id, request) and request.may_reach(r.info) for r in usable):
         return None
     reasons = [*bookings.why_down(request), route.problem if queue_id == SPOT_QUEUE else None]
     return Unavailable("model_unavailable", " ".join(filter(None, reasons)))

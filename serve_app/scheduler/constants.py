@@ -40,3 +40,22 @@ BLOCKED_WRITE_S = 0.005
 """A write to a socket with room takes far less than this, so one that takes longer has waited for its client."""
 AVOID_FAILED_S = 2
 """A replica or node that has just failed is chosen last for this long, by when a probe or a heartbeat has told more."""
+
+BATCH_UNSTOPPABLE_S = 0.25
+"""Where others may come, a batch starts no more prefill than this that preempting it would not stop."""
+BATCH_QUIET_FACTOR, BATCH_QUIET_S = 20, 60
+"""A prompt that takes longer starts once nobody else has come for this many times as long, or for this long."""
+BATCH_DELAY_S = 0.05
+"""Beyond the step that is under way, batch work may hold up another's first token for this long."""
+BATCH_SLOWDOWN = 1.25
+"""Batch answers may make others' steps this many times as long."""
+BATCH_READING_SHARE, BATCH_STALL_S = 0.2, 1
+"""Beside others' streams, batch prompts take this share of the time, and no more than this long at once."""
+BATCH_GROWTH_SHARE = 0.3
+"""KV memory is set aside for this share of what batch answers have yet to say."""
+BATCH_KEEPS_PREFIX_S = 30
+"""Batch work leaves another's long prompt in the prefix cache for this long, by when an agent has had its next turn."""
+BATCH_CROWDED_S = 0.1
+"""Batch work leaves a device that another model has used for this long. An embedder's query is over sooner."""
+BATCH_URGENT_S = 2 * 3600
+"""A batch whose deadline is this near goes before those of other tenants."""

@@ -20,7 +20,7 @@ from serve_app.scheduler.constants import (
     QUICK_S,
     REMEMBERED_PREFIXES,
 )
-from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, QueueId, is_open_to
+from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, QueueId, batch_capacity_name, is_open_to
 from serve_app.scheduler.request import ScheduledRequest
 
 Capacities = Mapping[str, SlotCapacity]
@@ -124,7 +124,8 @@ class NodeDirectory:
         capacities = self._by_node(request, route, own, now_s)
         least = min((c.fullness for c in capacities.values() if c and c.free > 0), default=0)
         lots, answering = self._lots(request, route), {node: c for node, c in capacities.items() if c and c.slots}
-        request.home_node = max(answering, key=lots.__getitem__, default=None) if request.prefix_hashes else None
+        has_home = request.prefix_hashes and not request.is_batch
+        request.home_node = max(answering, key=lots.__getitem__, default=None) if has_home else None
 
         def score(node: str) -> tuple[float, ...]:
             if not (capacity := capacities[node]):
@@ -186,16 +187,18 @@ class NodeDirectory:
         for replica in filter(request.may_use, route.replicas):
             if (node := self._node_of(replica)) in reachable:
                 for queue_id in (q for q in queue_ids if request.only_replica or is_open_to(replica, q, request)):
-                    capacity = self._capacity(node, route.model, replica, queue_id, own)
+                    capacity = self._capacity(node, route.model, replica, queue_id, own, request)
                     found[node] = max(filter(None, (found.get(node), capacity)), default=None)
         live = {node: capacity for node, capacity in found.items() if node == self.node or not self.peers[node].overdue}
         return live if any(live.values()) else found
 
     def _capacity(
-        self, node: str, model: str, replica: Replica, queue_id: QueueId, own: Capacities
+        self, node: str, model: str, replica: Replica, queue_id: QueueId, own: Capacities, request: ScheduledRequest
     ) -> SlotCapacity | None:
         reported = self.peers[node].capacities if node in self.peers else own
         names = [booking.id for booking in queue_id if booking in replica.bookings] or [model]
+        if request.is_batch and batch_capacity_name(model) in reported:
+            names = [batch_capacity_name(model)]
         capacity = max((reported[name] for name in names if name in reported), default=None)
         return capacity and capacity._replace(free=capacity.free - self._requested[node, model])
 

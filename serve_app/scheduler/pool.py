@@ -1,21 +1,23 @@
 """Schedules one model's requests onto the replicas that this gateway holds.
 
-Slotbook's own requests go first, then those of bookings, and then spot work. The caller adds a request with `enter`,
-removes it with `leave`, and calls `schedule` whenever capacity may have come free. `enter` and `schedule` return the
-requests that they have decided: each has been granted slots, refused or preempted, and the caller must tell its run.
+Slotbook's own requests go first, then those of bookings, then spot work, and then batches. The caller adds a request
+with `enter`, removes it with `leave`, and calls `schedule` whenever capacity may have come free. `enter` and `schedule`
+return the requests that they have decided: each has been granted slots, refused or preempted, and the caller must tell
+its run.
 """
 
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from itertools import chain
 
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.records import Tier
-from cluster.protocol.snapshot import Route
+from cluster.protocol.snapshot import Replica, Route
 from serve_app.scheduler.admission import refusal_if_unschedulable, requests_to_preempt, spot_obstacle
 from serve_app.scheduler.affinity import ReplicaPicker
+from serve_app.scheduler.batch_queue import BatchQueue
 from serve_app.scheduler.booked_queues import BookedQueues
 from serve_app.scheduler.constants import REPORTED_CONVERSATIONS
 from serve_app.scheduler.queues import (
@@ -50,6 +52,9 @@ class Pool:
         self._picker = ReplicaPicker()
         self._booked = BookedQueues(self.replicas, self._picker)
         self._spot = FairQueue()
+        self.batch: BatchQueue | None = None
+        self.has_busy_neighbour: Callable[[Replica], bool] = lambda replica: False
+        """Tells whether another model has requests on the replica's devices. The dispatcher sets this."""
         self._has_passed_up = False
         """A waiting request has passed up a free slot for the replica with its prefix, and may yet change its mind."""
         self.update(route, config, now_s)
@@ -70,6 +75,8 @@ class Pool:
 
     def enter(self, request: ScheduledRequest, now_s: float) -> list[ScheduledRequest]:
         """Adds a request, and returns those that are decided as a result. If it is not among them, it waits."""
+        if request.is_batch:
+            return self._enter_batch(request, now_s)
         with isolated(request.refuse):
             queue_id = self.bookings.queues_for(request)[0]
             self._spot.note_arrival(request)
@@ -79,7 +86,7 @@ class Pool:
                 replicas = self.replicas.open_to(SPOT_QUEUE, request)
                 request.awaited = self._picker.worth_waiting_for(request, replicas, self._spot, now_s)
             if is_spot and self._is_nobody_waiting and self._start_as_spot(request, set(), now_s):
-                return [request]
+                return [request, *self._schedule_batch(now_s)] if self.batch else [request]
             self._enqueue(request)
         if request.refusal:
             return [self._dequeue(request)]
@@ -93,14 +100,16 @@ class Pool:
     def leave(self, request: ScheduledRequest, now_s: float) -> None:
         """Takes a request out of its slots or its queue. Leaving twice does nothing."""
         replica = request.replica and self.replicas.get(request.replica.id)
-        if not (replica and request in replica.running):
+        if not (replica and (request in replica.running or request in replica.batch)):
             self._dequeue(request)
             return
         with isolated(request.refuse):
             replica.release(request, now_s)
         with isolated(request.refuse):
             self._spot.note_end(request)
-            if request.booking:
+            if self.batch:
+                self.batch.note_left(request, replica, now_s)
+            if request.booking and not request.is_batch:
                 self._booked.budgets.settle(request, request.booking, now_s)
 
     def preempt(self, request: ScheduledRequest, cause: PreemptionCause, now_s: float) -> ScheduledRequest:
@@ -112,6 +121,10 @@ class Pool:
 
     def schedule(self, now_s: float) -> list[ScheduledRequest]:
         """Returns the waiting requests that now have slots or a refusal, and the running ones preempted for them."""
+        decided = self._schedule_above_batch(now_s)
+        return [*decided, *self._schedule_batch(now_s)] if self.batch else decided
+
+    def _schedule_above_batch(self, now_s: float) -> list[ScheduledRequest]:
         decided, self._has_passed_up = list(self._preempt_for_bookings(now_s)), False
         if self._is_nobody_waiting:
             return decided
@@ -121,7 +134,7 @@ class Pool:
             decided += self._schedule_spot(now_s, skip=set(chain(*self._booked.queues.values())))
         decided += [*self._schedule_booked(now_s), *self._schedule_spot(now_s)]
         if self._has_new_route or (self.route.problem and not self.replicas.open_to(SPOT_QUEUE)):
-            decided += self._refuse_unschedulable(self.waiting())
+            decided += self._refuse_unschedulable([*self._internal, *self._waiting_for_tenants()])
             decided += self._schedule_booked(now_s)
         self._has_new_route = False
         return decided
@@ -149,6 +162,8 @@ class Pool:
             infos = (replica.info for replica in self.replicas if replica.serves(queue_id))
             states = {info.state for info in infos if not (info.is_provider and awaits_engine)}
             return "restarting" if states & {"ready", "restarting"} else "loading"
+        if request.is_batch:
+            return "slots"
         if queue_id != SPOT_QUEUE:
             if any(request in replica.held for replica in replicas):
                 return "seat_speed"
@@ -163,6 +178,8 @@ class Pool:
 
     def tier_of(self, request: ScheduledRequest) -> Tier:
         """Returns the tier that a request without slots waits for."""
+        if request.is_batch:
+            return "batch"
         queue_id = SPOT_QUEUE if request.pays_per_token else self.bookings.booked_queue(request)
         return "spot" if queue_id == SPOT_QUEUE else "seat" if seat_streams(queue_id) else "gpu"
 
@@ -171,13 +188,15 @@ class Pool:
     @property
     def needs_timer(self) -> bool:
         """Time alone changes things beside bookings: streams get ahead, budgets refill, and spot contexts grow."""
+        if self.batch and self.batch.needs_timer:
+            return True
         if not self.route.bookings:
             return self._has_passed_up
         is_shared = any(replica.spot_slots_used and replica.seat_requests for replica in self.replicas)
         return is_shared or bool(self._spot) or any(self._booked.queues.values())
 
     def waiting(self) -> list[ScheduledRequest]:
-        return [*self._internal, *self._waiting_for_tenants()]
+        return [*self._internal, *self._waiting_for_tenants(), *(self.batch.waiting if self.batch else ())]
 
     def victims(self) -> list[ScheduledRequest]:
         """Returns the requests that must make way for a booking.
@@ -215,6 +234,9 @@ class Pool:
         wanting = (r for r in (*self._spot, *overflowed) if not r.only_replica and not self.bookings.upcoming(r))
         return max((now_s - request.arrived_s for request in wanting), default=None)
 
+    def batch_backlog_s(self, now_s: float) -> float | None:
+        return self.batch.backlog_s(self.bookings, now_s) if self.batch else None
+
     def loads(self, gateway: str, now_s: float) -> dict[str, ReplicaLoad]:
         return {replica.info.id: replica.load(gateway, self.route.covered, now_s) for replica in self.replicas}
 
@@ -227,7 +249,11 @@ class Pool:
     def capacities(self, now_s: float) -> dict[str, SlotCapacity]:
         waiting_slots = {queue_id: sum(r.slots for r in queue) for queue_id, queue in self._booked.queues.items()}
         waiting_slots[SPOT_QUEUE] = sum(request.slots for request in self._spot)
-        return self.replicas.capacities(self.route.model, waiting_slots, now_s)
+        capacities = self.replicas.capacities(self.route.model, waiting_slots, now_s)
+        if self.batch or any(replica.is_batch_only for replica in self.route.replicas):
+            waiting = sum(request.slots for request in self.batch.waiting) if self.batch else 0
+            capacities |= self.replicas.batch_capacity(self.route.model, waiting)
+        return capacities
 
     # These methods grant slots.
 
@@ -300,6 +326,26 @@ class Pool:
         is_open = replica in self.replicas.open_to(SPOT_QUEUE, request)
         return replica if replica in free or (is_open and is_worth_it and has_time) else None
 
+    def _enter_batch(self, request: ScheduledRequest, now_s: float) -> list[ScheduledRequest]:
+        self.batch = self.batch or BatchQueue(self.replicas, self.has_busy_neighbour)
+        self.batch.add(request, now_s)
+        decided = [*self._refuse_unschedulable([request]), *self._schedule_batch(now_s)]
+        if not request.is_decided:
+            request.reason = self.reason(request, now_s)
+        return decided
+
+    def _schedule_batch(self, now_s: float) -> Iterator[ScheduledRequest]:
+        """Preempts the batch work that is in others' way, and starts more in the room that is left."""
+        assert self.batch
+        booked = (queue[0] for queue in self._booked.queues.values() if queue)
+        awaited = {replica for one in (*booked, *self._spot.heads({})) for replica in self.replicas_for(one)}
+        for request in self.batch.victims(awaited, self._config.max_pauses, now_s):
+            yield self.preempt(request, "batch", now_s)
+        for request in self.batch.schedule(awaited, self.bookings, self.route.context, now_s):
+            yield self._dequeue(request)
+        if self.batch.is_spent(now_s):
+            self.batch = None
+
     # These methods keep the queues.
 
     @property
@@ -332,6 +378,8 @@ class Pool:
 
     def _dequeue(self, request: ScheduledRequest) -> ScheduledRequest:
         self._spot.remove(request)
+        if self.batch:
+            self.batch.remove(request)
         for queue in (self._internal, *self._booked.queues.values(), *(replica.held for replica in self.replicas)):
             if request in queue:
                 queue.remove(request)

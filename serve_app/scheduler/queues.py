@@ -36,9 +36,17 @@ def is_open_to(replica: Replica, queue_id: QueueId, request: ScheduledRequest | 
     """Tells whether the replica serves the queue. A device that is booked whole takes spot work only as a borrower."""
     if queue_id != SPOT_QUEUE:
         return any(booking in replica.bookings for booking in queue_id)
-    may_borrow = request is not None and request.can_continue and replica.weights_id is not None
+    is_batch = request is not None and request.is_batch
+    if not replica.takes_batches if is_batch else replica.is_batch_only:
+        return False
+    may_borrow = request is not None and (is_batch or request.can_continue) and replica.weights_id is not None
     shares = (booking.seat or (may_borrow and booking.lends and booking.active) for booking in replica.bookings)
     return replica.spot_slots != 0 or (bool(replica.bookings) and all(shares))
+
+
+def batch_capacity_name(model: str) -> str:
+    """A gateway reports its room for batches under this name, if that differs from its room for spot work."""
+    return f"{model} batch"
 
 
 def queue_full(model: str, cause: str) -> Busy:

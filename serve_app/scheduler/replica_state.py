@@ -11,7 +11,7 @@ from cluster.protocol.snapshot import PublishedBooking, Replica
 from serve_app.scheduler.idle_bookings import IdleBookings
 from serve_app.scheduler.latency_estimator import LatencyEstimator
 from serve_app.scheduler.prefix_cache import PrefixCachePredictor
-from serve_app.scheduler.queues import SPOT_QUEUE, QueueId, is_open_to
+from serve_app.scheduler.queues import SPOT_QUEUE, QueueId, batch_capacity_name, is_open_to
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT, ScheduledRequest, StallDetector
 
 _ANY_BORROWER = ScheduledRequest("anyone", 1, 0, can_continue=True)
@@ -26,6 +26,13 @@ class ReplicaState:
         self.running: dict[ScheduledRequest, None] = {}
         """The requests in its slots, as a set that keeps the order in which they were granted."""
         self.used_slots = 0
+        self.batch: dict[ScheduledRequest, None] = {}
+        """The requests of the tier `batch` are kept and counted apart, so that others are granted their room."""
+        self.batch_slots = 0
+        self.wanted_s = -math.inf
+        """A tenant's request of another tier last left at this time."""
+        self.measured_until_s = -math.inf
+        """Slotbook's own measurements need the devices to themselves until this time."""
         self.idle_since_s = now_s
         self.granted_s = -math.inf
         """The replica last took a request at this time."""
@@ -72,7 +79,7 @@ class ReplicaState:
             self.latency = None
         elif not self.latency or self.latency.profile != info.profile:
             self.latency = LatencyEstimator(info.profile, self.prefixes)
-            for request in self.running:
+            for request in (*self.running, *self.batch):
                 self.latency.follow(request)
 
     @property
@@ -109,7 +116,7 @@ class ReplicaState:
 
     def silent_requests(self, silent_s: float, now_s: float, *, begun_only: bool) -> list[ScheduledRequest]:
         """Returns the requests that have waited at least this long for the replica's next output."""
-        silent = (request for request in self.running if self.stall_detector.waited_s(request, now_s) >= silent_s)
+        silent = (one for one in (*self.running, *self.batch) if self.stall_detector.waited_s(one, now_s) >= silent_s)
         return [request for request in silent if request.progress.tokens or not begun_only]
 
     # These methods count slots.
@@ -166,29 +173,38 @@ class ReplicaState:
     # These methods start and end requests.
 
     def grant(self, request: ScheduledRequest, booking: PublishedBooking | None, now_s: float) -> None:
-        if not self.is_busy:
+        if not (self.is_busy or self.batch):
             self._busy_counted_until_s = now_s
-        self.running[request] = None
         request.replica, request.booking, request.granted_s = self.info, booking, now_s
-        request.stream_of, request.stall_detector = booking, self.stall_detector
-        self.granted_s = now_s
+        request.stall_detector = self.stall_detector
         # The slots are counted before anything that could fail, since `release` takes them off again.
-        self._count(request, request.slots)
-        request.may_borrow = self.can_preempt(request)
-        if booking:
-            self.idle_bookings.note_request(booking, now_s)
+        if request.is_batch:
+            self.batch[request] = None
+            self.batch_slots += request.slots
+        else:
+            self.running[request], request.stream_of, self.granted_s = None, booking, now_s
+            self._count(request, request.slots)
+            request.may_borrow = self.can_preempt(request)
+            if booking:
+                self.idle_bookings.note_request(booking, now_s)
         if self.latency or request.prefix_hashes:
             self.prefixes.note_sent(request)
         if self.latency:
             self.latency.follow(request)
             if request.tenant != INTERNAL_TENANT:
                 self.latency.note_sent(request, now_s)
-        elif request.prefix_hashes:  # Beside seats a prompt is relied on only once its first token has come.
+        elif request.prefix_hashes and not request.is_batch:  # What may be preempted is relied on only once it is read.
             self.prefixes.note_read(request, request.expected_cached_tokens)
 
     def release(self, request: ScheduledRequest, now_s: float) -> None:
-        del self.running[request]
-        self._count(request, -request.slots)
+        if request.is_batch:
+            del self.batch[request]
+            self.batch_slots -= request.slots
+            if request.progress.tokens and not self.latency:
+                self.prefixes.note_read(request, request.expected_cached_tokens)
+        else:
+            del self.running[request]
+            self._count(request, -request.slots)
         self.kv_correction = self.kv_correction if self.running else 0
         request.stall_detector.note_left(request, now_s)
         if booking := request.stream_of:
@@ -201,8 +217,9 @@ class ReplicaState:
         if request.seat:
             request.progress.stop(request.seat.tokens_per_s, now_s)
         if request.tenant != INTERNAL_TENANT:
-            request.busy_s = now_s - self._busy_counted_until_s
-            self.idle_since_s = self._busy_counted_until_s = now_s
+            request.busy_s, self._busy_counted_until_s = now_s - self._busy_counted_until_s, now_s
+            if not request.is_batch:
+                self.idle_since_s = self.wanted_s = now_s
 
     def victims_beyond(self, spot_slots: int | None, covered: Set[str]) -> list[ScheduledRequest]:
         """Returns the newest spot requests, until the rest fit in `spot_slots`.
@@ -239,6 +256,7 @@ class ReplicaState:
         return ReplicaLoad(
             generation=self.info.generation,
             running=self.used_slots,
+            batch_running=self.batch_slots,
             closed=self.info.state in ("draining", "stopping"),
             down=self.is_down,
             cleared_for=frozenset(booking.id for booking in bookings),
@@ -292,7 +310,9 @@ class ReplicaSet:
     def update(self, infos: Sequence[Replica], lend_after_s: float, now_s: float) -> None:
         listed = {info.id for info in infos}
         # A replica that is no longer listed keeps its count while its requests run, in case it comes back.
-        self._by_id = {name: replica for name, replica in self._by_id.items() if replica.running or name in listed}
+        self._by_id = {
+            name: replica for name, replica in self._by_id.items() if replica.running or replica.batch or name in listed
+        }
         for info in infos:
             if info.id in self._by_id:
                 self._by_id[info.id].update(info, now_s)
@@ -324,6 +344,13 @@ class ReplicaSet:
                 capacities[booking.id] = SlotCapacity(slots - replica.used_under(booking) - waiting, slots)
         return capacities
 
+    def batch_capacity(self, model: str, waiting_slots: int) -> dict[str, SlotCapacity]:
+        if not (replicas := [replica for replica in self if replica.can_answer and not replica.is_rejected]):
+            return {}
+        free = sum(max(0, replica.info.slots - replica.used_slots - replica.batch_slots) for replica in replicas)
+        slots = sum(replica.info.slots for replica in replicas)
+        return {batch_capacity_name(model): SlotCapacity(-waiting_slots or free, slots)}
+
     def can_answer(self, info: Replica) -> bool:
         return self._by_id[info.id].can_answer
 
@@ -352,7 +379,9 @@ class ReplicaSet:
     def note_kv_use(self, info: Replica, used_tokens: int) -> None:
         """Takes the replica's own reading of how much of its KV cache running requests hold."""
         # The reading says nothing while a prompt waits, since the engine may have read all of it or none.
-        if (replica := self._same_generation(info)) and all(request.progress.tokens for request in replica.running):
+        # Nor does it tell others' memory from that of batch work, which they may take.
+        replica = self._same_generation(info)
+        if replica and not replica.batch and all(request.progress.tokens for request in replica.running):
             replica.kv_correction = used_tokens - sum(request.context_tokens for request in replica.running)
 
     def note_cannot_continue(self, info: Replica) -> None:

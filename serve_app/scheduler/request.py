@@ -28,8 +28,8 @@ QueueReason = Literal[
 ]
 """Says why a request had to wait. Clients see it in the header `x-slotbook-queue-reason`."""
 
-PreemptionCause = Literal["lending", "booking", "drain"]
-"""A request is preempted when a booking takes back what it lent, a booking begins, or its replica drains."""
+PreemptionCause = Literal["lending", "booking", "drain", "batch"]
+"""A booking takes back what it lent, a booking begins, the replica drains, or a batch's request gives way."""
 
 INTERNAL_TENANT = ""
 """Slotbook's own checks and profiles run as this tenant. Each goes to one replica, ahead of every queue."""
@@ -200,7 +200,7 @@ class ScheduledRequest:
     It counts as having arrived as long ago as the run has waited since the first interruption.
     """
     preemptions: int = 0
-    """The run has given back borrowed capacity this many times."""
+    """The run has given back borrowed or idle capacity this many times."""
     keep_in_cluster: bool = False
     deadline_s: float | None = None
     """A request of the tier `batch` has its batch's deadline, and no other has one."""
@@ -225,7 +225,7 @@ class ScheduledRequest:
     replica: Replica | None = None
     """The replica as it was when the slots were granted."""
     booking: PublishedBooking | None = None
-    """The slots were granted under this booking. It is None for spot work."""
+    """The slots were granted under this booking. It is None for work that is paid for per token."""
     stream_of: PublishedBooking | None = None
     """The slots count as this booking's. A request that overflowed may use its seat's idle stream, and still pay."""
     expected_cached_tokens: int = 0

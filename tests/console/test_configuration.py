@@ -34,7 +34,7 @@ def test_a_models_keys_are_changed_and_its_tenants_see_them(visit, own):
     console.press("Save", dialog)
     expect(console.card("gpt")).to_contain_text("64,000 tokens")
     console = visit(own).sign_in(own.tenant().key, "models")
-    expect(console.row("old")).to_have_text("old64,000 tokens002.50By quote")
+    expect(console.row("old")).to_have_text("old64,000 tokens002.50By quote1")
 
 
 def test_the_file_is_reloaded_and_a_key_is_rotated(visit, own):

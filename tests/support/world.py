@@ -199,7 +199,14 @@ class World:
             for replica in route.replicas
             if replica.verification and not replica.verification.profiled and self.measured
         )
-        await self.ledger.report(Heartbeat(self.gateway, loads=loads, verification_records=verification_records))
+        heartbeat = Heartbeat(
+            self.gateway,
+            loads=loads,
+            verification_records=verification_records,
+            waiting_s={name: s for name, pool in self.pools.items() if (s := pool.spot_wait_s(now_s)) is not None},
+            batch_backlog_s={n: s for n, pool in self.pools.items() if (s := pool.batch_backlog_s(now_s)) is not None},
+        )
+        await self.ledger.report(heartbeat)
 
     def _obey(self, step):
         self.steps.append(str(step))

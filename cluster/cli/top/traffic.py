@@ -91,5 +91,6 @@ def _parse(metrics: str) -> dict[_Series, float]:
         (name.removeprefix(_PREFIX), labels["node"], labels.get("model", ""), labels.get("tier", "")): value
         for family in text_string_to_metric_families(wanted)
         for name, labels, value, *_ in family.samples
-        if labels.get("direction") != "input"
+        # A batch is meant to wait, so only its tokens say something of the model's health.
+        if labels.get("direction") != "input" and (labels.get("tier") != "batch" or name.endswith("tokens_total"))
     }

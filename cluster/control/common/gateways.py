@@ -1,7 +1,7 @@
 """The registry holds what the ledger knows of the gateways. None of it is stored, since each heartbeat says it all."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -138,11 +138,10 @@ class GatewayRegistry:
 
     def waiting_s(self, now: datetime) -> Mapping[str, float]:
         """Returns, for each model, the longest time that a spot request has waited at any gateway."""
-        longest: dict[str, float] = {}
-        for heartbeat in self.live(now):
-            for model, waited_s in heartbeat.waiting_s.items():
-                longest[model] = max(waited_s, longest.get(model, 0))
-        return longest
+        return _longest(heartbeat.waiting_s for heartbeat in self.live(now))
+
+    def batch_backlog_s(self, now: datetime) -> Mapping[str, float]:
+        return _longest(heartbeat.batch_backlog_s for heartbeat in self.live(now))
 
     def _replace_rivals(self, heartbeat: Heartbeat, *, is_new: bool) -> bool:
         """Drops the gateways that this one has replaced on its node, or returns False if it was itself replaced.
@@ -164,3 +163,10 @@ class GatewayRegistry:
 
     def _recency(self, heartbeat: Heartbeat) -> int:
         return heartbeat.version.number if heartbeat.version and heartbeat.version.epoch == self.epoch else 0
+
+
+def _longest(waits: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    longest: dict[str, float] = {}
+    for model, waited_s in (pair for by_model in waits for pair in by_model.items()):
+        longest[model] = max(waited_s, longest.get(model, 0))
+    return longest

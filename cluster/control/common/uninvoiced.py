@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Literal, get_args
 
 from cluster.booking import pricing
 from cluster.booking.calendar import EPOCH, microseconds
@@ -18,7 +18,9 @@ from cluster.control.common.indexes import grouped
 from cluster.protocol.booking import Booking
 from cluster.protocol.records import UsageRecord
 
-Item = Literal["tokens", "booking", "late_start", "downtime", "misses", "cancellation_fee", "credit_added"]
+TokenItem = Literal["tokens", "batch_tokens"]
+TOKEN_ITEMS: tuple[TokenItem, ...] = get_args(TokenItem)
+Item = Literal[TokenItem, "booking", "late_start", "downtime", "misses", "cancellation_fee", "credit_added"]
 QUANTITIES = ("requests", "input_tokens", "cached_input_tokens", "output_tokens", "time_ms")
 
 LONG_AGO = EPOCH
@@ -95,10 +97,12 @@ def add_runs(db: sqlite3.Connection, runs: Iterable[UsageRecord]) -> None:
     """Adds the tokens that are paid for one by one, which leaves out those that a booking covered."""
     paid = (run for run in runs if run.nanos or (run.replica and run.tier == "spot"))
     periods = grouped(((run.tenant, run.model, run.at.timestamp() // _QUARTER_HOUR_S), run) for run in paid)
-    for (tenant, model, quarter), batch in periods.items():
+    for (tenant, model, quarter), its_runs in periods.items():
         charges = Charges()
-        for name in ("requests", "input_tokens", "cached_input_tokens", "output_tokens", "nanos"):
-            charges["tokens", model][name] = sum(getattr(run, name) for run in batch)
+        for run in its_runs:
+            measures = charges["batch_tokens" if run.tier == "batch" else "tokens", model]
+            for name in ("requests", "input_tokens", "cached_input_tokens", "output_tokens", "nanos"):
+                measures[name] += getattr(run, name)
         add(db, tenant, datetime.fromtimestamp(quarter * _QUARTER_HOUR_S, UTC), charges)
 
 

@@ -11,7 +11,12 @@ from cluster.control.invoices.records import ADJUSTMENTS, issued, rounded
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER
 
-_ACCOUNTS: dict[str, AccountKind] = {"tokens": "spot", "adjustment": "adjustments", "credit_added": "credit"}
+_ACCOUNTS: dict[str, AccountKind] = {
+    "tokens": "spot",
+    "batch_tokens": "spot",
+    "adjustment": "adjustments",
+    "credit_added": "credit",
+}
 """Every other item is a booking's."""
 
 
@@ -30,10 +35,10 @@ def invoice_violations(state: LedgerState, db: sqlite3.Connection) -> Iterator[s
             ]
         sums = summed((_ACCOUNTS.get(item, "bookings"), nanos) for item, nanos in amounts)
         sums["credit"] *= -1
-        for account in ("bookings", *_ACCOUNTS.values()):
+        for account in dict.fromkeys(("bookings", *_ACCOUNTS.values())):
             if sums[account] != account_nanos(state, tenant, account):
                 yield f"the invoices of {tenant} do not add up to its account `{account}`"
         for item, model, measures in waiting.nonzero():
-            if item == "tokens" and measures["nanos"] < 0:
+            if item in uninvoiced.TOKEN_ITEMS and measures["nanos"] < 0:
                 excess = format_nanos(-measures["nanos"])
                 yield f"{tenant} was invoiced {excess} too much for {model}, which its next invoice gives back"

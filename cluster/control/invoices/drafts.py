@@ -97,15 +97,16 @@ class Drafter:
     ) -> Iterator[InvoiceLine]:
         """Yields the bookings in order of time, each with its credits and its fee, and then the tokens."""
         listed = {(item, subject): measures for item, subject, measures in charges.nonzero()}
-        ids = {subject for item, subject in listed if item != "tokens"}
+        ids = {subject for item, subject in listed if item not in uninvoiced.TOKEN_ITEMS}
         for name in sorted(ids, key=lambda name: (bookings[name].start if name in bookings else self.now, name)):
             for item, (kind, text) in _BOOKING_ITEMS.items():
                 if measures := listed.get((item, name)):
                     yield _line(
                         kind, item, name, text.format(self._describe(bookings.get(name))), late=late, **measures
                     )
-        for model in sorted(subject for item, subject in listed if item == "tokens"):
-            yield _line("tokens", "tokens", model, f"Tokens of {model}", late=late, **listed["tokens", model])
+        for model, item in sorted((subject, item) for item, subject in listed if item in uninvoiced.TOKEN_ITEMS):
+            text = f"Tokens of {model}" + (" in batches" if item == "batch_tokens" else "")
+            yield _line("tokens", item, model, text, late=late, **listed[item, model])
 
     def _describe(self, booking: Booking | None) -> str:
         if booking is None:

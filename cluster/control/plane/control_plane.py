@@ -201,6 +201,7 @@ class ControlPlane:
             has_driver=not self.is_driverless,
             loads=self.gateways.loads(now),
             waiting_s=self.gateways.waiting_s(now),
+            batch_backlog_s=self.gateways.batch_backlog_s(now),
             faults=tuple(filter(None, faults)),
             fatal=self.writer.fault if self.writer.is_fenced else None,
             drain_timeout=self.config.gateway.drain_timeout,

@@ -118,6 +118,8 @@ class RouteBuilder:
         models = {engine.spec.model.name: engine.spec.model for engine in actual.engines} | dict(target.models)
         replicas = self._engines(actual.engines, models, booked, state)
         for name, model in models.items():
+            if target.most_batch_engines(model) > model.max_replicas:
+                replicas[name] = _marking_batch_only(replicas[name], model.max_replicas)
             for number, provider in enumerate(model.providers):
                 terms = booked.terms(name, (provider_device(provider),))
                 context = model.written_context or provider_contexts.get((provider.url, provider.served_name or name))
@@ -164,6 +166,13 @@ class RouteBuilder:
                 self._built[spec.id] = built
             replicas[model.name].append(built.replica)
         return replicas
+
+
+def _marking_batch_only(engines: list[Replica], max_replicas: int) -> list[Replica]:
+    """Spot work keeps the engines with seats, and then the oldest that are ready."""
+    shared = (one for one in engines if one.spot_slots != 0 or any(booking.seat for booking in one.bookings))
+    beyond = sorted(shared, key=lambda one: (one.state != "ready", not one.bookings))[max_replicas:]
+    return [replace(one, is_batch_only=True) if one in beyond and not one.bookings else one for one in engines]
 
 
 def _route(

@@ -91,7 +91,7 @@ def _own_samples(gateway: Gateway) -> list[MetricSample]:
 def _pool_samples(pool: Pool, now_s: float) -> Iterator[MetricSample]:
     model = pool.route.model
     yield MetricSample("slots", (model,), sum(replica.info.slots for replica in pool.replicas if replica.can_answer))
-    yield MetricSample("slots_in_use", (model,), sum(replica.used_slots for replica in pool.replicas))
+    yield MetricSample("slots_in_use", (model,), sum(one.used_slots + one.batch_slots for one in pool.replicas))
     waiting = [(pool.tier_of(r), now_s - r.arrived_s) for r in pool.waiting() if r.tenant != INTERNAL_TENANT]
     for tier in TIERS:
         waits_s = [waited_s for its_tier, waited_s in waiting if its_tier == tier]

@@ -40,6 +40,7 @@ def test_a_request_pays_the_price_that_it_began_with_and_tenants_see_the_new_one
             assert tenant.usage()["charged_nanos"] == (7_000 + 2 * 2_000) + (7_000 + 2 * 20_500)
 
             prices = {"input_mtok": "1.00", "cached_input_mtok": "1.00", "output_mtok": "20.5", "seat_tok_s_hour": None}
+            prices["batch_factor"] = "1"  # Only an outside provider serves the model.
             for key in (tenant.key, OPERATOR_KEY):
                 shown = cli(server, "model", "show", "team/m", "--json", key=key)
                 assert (shown["context"], shown["prices"], provider.url in str(shown)) == (

@@ -196,6 +196,19 @@ async def test_every_month_of_an_earlier_log_can_be_invoiced(paths, fixture):
     assert violations(w) == []
 
 
+async def test_the_tokens_of_batches_have_a_line_of_their_own_unless_they_were_free(world):
+    w = await world()
+    await w.ship(run(nanos=100), run(nanos=50, tier="batch"), run(nanos=0, tier="batch"))
+    w.clock.now = FEBRUARY
+    await w.services.invoices.close(AS_OPERATOR, "2030-01")
+    listed = (await w.services.invoices.invoice("2030-01", "acme")).lines
+    assert [(line.text, line.requests, line.nanos) for line in listed] == [
+        ("Tokens of m in batches", 1, 50),
+        ("Tokens of m", 1, 100),
+    ]
+    assert violations(w) == []
+
+
 def test_a_log_keeps_its_invoices_as_they_were_issued():
     reader = Reader(Folder(FIXTURES / "ledger-format-1-invoices"), Projection(SCHEMA))
     (invoice,) = issued(reader.projection.db, "acme")

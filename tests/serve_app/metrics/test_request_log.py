@@ -43,6 +43,14 @@ async def test_a_flood_of_refusals_takes_little_room_and_only_its_own(tmp_path):
     assert refused[0] == "None-2999" and "flood-2999" in refused and len(refused) < 200
 
 
+async def test_a_batch_pushes_out_none_of_its_keys_other_records(tmp_path):
+    log = Log(tmp_path)
+    await log.add(1500, "acme", "same", user="chat")
+    await log.add(3000, "acme", "same", user="evals", tier="batch")
+    assert len(await log.ids(user="chat")) == 1500
+    assert 0 < len(await log.ids(user="evals")) < 300
+
+
 @pytest.mark.parametrize("tags", [(), ("x" * 80,) * 30])
 async def test_the_file_stays_within_its_size_which_tenants_and_then_keys_share(tmp_path, tags):
     log = Log(tmp_path)

@@ -11,8 +11,11 @@ export const PRICES = {
   cached_input_mtok: "Cached input",
   output_mtok: "Output",
   seat_tok_s_hour: "Seat",
+  batch_factor: "Batch factor",
 };
-export const ABOUT_PRICES = "Prices are for a million spot tokens, and a seat's is for one token/s for an hour.";
+export const ABOUT_PRICES =
+  "Prices are for a million spot tokens, and a seat's is for one token/s for an hour. " +
+  "A batch pays the spot prices times the batch factor.";
 
 export const showContext = (context) => (context ? `${number(context)} tokens` : "Not known");
 export const showPrice = (price) => price ?? "By quote";
