@@ -58,8 +58,10 @@ class BookableDevices:
         return engine_spec(model, self.actual.metadata(model), (device,), self._placement_map.capacity(device))
 
     def occupied(self, besides: str) -> frozenset[str]:
-        """Returns the devices on which any other model is running."""
-        return frozenset().union(*(ids for model, sets in self._running.items() if model != besides for ids in sets))
+        """Returns the devices on which any other model is running, or which a bare booking has not yet left."""
+        return frozenset(self.actual.allocations).union(
+            *(ids for model, sets in self._running.items() if model != besides for ids in sets)
+        )
 
     def with_weights(self, model: ModelConfig) -> frozenset[str]:
         """Returns the devices whose node has the model's weights, or is fetching them and has not failed."""

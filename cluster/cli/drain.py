@@ -59,7 +59,7 @@ def describe_outcomes(preview: Any, describe_unmoved: Callable[[Any], str], zone
     outcomes = [(booking, f"moves to {', '.join(booking['devices'])}") for booking in preview["moved"]]
     outcomes += [(booking, describe_unmoved(booking)) for booking in preview["affected"]]
     lines = (
-        f"Booking {b['id']} of {b['tenant']} for {b['model']}, {local_time(b['start'], zone)} to "
+        f"Booking {b['id']} of {b['tenant']} for {b['model'] or 'bare GPUs'}, {local_time(b['start'], zone)} to "
         f"{local_time(b['end'], zone)}, {outcome}."
         for b, outcome in outcomes
     )

@@ -1,7 +1,9 @@
 """The commands that print reports: `statement`, `usage`, `earnings`, `accounts` and `audit`."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from statistics import fmean
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
@@ -12,11 +14,12 @@ from cluster.cli.client import Client
 from cluster.cli.options import OnlyKey, OnlyTag, OnlyTenant, OnlyUser, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.common.clock import utc_now
-from cluster.common.units import format_duration, format_nanos
+from cluster.common.units import format_duration, format_nanos, format_size
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")]
 FirstDay = Annotated[str | None, typer.Option("--from", help="The first day, in UTC.")]
 LastDay = Annotated[str | None, typer.Option("--to", help="The last day, which is included.")]
+_GPU_USE_ROWS = 12
 RecentBooking = Annotated[str, typer.Argument(metavar="ID", autocompletion=completion.recent_bookings)]
 
 
@@ -35,16 +38,21 @@ def statement(
         if promised["streams"]
         else "a device"
     )
-    say(f"{report['id']}: {what} for {report['tenant']} on {report['model']}, {report['state']}")
+    is_bare, whose = report["kind"] == "bare", f"for {report['tenant']}"
+    title = f"bare GPUs {whose}" if is_bare else f"{what} {whose} on {report['model']}"
+    say(f"{report['id']}: {title}, {report['state']}")
     say(f"Promised   {times.show_window(promised, zone)}")
     if promised["prompt_tokens"]:
         size = "prompts of {prompt_tokens:,} tokens, {requests_per_minute:g} a minute".format(**promised)
         say(f"           {size}, with a first token in {promised['first_token_s']:g} s")
     say(f"Active     {times.show_window(delivered, zone) if delivered['start'] else 'never'}")
     tokens = "{input_tokens} input and {output_tokens} output tokens".format(**delivered)
-    say(f"Delivered  {_format_seconds(delivered['seconds'])} of service, {tokens}")
-    for number, sentence in enumerate(report["summary"] or ["None."]):
-        say(f"{'' if number else 'Requests':<11}{sentence}")
+    say(f"Delivered  {_format_seconds(delivered['seconds'])} of service{'' if is_bare else ', ' + tokens}")
+    for number, sentence in enumerate(report["summary"] or ["Not measured yet." if is_bare else "None."]):
+        say(f"{'' if number else 'GPU use' if is_bare else 'Requests':<11}{sentence}")
+    if periods := report.get("gpu_use"):
+        say("")
+        show_table(("from", "busy", "memory"), _gpu_use_rows(periods, zone), empty="")
     if advice := report["advice"]:
         flags = "--streams {streams} --prompt-tokens {prompt_tokens} --requests-per-minute {requests_per_minute:g}"
         say(f"Next time  {advice['text']}")
@@ -208,3 +216,13 @@ def _show_groups(
     rows = [(*group["group"].values(), *columns(group)) for group in report["groups"]]
     total = [("total", *[" "] * (len(by) - 1), *columns(report))] if len(rows) > 1 else []
     show_table((*by, *headings), [*rows, *total], empty="Nothing has been used yet.")
+
+
+def _gpu_use_rows(periods: list[Any], zone: ZoneInfo) -> Iterator[tuple[str, str | None, str | None]]:
+    """Joins neighbouring periods, so that the table fits on a screen."""
+    size = math.ceil(len(periods) / _GPU_USE_ROWS)
+    for joined in (periods[first : first + size] for first in range(0, len(periods), size)):
+        percents = [one["utilization_percent"] for one in joined if one["utilization_percent"] is not None]
+        memory = max(one["memory_bytes"] or 0 for one in joined)
+        busy = f"{fmean(percents):.0f}%" if percents else None
+        yield local_time(joined[0]["start"], zone), busy, format_size(memory) if memory else None

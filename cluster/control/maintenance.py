@@ -6,9 +6,9 @@ A booking that cannot move stays where it is, and is not charged for the time th
 from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from cluster.booking.offers import OfferCatalog
 from cluster.common.errors import NotFound
@@ -90,7 +90,7 @@ def end_expired(state: LedgerState, now: datetime) -> list[BlockEnded]:
 class AffectedBooking(BaseModel):
     id: str
     tenant: str
-    model: str
+    model: Annotated[str | None, AfterValidator(lambda name: name or None)] = Field(description="Null if it is bare")
     state: BookingState
     start: datetime
     end: datetime

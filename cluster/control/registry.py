@@ -21,6 +21,7 @@ from cluster.control import (
 from cluster.control.batches import records as batches
 from cluster.control.batches.service import BatchService, FileService
 from cluster.control.bookings import feature as bookings
+from cluster.control.bookings import gpu_use
 from cluster.control.bookings import workspaces as workspace_choices
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import idempotency
@@ -46,6 +47,7 @@ SCHEMA = Schema(
     usage.FEATURE,
     bookings.FEATURE,
     workspace_choices.FEATURE,
+    gpu_use.FEATURE,
     batches.FEATURE,
     invoices.FEATURE,
     maintenance.FEATURE,

@@ -149,9 +149,13 @@ class Caller:
         if not self.may_book:
             raise Forbidden("booking_not_allowed", f"{self.member} may not book. Ask an admin of {self.tenant}.")
 
+    @property
+    def may_use_any_model(self) -> bool:
+        return self.models is None and self.tenant_models is None
+
     def require_any_model(self) -> None:
         """Refuses bare GPUs to a caller who is kept to some models, since any model could be run on them."""
-        if self.models is not None or self.tenant_models is not None:
+        if not self.may_use_any_model:
             whose = self.tenant if self.models is None else "This key"
             message = f"{whose} may use only some models, so it cannot book bare GPUs. The operator can book them."
             raise Forbidden("booking_not_allowed", message)

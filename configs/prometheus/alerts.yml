@@ -93,18 +93,18 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "A booking of {{ $labels.model }} is not being served."
+          summary: "A booking of {{ or $labels.model `bare GPUs` }} is not being served."
       - alert: SlotbookBookingLate
         expr: slotbook_bookings{state="late"} > 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "A booking of {{ $labels.model }} is past its start, and not active."
+          summary: "A booking of {{ or $labels.model `bare GPUs` }} is past its start, and not active."
       - alert: SlotbookBookingFailed
         expr: increase(slotbook_bookings_failed_total[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "A booking of {{ $labels.model }} has failed."
+          summary: "A booking of {{ or $labels.model `bare GPUs` }} has failed."
       - alert: SlotbookSeatsMissing
         expr: >-
           sum by (instance, model) (rate(slotbook_seat_requests_total{terms="missed"}[15m]))

@@ -74,7 +74,12 @@ class Booker:
     def _work(self) -> None:
         while not self._stop.wait(0.5):
             start = self._first_hour + timedelta(minutes=self._chance.randrange(60 * _HOURS))
-            body = {"model": BOOKED, "duration": "1h", "start": start.isoformat()}
+            body: dict[str, object] = {"duration": "1h", "start": start.isoformat()}
+            body |= (
+                {"kind": "bare", "gpus": self._chance.randint(1, 3)}
+                if self._chance.random() < 0.3
+                else {"model": BOOKED}
+            )
             if booking := self._retry(partial(self._client.book, BOOKER, body, idempotency_key=str(uuid.uuid4()))):
                 self._live.append(booking)
             elif self._live:

@@ -10,6 +10,7 @@ from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
 from loadtest.chaos import checks, load
+from loadtest.chaos.bare import lend_and_take_back
 from loadtest.chaos.batches import Batcher
 from loadtest.chaos.client import CallFailed
 from loadtest.chaos.deployment import ChaosDeployment, Unhealthy
@@ -35,6 +36,7 @@ def run(deployment: ChaosDeployment, faults: Sequence[Fault], seed: int) -> bool
             print(f"    Recovered in {outcome.recovery_s:.1f} s, and all well in {outcome.healthy_s:.1f} s")
             time.sleep(_CALM_S)
     print(f"\n{len(outcomes)} faults of seed {seed} took {(time.monotonic() - began_s) / 60:.0f} minutes.")
+    lend_and_take_back(deployment)
     _check(deployment, batcher, outcomes, before)
     print_report(outcomes, deployment.client.history)
     return not deployment.client.history.findings

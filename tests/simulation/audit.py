@@ -70,7 +70,7 @@ class Audit:
         """A tenant's prompt is its name."""
         for b in self.state[LIVE_BOOKINGS].values() if prompt in self.state[TENANTS] else ():
             is_theirs = b.is_active and not (b.seat or b.is_down) and ledger_time() < b.end
-            is_intrusion = is_theirs and b.tenant != prompt and replica.devices & set(b.devices)
+            is_intrusion = is_theirs and (b.bare or b.tenant != prompt) and replica.devices & set(b.devices)
             require(not is_intrusion, f"oversold: {prompt} was let onto {replica.id} during {b.id}")
 
     def note_answer(self, run_id, tokens, model):

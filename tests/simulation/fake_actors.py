@@ -3,13 +3,16 @@
 from dataclasses import replace
 
 from cluster.common.clock import LedgerClock
+from cluster.common.errors import Conflict
 from cluster.common.fence import Fenced
+from cluster.protocol.allocation import Allocation
+from cluster.protocol.devices import DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.models import CacheStatus, cache_key
-from tests.simulation.loop import PROCESS, later
+from tests.simulation.loop import PROCESS, later, require
 from tests.support.builders import asleep, device_status
 
-_LOAD_S, _WAKE_S = 2, 0.3
+_LOAD_S, _WAKE_S, _LEAVE_S = 2, 0.3, 3
 
 
 class Cache(Fenced):
@@ -35,17 +38,33 @@ class Owner(Fenced):
     def __init__(self, device, paths, generations):
         super().__init__(paths)
         self.device, self.engines = device, {}
-        self.is_quarantined = 0
+        self.is_quarantined, self.allocation = 0, None
         self._generations, self._clock, self._booked = generations, LedgerClock(), False
 
     async def report(self, now=None):
         self._clock.follow(now)
         state = "restart_required" if self.is_quarantined else "ready"
-        return device_status(
-            DeviceStatus(self.device, state, booked=self._booked, owner="owner"), self.engines.values()
-        )
+        self.allocation = self.allocation and self.allocation.after(self._reading(), self._clock())
+        status = DeviceStatus(self.device, state, booked=self._booked, owner="owner", allocation=self.allocation)
+        return device_status(status, self.engines.values())
+
+    async def allocate(self, booking):
+        if not self.engines:
+            self.allocation = self.allocation or Allocation.begin(booking, self._clock())
+
+    async def deallocate(self, booking_id):
+        if self.allocation and self.allocation.booking == booking_id:
+            self.allocation = self.allocation.ended(self._clock())
+
+    def _reading(self):
+        """A bare booking's process takes a few seconds of its grace period to end."""
+        require(not (self.allocation and self.engines), f"oversold: {self.device.id} has an engine and is allocated")
+        is_leaving = self.allocation.state == "ending" and (self._clock() - self.allocation.since).seconds < _LEAVE_S
+        return DeviceTelemetry(processes={1: None} if is_leaving else {})
 
     async def start(self, spec):
+        if self.allocation:
+            raise Conflict("no_capacity", "The device is allocated.")
         if spec.id not in self.engines:
             now = self._clock()
             self.engines[spec.id] = EngineStatus(spec, "loading", now, now, spec.footprint.total_bytes)

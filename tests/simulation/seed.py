@@ -110,7 +110,7 @@ async def _story(d, tenants, drawn):
 
     await _until_none(unresolved, tenants.answered_within_s + _RECOVERS_WITHIN_S)
     for node in d.nodes.values():
-        is_full = len({b.devices for b in d.audit.state[LIVE_BOOKINGS].values()}) > 2
+        is_full = len({device for b in d.audit.state[LIVE_BOOKINGS].values() for device in b.devices}) > 2
         answer = await tenants.ask(node, "acme", "m")
         require(answer.ending == "completed" or is_full, f"after the faults, {node.name} answers {answer}")
     await _until_none(unresolved)

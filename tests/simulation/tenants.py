@@ -14,7 +14,7 @@ import orjson
 from cluster.common.errors import Refusal
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
-from cluster.protocol.booking import Seat
+from cluster.protocol.booking import NO_MODEL, Seat
 from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.batches import Batches
 from tests.simulation.loop import Broken, pause, require
@@ -166,6 +166,8 @@ class Tenants:
         # No two are equally long, so that the audit can tell a request that was carried out twice.
         duration = timedelta(seconds=self._rng.choice([10, 30, 120]), milliseconds=next(self._numbers))
         request = BookingRequest(tenant, model, duration, start, seat)
+        if not seat and self._rng.random() < 0.4:
+            request = BookingRequest(tenant, NO_MODEL, duration, start, gpus=self._rng.randint(1, 2))
         with suppress(Refusal):
             self._audit.note_booking((await self._d.change("bookings.book", request)).id)
 

@@ -6,5 +6,6 @@ A booking travels through these modules in order:
 - `records.py` applies the events, and holds the price;
 - `progress.py` and `lifecycle.py` start and end it, going by its replica's health in `uptime.py`;
 - `relocation.py` moves it when its device leaves service;
+- `gpu_use.py` measures a bare one's GPUs, and releases it if they stay idle;
 - `history.py` keeps it in the projection once it has ended.
 """

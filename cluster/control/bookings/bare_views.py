@@ -70,7 +70,7 @@ def waiting_for_devices(booking: Booking, index: ObservedIndex, now: datetime) -
 def _warning(booking: Booking, now: datetime) -> str | None:
     if not (booking.bare and booking.is_active):
         return None
-    if booking.release_at and booking.release_at < booking.end:
+    if booking.release_at:
         return f"Its GPUs are idle, so it will be released at {format_time(booking.release_at)} unless they are used."
     if now >= booking.end - booking.bare.notice:
         grace = format_duration(booking.bare.grace)

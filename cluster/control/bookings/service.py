@@ -147,6 +147,9 @@ class BookingService(Service):
         found = (views.OfferView(model=n, gpu=types(n, seats=False), seat=types(n, seats=True)) for n in names)
         return [offer for offer in found if offer.gpu or offer.seat]
 
+    async def bare_types(self, caller: Caller) -> list[str]:
+        return sorted(self.context.offers().bookable.gpus_by_type) if caller.may_use_any_model else []
+
     def visible_to(self, caller: Caller, booking_id: str) -> Booking:
         """Returns a booking. To a tenant or a member, the booking of another does not exist."""
         booking = look_up_booking(self.state, self.context.db, booking_id)

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from cluster.booking.calendar import Calendar
 from cluster.control import maintenance
 from cluster.control.bookings import progress
+from cluster.control.bookings.gpu_use import GpuUseMeter
 from cluster.control.bookings.relocation import Relocator
 from cluster.control.bookings.uptime import Uptime
 from cluster.control.common.service import ServiceContext
@@ -21,6 +22,7 @@ class Timekeeper:
         self._context = context
         self.uptime = Uptime()
         self._relocator = Relocator(self.uptime)
+        self._gpu_use = GpuUseMeter()
         self.awake_at = context.clock()
         """The ledger last ran at this time. A long gap since then counts as downtime for the active bookings."""
         self.observed_at: datetime | None = None
@@ -47,6 +49,7 @@ class Timekeeper:
             yield from self._relocator.step(state, catalog, now)
             target = context.target_state()
             yield from progress.follow_replicas(state, catalog, target, cluster.status, self.uptime, now)
+            yield from self._gpu_use.step(state, cluster.actual, now)
             cluster.to_profile = {
                 model: (device_type, until)
                 for model, (device_type, until) in cluster.to_profile.items()

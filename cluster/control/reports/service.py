@@ -15,6 +15,7 @@ from typing import Any
 from cluster.booking.calendar import Calendar
 from cluster.common.errors import Invalid
 from cluster.common.event_loop import in_slices
+from cluster.control.bookings.gpu_use import gpu_use_of
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import bodies, sums
 from cluster.control.common.accounts import TENANTS, balance_of, require_tenant
@@ -40,9 +41,11 @@ class ReportService(Service):
         runs = sums.total(self.context.db, sums.DELIVERED, sums.ReportQuery({"booking": booking_id}))[()]
         model, trace = self.context.models.get(booking.model), trace_of(self.context.db, booking_id)
         state = self._bookings.view(booking).state
-        return statement_view(
-            booking, state, runs, trace, booking.context or (model.context if model else None), self.context.clock()
+        context, gpu_use = (
+            booking.context or (model.context if model else None),
+            gpu_use_of(self.context.db, booking_id),
         )
+        return statement_view(booking, state, runs, trace, gpu_use, context, self.context.clock())
 
     async def usage(self, query: sums.ReportQuery) -> views.UsageView:
         state, now = self.state, self.context.clock()

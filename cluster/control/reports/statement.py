@@ -1,8 +1,8 @@
 """A statement shows what a booking promised, what became of each of its tenant's requests, and what it cost."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
@@ -11,6 +11,8 @@ from cluster.booking import pricing
 from cluster.booking.pricing import StatementLine, statement_lines, statement_notes
 from cluster.booking.seat_demand import SeatDemand
 from cluster.booking.usage import MAX_BUCKETS, SpeedHistory
+from cluster.common.units import format_size
+from cluster.control.bookings.gpu_use import GpuUse
 from cluster.control.reports.views import CachedInputTokens
 from cluster.protocol.booking import Booking, BookingKind, BookingState, OverflowReason, Seat
 from cluster.protocol.records import MissReason
@@ -94,7 +96,8 @@ class StatementView(BaseModel):
     state: BookingState
     promised: Promised
     delivered: Delivered
-    summary: list[str] = Field(description="`delivered`, in sentences")
+    gpu_use: list[GpuUse] = Field(description="Of a bare booking, over time")
+    summary: list[str] = Field(description="`delivered` and `gpu_use`, in sentences")
     advice: Advice | None = Field(description="What to book next time. Null unless requests exceeded the seat's terms")
     lines: list[StatementLine] = Field(description="They add up to charged_nanos")
     price_nanos: int
@@ -111,6 +114,7 @@ def statement_view(
     state: BookingState,
     runs: Mapping[str, int],
     trace: tuple[SpeedHistory, SeatDemand],
+    gpu_use: list[GpuUse],
     context: int | None,
     now: datetime,
 ) -> StatementView:
@@ -126,7 +130,8 @@ def statement_view(
             | {"start": booking.booked_start, "end": booking.booked_end, "seconds": booking.duration.total_seconds()}
         ),
         delivered=delivered,
-        summary=list(_summary(seat, delivered)),
+        gpu_use=gpu_use,
+        summary=[*_summary(seat, delivered), *_gpu_summary(gpu_use)],
         advice=_advice(seat, delivered, demand, context),
         lines=lines,
         price_nanos=pricing.full_price(booking),
@@ -223,6 +228,18 @@ def _summary(seat: Seat | None, delivered: Delivered) -> Iterator[str]:
     if delivered.interrupted_requests:
         broken_off = _counted(delivered.interrupted_requests, "answer")
         yield f"{broken_off} broke off and went on later, and lost {delivered.interrupted_s:g} s in all."
+
+
+def _gpu_summary(periods: Sequence[GpuUse]) -> Iterator[str]:
+    if measured := [
+        (one.end - one.start, percent) for one in periods if (percent := one.utilization_percent) is not None
+    ]:
+        whole = sum((length for length, _ in measured), timedelta(0))
+        yield f"Its GPUs were busy {sum(length / whole * percent for length, percent in measured):.0f}% of the time."
+    elif periods:
+        yield "Its GPUs do not report how busy they are."
+    if most := max((one.memory_bytes or 0 for one in periods), default=0):
+        yield f"The fullest had {format_size(most)} of memory in use."
 
 
 def _listed(counts: Mapping[Any, int], words: Mapping[Any, str]) -> str:

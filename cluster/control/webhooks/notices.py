@@ -16,7 +16,7 @@ from cluster.common.units import Instant, to_nanos
 from cluster.config.schema import WebhookConfig, WebhookEvent
 from cluster.control.batches.records import BATCHES, PROGRESS, Batch
 from cluster.control.batches.views import batch_view
-from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
 from cluster.control.tenants import tenant_view
 from cluster.control.webhooks.snapshot import WebhookSnapshot
@@ -27,7 +27,7 @@ from cluster.protocol.engines import DeviceStatus
 MAX_NOTICE_AGE = timedelta(hours=24)
 """Nothing older than this is sent."""
 
-_ONE_OFF = ("booking.started", "booking.failed", "batch.ended")
+_ONE_OFF = ("booking.started", "booking.failed", "booking.released", "batch.ended")
 _RECURRING = ("booking.at_risk", "device.quarantined", "balance.low")
 """The conditions that can end and come back. They are then told again."""
 _AT_RISK_FOR = timedelta(seconds=10)
@@ -121,6 +121,11 @@ def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[t
     yield "booking.started", _Condition({b.id: b for b in snapshot.started if b.start > recently}, booking)
     failed = {b.id: b for b in snapshot.failed if (b.settled_at or b.end) > recently}
     yield "booking.failed", _Condition(failed, booking)
+    over = (stamp.value for stamp in snapshot.state[ENDED_BOOKINGS].values() if stamp.at > recently)
+    yield "booking.released", _Condition({b.id: b for b in over if b.state == "cancelled" and b.reason}, booking)
+    if "booking.idle" in webhook.events:
+        idle = {f"{b.id} {b.release_at.timestamp()}": b for b in snapshot.active if b.release_at}
+        yield "booking.idle", _Condition(idle, booking)
     ended = {b.terms.id: b for b in snapshot.state[BATCHES].values() if b.ended_at and b.ended_at > recently}
     yield "batch.ended", _Condition(ended, partial(_batch_data, snapshot))
     if "booking.ending" in webhook.events:

@@ -162,6 +162,10 @@ class NewBooking(Body):
         )
 
 
+class Offers(Page[OfferView]):
+    bare: list[str] = Field(description="The types of GPU that can be booked with no model")
+
+
 class Extension(Body):
     duration: Duration = Field(description="To add")
 
@@ -192,9 +196,9 @@ async def availability(
 
 
 @router.get("/offers")
-async def list_offers(services: TheServices, caller: AnyCaller) -> Page[OfferView]:
+async def list_offers(services: TheServices, caller: AnyCaller) -> Offers:
     """The models that this key can book, and on which types of device."""
-    return Page(data=await services.bookings.offers(caller))
+    return Offers(data=await services.bookings.offers(caller), bare=await services.bookings.bare_types(caller))
 
 
 @router.post("/quotes")

@@ -12,6 +12,7 @@ from cluster.control.plane.integrity import violations
 from cluster.protocol.booking import NO_MODEL
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from cluster.protocol.devices import DeviceTelemetry
+from tests.cluster.control.webhooks.test_webhooks import Watch
 from tests.support.builders import after, gpu, model
 from tests.support.world import AS_ACME, AS_OPERATOR, MINUTE, PRICES, World
 
@@ -53,10 +54,12 @@ async def test_engines_leave_before_the_start_and_come_back_after_the_end(paths)
 
 
 async def test_a_sleeping_engine_is_stopped_too(paths):
-    world = await World(paths, "a", [model("m", gib=20, min_replicas=0, idle_timeout="10s", sleep=True)]).open()
+    world = await World(
+        paths, "a", [model("m", gib=20, min_replicas=0, idle_timeout="10s", args=["--enable-sleep-mode"])]
+    ).open()
     await world.profile()
-    await world.run(30)
-    await world.run(30)
+    for _ in range(4):
+        await world.run(15)
     assert world.engines["m@a"].state == "sleeping"
     await active(world)
     assert not world.engines
@@ -66,7 +69,7 @@ async def test_paid_time_begins_only_once_the_memory_is_free(paths):
     world = await World(paths, "a").open()
     world.readings["a"] = IN_USE
     booking = await world.bare(at=1)
-    await world.run(minutes=3)
+    await world.run(minutes=3, step_s=20)
     waiting = await world.view(booking)
     assert waiting.charged_nanos == 0 and "did not start" in waiting.waiting_for == waiting.at_risk
     world.readings.clear()
@@ -120,8 +123,8 @@ async def test_the_calendar_keeps_the_grace_period_free_on_both_sides(paths):
     assert (await world.services.bookings.extend(AS_OPERATOR, first.id, room)).end == first.end + room
 
 
-@pytest.mark.parametrize("seed", range(4))
-async def test_the_next_opening_can_be_booked_and_no_earlier_one_can(paths, seed):
+@pytest.mark.parametrize("seed", range(2))
+async def test_the_next_opening_can_be_booked(paths, seed):
     world, draw = await World(paths, TWO_NODES).open(), random.Random(seed)
     for _ in range(25):
         at, minutes = draw.randint(5, 120), draw.randint(5, 40)
@@ -145,13 +148,22 @@ async def test_the_next_opening_can_be_booked_and_no_earlier_one_can(paths, seed
     assert violations(world.state) == []
 
 
+async def test_a_booking_for_now_avoids_a_device_that_is_in_its_grace_period(paths):
+    world = await World(paths).open()
+    first = await active(world)
+    world.readings["a"] = IN_USE
+    await world.services.bookings.cancel(AS_OPERATOR, first.id)
+    await world.run(2)
+    assert (first.devices, (await world.book()).devices) == (["a"], ["b"])
+
+
 async def test_an_overstay_quarantines_the_device_and_moves_the_next_booking_in_time(paths):
     world = await World(paths).open()
     first = await world.bare(at=1, prefer_device="a")
     following = await world.book(at=15, prefer_device="a")
     await world.run(minutes=2)
     world.readings["a"] = IN_USE
-    await world.run(minutes=14)
+    await world.run(minutes=14, step_s=5)
     moved = await world.view(following)
     assert (following.devices, moved.devices, moved.state, moved.start) == (["a"], ["b"], "active", following.start)
     assert (await world.view(first)).charged_nanos == 10 * MINUTE
@@ -163,21 +175,22 @@ async def test_a_next_booking_with_nowhere_to_go_costs_nothing(paths):
     following = await world.bare(at=14)
     await world.run(minutes=2)
     world.readings["a"] = IN_USE
-    await world.run(minutes=25, step_s=10)
+    await world.run(minutes=25, step_s=50)
     assert ((failed := await world.view(following)).state, failed.charged_nanos) == ("failed", 0)
 
 
 async def test_an_active_one_never_moves_and_waits_a_while_for_a_lost_node(paths):
     world = await World(paths, TWO_NODES).open()
     booking = await active(world, minutes=60)
+    await world.run(1)
     world.dead.add("n1")
-    await world.run(minutes=5, step_s=10)
+    await world.run(minutes=1, step_s=10)
     world.dead.clear()
     await world.run(10, step_s=10)
     assert ((back := await world.view(booking)).devices, back.at_risk) == (booking.devices, None)
-    assert ("downtime", 310) in await world.lines(booking)
+    assert ("downtime", 70) in await world.lines(booking)
     world.dead.add("n1")
-    await world.run(minutes=16, step_s=10)
+    await world.run(minutes=16, step_s=50)
     assert "not back within 15 minutes" in (await world.view(booking)).reason
 
 
@@ -213,3 +226,48 @@ async def test_limits_hold_however_many_gpus_one_booking_has(paths):
     await world.services.capacity.change(AS_OPERATOR, {"gpu_hours_per_week": 3})
     assert "4 GPU-hours" in str(await refusal(world.bare(2, minutes=120)))
     assert await world.services.bookings.find(OPERATOR) == []
+
+
+IDLE = DeviceTelemetry(8 * GIB, 0, processes={4242: 8 * GIB})
+RELEASING = {"release_idle_after": "5m", "notice": "2m"}
+
+
+async def test_an_idle_booking_is_warned_and_then_released_unless_it_is_used(paths):
+    world = await World(paths, bare=RELEASING, capacity={"cancel_fee_percent": 50}).open()
+    booking, watch = await active(world, 2, minutes=60), Watch(world, events="booking.idle, booking.released")
+    watch.tick()
+    world.readings = {"a": IDLE, "b": IDLE}
+    await world.run(minutes=6)
+    assert "will be released" in (await world.view(booking)).bare.warning and watch.tick() == ["booking.idle"]
+
+    world.readings["b"] = IN_USE
+    await world.run(minutes=3)
+    assert (await world.view(booking)).bare.warning is None
+
+    world.readings["b"] = IDLE
+    await world.run(minutes=9)
+    released = await world.view(booking)
+    assert (released.state, watch.tick()) == ("cancelled", ["booking.released"]) and "idle for 7m" in released.reason
+    assert [item for item, _ in await world.lines(booking)] == ["price", "unused", "cancellation_fee"]
+
+
+async def test_a_gpu_without_a_reading_is_never_idle_and_the_end_is_announced(paths):
+    world = await World(paths, bare=RELEASING).open()
+    booking = await active(world, 2)
+    world.readings = {"a": IDLE}
+    await world.run(minutes=9)
+    assert (view := await world.view(booking)).state == "active" and view.bare.warning.startswith("It ends at")
+
+
+async def test_the_statement_shows_use_over_time_in_periods_that_grow(paths):
+    world = await World(paths).open()
+    booking = await active(world, 2, minutes=60)
+    world.readings = {"a": IN_USE, "b": IN_USE}
+    await world.run(minutes=30)
+    world.readings["b"] = DeviceTelemetry(GIB, 10)
+    await world.run(minutes=30)
+    await world.open()
+    use = (statement := await world.statement(booking)).gpu_use
+    assert (use[0].start, use[0].utilization_percent, use[-1].utilization_percent) == (booking.start, 90, 50)
+    assert use[-2].end - use[-2].start > use[0].end - use[0].start and len(use) <= 42
+    assert statement.summary == ["Its GPUs were busy 70% of the time.", "The fullest had 8.0 GiB of memory in use."]

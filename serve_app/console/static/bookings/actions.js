@@ -9,7 +9,7 @@ import { checkbox, field } from "../lib/forms.js";
 import { showTime, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, facts } from "../lib/widgets.js";
-import { addressOf, describeKind, isLive, marks, problemNotices } from "./describe.js";
+import { addressOf, describeKind, isLive, marks, problemNotices, titleOf } from "./describe.js";
 import { showCancellation, showExtension } from "./quote.js";
 
 export function openBooking(id) {
@@ -18,7 +18,7 @@ export function openBooking(id) {
 
 function summarize(booking) {
   open(
-    booking.model,
+    titleOf(booking),
     facts({
       State: marks(booking),
       Tenant: viewer.isStaff && booking.tenant,
@@ -41,7 +41,7 @@ export function changes(booking, size = "") {
 }
 
 function extend({ id, model, end }) {
-  confirmDialog(`Extend ${model}`, {
+  confirmDialog(`Extend ${titleOf({ model })}`, {
     about: `It ends ${showTime(end)}.`,
     fields: field("Time to add", { name: "duration", value: "30m", required: true }, "Such as 30m or 2h"),
     preview: (body) => api.post(path`/bookings/${id}/extend/preview`, body),
@@ -53,7 +53,7 @@ function extend({ id, model, end }) {
 }
 
 function cancel(booking) {
-  confirmDialog(`Cancel ${booking.model}?`, {
+  confirmDialog(`Cancel ${titleOf(booking)}?`, {
     fields: booking.series && checkbox("Cancel its whole series, earlier bookings too", "series"),
     preview: ({ series = false }) => api.post(path`/bookings/${booking.id}/cancel/preview?series=${series}`),
     show: showCancellation,

@@ -6,10 +6,12 @@ import { localize } from "../lib/time.js";
 import { badge, notice } from "../lib/widgets.js";
 
 export const addressOf = ({ id }) => path`#/bookings/${id}`;
+export const titleOf = ({ model }) => model || "Bare GPUs";
 export const isLive = ({ state }) => !["completed", "cancelled", "failed"].includes(state);
 
 export function describeKind({ kind, devices, tokens_per_s, streams }) {
   if (kind === "seat") return `A seat of ${plural(streams, "stream")} at ${number(tokens_per_s)} tokens/s`;
+  if (kind === "bare") return `${plural(devices.length, "GPU")} with no model`;
   return devices.length > 1 ? `${devices.length} whole devices` : "A whole device";
 }
 
@@ -24,6 +26,7 @@ export function marks({ state, at_risk, series }) {
   return [state, at_risk && "at risk", series && "series"].filter(Boolean).map((mark) => [badge(mark), " "]);
 }
 
-export function problemNotices({ at_risk, reason }) {
-  return [at_risk && notice("warn", localize(at_risk)), reason && notice("bad", localize(reason))];
+export function problemNotices({ at_risk, bare, reason }) {
+  const warnings = [at_risk, bare?.warning].map((text) => text && notice("warn", localize(text)));
+  return [...warnings, reason && notice("bad", localize(reason))];
 }

@@ -14,6 +14,7 @@ import { showConflict, showQuote, showTimes } from "./quote.js";
 const KINDS = [
   ["gpu", "A whole device"],
   ["seat", "A seat of set speed"],
+  ["bare", "GPUs with no model"],
 ];
 const REPEATS = [
   ["", "Never"],
@@ -34,7 +35,13 @@ let lastModel;
  * and a seat's terms, named as in the API.
  */
 export function openBookingForm(given = {}) {
-  orToast(Promise.all([api.list("/offers"), tenants()]).then((lists) => openWith(given, ...lists)));
+  orToast(Promise.all([api.get("/offers").then(withBare), tenants()]).then((lists) => openWith(given, ...lists)));
+}
+
+/** Bare GPUs are offered beside every model, and alone if there is no model. */
+function withBare({ data, bare }) {
+  const offers = data.length || !bare.length ? data : [{ model: "", gpu: [], seat: [] }];
+  return offers.map((offer) => ({ ...offer, bare }));
 }
 
 async function tenants() {
@@ -64,6 +71,7 @@ function adjust(form, offers) {
   const types = offers.find((one) => one.model === model.value);
   offer(kind, KINDS.filter(([name]) => types[name].length));
   offer(gpu_type, [["", "The cheapest that is free"], ...types[kind.value]]);
+  model.disabled = kind.value === "bare";
   const applies = { [kind.value]: true, series: repeat.value, days: repeat.value === "chosen" };
   for (const part of form.querySelectorAll("[data-for]")) {
     part.hidden = !applies[part.dataset.for];
@@ -114,6 +122,13 @@ function fields(given, offers, tenants, start) {
       { "data-for": "seat" },
       choice("Requests beyond the seat", { name: "overflow", value: given.overflow }, OVERFLOWS),
     ),
+    div(
+      { "data-for": "bare" },
+      pair(
+        field("GPUs", term("gpus", 1, { max: 4096 })),
+        field("Most nodes", term("max_nodes", null, { required: false, placeholder: "As few as are free" })),
+      ),
+    ),
     pair(
       labelled("Start", start, "Leave it blank to start now"),
       field("Duration", { name: "duration", value: duration, required: true }, "Such as 90m, 2h or 3 days"),
@@ -128,21 +143,26 @@ function fields(given, offers, tenants, start) {
   ];
 }
 
-function requestOf({ lend, repeat, days, count, ...rest }) {
+function requestOf({ lend, repeat, days, count, model, gpus, max_nodes, ...rest }) {
   const { tokens_per_s, streams, prompt_tokens, requests_per_minute, overflow, ...common } = rest;
   if (common.tenant === null) throw new Error("Choose the tenant that pays.");
   if (repeat && !common.start) throw new Error("Give a start, which sets the first day and the time of day.");
   if (repeat === "chosen" && !days) throw new Error("Name the days.");
+  const terms = {
+    gpu: { model, lend },
+    seat: { model, tokens_per_s, streams, prompt_tokens, requests_per_minute, overflow },
+    bare: { gpus, max_nodes },
+  };
   return {
     ...common,
-    ...(common.kind === "seat" ? { tokens_per_s, streams, prompt_tokens, requests_per_minute, overflow } : { lend }),
+    ...terms[common.kind],
     repeat: repeat && { days: repeat === "chosen" ? days : repeat, count, timezone: ZONE },
   };
 }
 
 /** Opens the page of a booking that starts now, since it has progress to watch. Any other gets a toast. */
 function booked(booking) {
-  lastModel = booking.model;
+  lastModel = booking.model ?? lastModel;
   if (new Date(booking.start) - now() < MINUTE) location.hash = addressOf(booking);
   else toast(`Booked for ${showTimes(booking)}. `, a({ href: addressOf(booking) }, "Open it"));
 }

@@ -9,7 +9,7 @@ import { showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, page, switcher, twoLines } from "../lib/widgets.js";
 import { changes } from "./actions.js";
-import { addressOf, describeKind, marks } from "./describe.js";
+import { addressOf, describeKind, marks, titleOf } from "./describe.js";
 import { openBookingForm } from "./form.js";
 
 const SHOWN = {
@@ -49,7 +49,7 @@ export function bookingsPage(query) {
 
 function columns() {
   return [
-    column("Model", (booking) => twoLines(a({ href: addressOf(booking) }, booking.model), describeKind(booking))),
+    column("Model", (booking) => twoLines(a({ href: addressOf(booking) }, titleOf(booking)), describeKind(booking))),
     viewer.isStaff && column("Tenant", (booking) => booking.tenant),
     column("When", (booking) => showWindow(booking.booked_start, booking.booked_end)),
     column("State", marks),

@@ -9,7 +9,8 @@ import { localize, now, showDuration, showTime, showWindow } from "../lib/time.j
 import { viewer } from "../lib/viewer.js";
 import { action, badge, card, columns, facts, notice, stack, stats } from "../lib/widgets.js";
 import { changes } from "./actions.js";
-import { addressOf, describeKind, describeSize, isLive, marks, problemNotices } from "./describe.js";
+import { gpusCard, gpuUse } from "./bare.js";
+import { addressOf, describeKind, describeSize, isLive, marks, problemNotices, titleOf } from "./describe.js";
 import { openBookingForm } from "./form.js";
 import { progress } from "./progress.js";
 import { snippet } from "./snippet.js";
@@ -31,7 +32,7 @@ export function bookingPage(id) {
       statement = await api.get(path`/bookings/${id}/statement`);
       [statedAt, stated] = [Date.now(), booking.state + booking.end];
     }
-    if (!isLive(booking)) using.replaceChildren();
+    if (!isLive(booking) || booking.bare) using.replaceChildren();
     else if (!using.firstChild) using.append(columns(snippet(booking), (trying = tryBox(booking, answered))));
     trying?.follow?.(booking);
     return { booking, statement };
@@ -53,7 +54,7 @@ function draw({ booking, statement }) {
     header(
       { class: "heading" },
       div(
-        h1(booking.model, " ", marks(booking)),
+        h1(titleOf(booking), " ", marks(booking)),
         p({ class: "quiet" }, `${describeKind(booking)} · ${showWindow(booking.start, booking.end)}`),
       ),
       div({ class: "tools" }, changes(booking)),
@@ -64,16 +65,22 @@ function draw({ booking, statement }) {
       timeLeft(booking, delivered),
       ["Charged", money(statement.charged_nanos), `of ${money(booking.price_nanos)} booked`],
       ["Credited", money(statement.credited_nanos), "for delays, downtime and misses"],
-      [
+      !booking.bare && [
         "Tokens",
         compact(delivered.input_tokens + delivered.output_tokens),
         `in ${plural(delivered.served_requests, "request")}`,
       ],
     ),
-    statement.summary.length > 0 && requests(booking, statement),
-    !["embed", "rerank"].includes(booking.task) && speed(statement), // These generate no tokens to time.
+    booking.bare ? [isLive(booking) && gpusCard(booking), gpuUse(statement)] : served(booking, statement),
     columns(charges(statement), details(booking)),
   );
+}
+
+function served(booking, statement) {
+  return [
+    statement.summary.length > 0 && requests(booking, statement),
+    !["embed", "rerank"].includes(booking.task) && speed(statement), // These generate no tokens to time.
+  ];
 }
 
 function timeLeft({ state, start, end }, delivered) {

@@ -4,6 +4,7 @@ import { div, p, strong } from "../lib/dom.js";
 import { money, plural } from "../lib/format.js";
 import { MINUTE, now, showDay, showDuration, showTime, showWindow } from "../lib/time.js";
 import { action, longList, notice } from "../lib/widgets.js";
+import { describeTerms } from "./bare.js";
 import { describeSize } from "./describe.js";
 
 /** Describes the times of a quote, or of a booking that was just made. */
@@ -14,7 +15,7 @@ export function showTimes({ start, end, occurrences }) {
 
 export function showQuote(quote) {
   const opening = ` Once a seat is served, ${money(quote.opening_nanos)} for its first input is charged in any case.`;
-  const what = [quote.gpu_type, describeSize(quote)].filter(Boolean).map((part) => `${part}. `);
+  const what = [quote.gpu_type, describeSize(quote), ...describeTerms(quote.bare)].filter(Boolean).map((part) => `${part}. `);
   const terms = [what, cancelTerms(quote), quote.opening_nanos > 0 && opening];
   const device = quote.cheaper_gpu_nanos;
   return [

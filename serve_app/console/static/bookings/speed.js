@@ -38,7 +38,7 @@ export function speed({ promised, delivered }) {
 }
 
 /** Returns a time axis that goes from one round local time to another in a few steps. */
-function axis(first, last) {
+export function axis(first, last) {
   const step = STEPS.find((step) => 4 * step >= last - first) ?? STEPS.at(-1);
   const from = first - ((first - new Date(first).getTimezoneOffset() * MINUTE) % Math.min(step, DAY));
   const times = Array.from({ length: Math.max(1, Math.ceil((last - from) / step)) + 1 }, (_, n) => from + n * step);

@@ -1,6 +1,7 @@
 // A row shows one device, and the bookings and maintenance that take its time.
 
 import { openBooking } from "../bookings/actions.js";
+import { titleOf } from "../bookings/describe.js";
 import { openBookingForm } from "../bookings/form.js";
 import { close, closer, open } from "../lib/dialog.js";
 import { button, div, footer, p, span, strong } from "../lib/dom.js";
@@ -79,5 +80,5 @@ function describe(claim) {
   }
   if (!claim.id) return { name: "Taken", onclick: () => tell("Taken", `Another tenant has this device: ${when()}.`)() };
   const note = viewer.isStaff ? claim.tenant : claim.state;
-  return { name: claim.model, note, kind: `gpu ${claim.state}`, onclick: () => openBooking(claim.id) };
+  return { name: titleOf(claim), note, kind: `gpu ${claim.state}`, onclick: () => openBooking(claim.id) };
 }
