@@ -2,14 +2,17 @@
 
 import random
 from collections import Counter
+from concurrent.futures import Future
 from datetime import timedelta
 
 import pytest
 
 from cluster.common.errors import Busy, Invalid, NotFound, OutOfFunds, ReplicaFailed, Unavailable
 from cluster.protocol.batches import BatchTerms, PublishedBatch
+from cluster.protocol.callers import QuotaKey
 from serve_app.api.batches.running.backlog import Backlog
 from serve_app.api.batches.running.order import MOST_ACTIVE, TURN, choose_active, share_of
+from serve_app.limits.lease_pool import HoldRequest, LeasePool
 from tests.support.builders import NOW
 
 FAILED, CRASHED = ReplicaFailed("replica_failed", ""), ReplicaFailed("request_suspected", "")
@@ -99,6 +102,16 @@ def test_only_requests_that_crash_engines_are_blamed_and_three_stop_the_batch(se
     assert set(failures) <= crashers
     assert (len(failures), bool(backlog.stop)) == (min(3, len(crashers)), len(crashers) >= 3)
     assert max(tries.values()) == 2
+
+
+def test_an_answer_is_not_cut_short_for_money_that_its_neighbours_only_hold():
+    pool, bounds = LeasePool(lambda: None), [QuotaKey("balance", "a")]
+    pool.top_up({bounds[0]: 110}, 0)
+    pool.reserve(bounds, 100)
+    pool.enqueue(HoldRequest(bounds, 1, 100, 0, outcome := Future(), can_retry=True))
+    pool.wanted()
+    pool.top_up({}, 60)
+    assert outcome.exception(0).headers["x-should-retry"] == "true"
 
 
 def test_a_batch_stops_for_money_only_if_a_request_cannot_be_paid_even_alone():

@@ -11,6 +11,7 @@ import httpx
 import openai
 import pytest
 
+from cluster.common.errors import Unavailable
 from cluster.config.models import ModelConfig
 from cluster.control.batches.service import BatchService
 from cluster.control.common import gateways as registry
@@ -27,7 +28,7 @@ from tests.support.builders import gpu
 from tests.support.fake_provider import FakeProvider
 from tests.support.nodes import running_nodes
 from tests.support.standalone import OPERATOR_KEY, Standalone
-from tests.support.waiting import PATIENCE_S, eventually
+from tests.support.waiting import PATIENCE_S, eventually, until
 
 REQUESTS, NANOS_EACH = 60, 7 * 1000 + 2 * 2000
 CONTENT = jsonl(request_line(str(number), f"Hi {number}", max_tokens=2) for number in range(REQUESTS))
@@ -106,18 +107,38 @@ def test_the_gateway_and_the_ledger_are_killed_at_each_step_of_keeping_results(p
     assert len(require_once_each(paths, output)) < REQUESTS / 2
 
 
-@pytest.mark.parametrize("is_one_lost", [False, True])
-async def test_the_gateways_divide_a_batch_and_take_over_the_share_of_one_that_is_lost(
-    paths, provider, monkeypatch, is_one_lost
+def test_a_part_that_its_writer_never_recorded_is_kept_and_overdraws_no_budget(paths, provider, monkeypatch):
+    async def refuse(*_):
+        raise Unavailable("restarting", "It is away.")
+
+    with Standalone(paths, [gpu("a")], models=[provided_by(provider.url)]) as server:
+        client = (tenant := server.tenant(monthly_budget="1")).openai
+        with monkeypatch.context() as patch:
+            patch.setattr(BatchService, "record_part", refuse)
+            batch = batch_files.submit(client, jsonl(CONTENT.splitlines()[:1]))
+            until((paths.files / batch.id / "0").exists)
+            server.stop()
+            patch.setattr(results.Results, "ship", refuse)
+            server.start()
+            server.api.patch(f"/api/v1/tenants/{tenant.name}", json={"monthly_budget": "0.000005"}).raise_for_status()
+            sent = len(provider.received)
+        batch, output, _ = batch_files.results(client, batch)
+        assert (list(output), batch.charged_nanos, tenant.usage()["charged_nanos"]) == (["0"], 5000, 5000)
+        assert not any("Hi 0" in str(body) for _, body in provider.received[sent:])
+
+
+@pytest.mark.parametrize("fate", [None, "lost", "retired"])
+async def test_the_gateways_divide_a_batch_and_take_over_the_share_of_one_that_goes(
+    paths, provider, monkeypatch, fate
 ):
     monkeypatch.setattr(order, "SHARE_REQUESTS", 1)
     monkeypatch.setattr(active_batch, "SHIP_EVERY_S", 0.1)
     # On a busy machine, no gateway is to be taken for lost before one is.
-    monkeypatch.setattr(results, "_WRITER_RECORDS_WITHIN_S", 0.1 if is_one_lost else PATIENCE_S)
-    monkeypatch.setattr(registry, "_LIVE_FOR", timedelta(seconds=3 if is_one_lost else PATIENCE_S))
+    monkeypatch.setattr(results, "_WRITER_RECORDS_WITHIN_S", 0.1 if fate else PATIENCE_S)
+    monkeypatch.setattr(registry, "_LIVE_FOR", timedelta(seconds=3 if fate == "lost" else PATIENCE_S))
     async with running_nodes(paths, provided_by(provider.url)) as n:
         key, gateways = await n.key("acme", credit="1"), {n.gateways[node].id for node in ("one", "two")}
-        if is_one_lost:
+        if fate:
             monkeypatch.setattr(n.gateways["two"].router, "batch_window", lambda *_: 0)
         file = await n.call("one", "POST", "/v1/files", key, data={"purpose": "batch"}, files={"file": CONTENT})
         asked = {"input_file_id": file.json()["id"], "endpoint": CHAT, "completion_window": "24h"}
@@ -129,13 +150,13 @@ async def test_the_gateways_divide_a_batch_and_take_over_the_share_of_one_that_i
 
             return await eventually(batch)
 
-        if is_one_lost:
+        if fate:
             await once(lambda batch: batch["request_counts"]["completed"])
-            await n.stop("two")
+            await (n.stop("two") if fate == "lost" else n.gateways["two"].retire())
         batch = await once(lambda batch: batch["status"] == "completed")
         (output,) = by_custom_id(
             (await n.call("one", "GET", f"/v1/files/{batch['output_file_id']}/content", key)).content
         )
         await eventually(lambda: not any(g.unfinished or g.batch_usage.charges for g in n.gateways.values()))
     authors = {author for author, _ in require_once_each(paths, output)}
-    assert is_one_lost or authors >= gateways
+    assert fate or authors >= gateways

@@ -154,6 +154,20 @@ def test_a_batch_that_is_stopped_keeps_and_pays_for_only_what_was_finished(serve
     assert tenant.usage()["charged_nanos"] == batch.charged_nanos == price_of(output)
 
 
+def test_a_batch_whose_model_stays_closed_to_its_key_fails_and_says_so(server):
+    client = (tenant := server.tenant()).openai
+    batch = submit(client, jsonl(chats(2, max_tokens=ENDLESS)))
+    server.api.patch(f"/api/v1/tenants/{tenant.name}", json={"models": ["e"]}).raise_for_status()
+
+    def has_stopped_a_minute_later():
+        server.clock_offset += timedelta(minutes=1)
+        return client.batches.retrieve(batch.id).status != "in_progress"
+
+    until(has_stopped_a_minute_later)
+    batch, _, errors = results(client, batch)
+    assert (batch.status, codes(errors)) == ("failed", dict.fromkeys(["r0", "r1"], "model_not_allowed"))
+
+
 def test_a_request_that_crashes_its_engine_fails_alone_after_four_crashes(server, monkeypatch):
     client, crashes = server.tenant().openai, []
 
