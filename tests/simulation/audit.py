@@ -220,7 +220,7 @@ class Audit:
 
 def _of_gateway(gateway, running):
     held = {
-        "slots": sum(load.running for load in gateway.dispatcher.loads().values()),
+        "slots": sum(load.running + load.batch_running for load in gateway.dispatcher.loads().values()),
         "requests": len(gateway.dispatcher._handles) + len(gateway.router._leases),
         "unfinished runs": gateway.unfinished,
         "nanos in holds": gateway.lease_pool._reserved[BALANCE],
