@@ -17,6 +17,7 @@ from loadtest.chaos.deployment import ChaosDeployment, Unhealthy
 from loadtest.chaos.faults import inject
 from loadtest.chaos.plan import Fault
 from loadtest.chaos.report import FaultOutcome, print_report
+from loadtest.chaos.workspaces import outlive_an_owner
 
 _CALM_S = 1
 _SETTLE_WITHIN_S = 120
@@ -37,6 +38,7 @@ def run(deployment: ChaosDeployment, faults: Sequence[Fault], seed: int) -> bool
             time.sleep(_CALM_S)
     print(f"\n{len(outcomes)} faults of seed {seed} took {(time.monotonic() - began_s) / 60:.0f} minutes.")
     lend_and_take_back(deployment)
+    outlive_an_owner(deployment)
     _check(deployment, batcher, outcomes, before)
     print_report(outcomes, deployment.client.history)
     return not deployment.client.history.findings

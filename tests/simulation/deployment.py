@@ -108,7 +108,7 @@ class Deployment:
         node.clock_ahead = timedelta(seconds=self.rng.choice([0, 7, -90, 40 * 86400]) * (node.name != HEAD))
         node.is_up = node.is_listed = True
         node.actors, node.cache = Process(node.name), Cache(node.paths)
-        node.owners = {device: Owner(device, node.paths, node.generations) for device in node.devices}
+        node.owners = {d: Owner(d, node.paths, node.generations, self.remote_ledger()) for d in node.devices}
         self.start_gateway(node)
 
     def kill_node(self, node):

@@ -10,6 +10,7 @@ from cluster.protocol.devices import DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from tests.simulation.loop import PROCESS, later, require
+from tests.simulation.workspaces import Supervisor
 from tests.support.builders import asleep, device_status
 
 _LOAD_S, _WAKE_S, _LEAVE_S = 2, 0.3, 3
@@ -35,18 +36,25 @@ class Cache(Fenced):
 
 
 class Owner(Fenced):
-    def __init__(self, device, paths, generations):
+    def __init__(self, device, paths, generations, ledger):
         super().__init__(paths)
         self.device, self.engines = device, {}
         self.is_quarantined, self.allocation = 0, None
         self._generations, self._clock, self._booked = generations, LedgerClock(), False
+        self.workspace = Supervisor(device, paths, ledger, self._clock)
 
     async def report(self, now=None):
         self._clock.follow(now)
         state = "restart_required" if self.is_quarantined else "ready"
         self.allocation = self.allocation and self.allocation.after(self._reading(), self._clock())
         status = DeviceStatus(self.device, state, booked=self._booked, owner="owner", allocation=self.allocation)
-        return device_status(status, self.engines.values())
+        if running := self.workspace.status:
+            is_its_own = self.allocation and self.allocation.booking == running.booking
+            require(is_its_own or running.state == "starting", f"oversold: {running} runs under {self.allocation}")
+        return device_status(replace(status, workspace=running), self.engines.values())
+
+    async def start_workspace(self, spec):
+        self.workspace.start(spec)
 
     async def allocate(self, booking):
         if not self.engines:

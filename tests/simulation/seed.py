@@ -16,7 +16,7 @@ import aiohttp
 
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from serve_app.gateway import journal
-from tests.simulation import batches, fake_peers, faults
+from tests.simulation import batches, fake_peers, faults, workspaces
 from tests.simulation.deployment import Deployment
 from tests.simulation.disks import JournalFile
 from tests.simulation.loop import PROCESS, Broken, Loop, now_s, pause, require
@@ -106,7 +106,7 @@ async def _story(d, tenants, drawn):
     def unresolved():
         if tenants.in_flight:
             return [f"hanging: {tenants.in_flight} calls"]
-        return [*tenants.batches.unresolved(), *d.audit.unresolved()]
+        return [*tenants.batches.unresolved(), *d.audit.unresolved(), *workspaces.unresolved(d)]
 
     await _until_none(unresolved, tenants.answered_within_s + _RECOVERS_WITHIN_S)
     for node in d.nodes.values():
@@ -168,6 +168,7 @@ def _simulated_machine(d, loop, folder):
         "serve_app.gateway.gateway._HEARTBEAT_EVERY_S": _POLL_S,
         "serve_app.routing.dispatcher._RESCHEDULE_EVERY_S": _POLL_S / 4,
         "secrets.token_hex": lambda size: rng.randbytes(size).hex(),
+        "cluster.runtime.workspace.free_port": lambda *_: 1,
         "secrets.randbelow": rng.randrange,
         "random.uniform": rng.uniform,
         "asyncio.to_thread": to_thread,

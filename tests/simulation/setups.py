@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 from cluster.config.engines import Dialect
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
+from tests.simulation.workspaces import DEFINITION
 from tests.support.builders import model
 
 _PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.0001"}
@@ -57,6 +58,7 @@ class Setup(NamedTuple):
             m, other = m.model_copy(update={"fallbacks": ("other",)}), other.model_copy(update={"fallbacks": ("m",)})
         return Config(
             models=[m, other],
+            workspaces=[DEFINITION],
             prices={"gpu_hour": "0.036"},
             capacity={"gpus_at_once": 1000},
             gateway={} if self.has_default_settings else _SHORT_TIMEOUTS,

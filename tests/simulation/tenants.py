@@ -19,6 +19,7 @@ from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.batches import Batches
 from tests.simulation.loop import Broken, pause, require
 from tests.simulation.replicas import TOKEN
+from tests.simulation.workspaces import CHOICE
 
 _CREDIT = 1_500_000
 """This pays for about twenty requests, so that the balance is often at its end."""
@@ -167,7 +168,7 @@ class Tenants:
         duration = timedelta(seconds=self._rng.choice([10, 30, 120]), milliseconds=next(self._numbers))
         request = BookingRequest(tenant, model, duration, start, seat)
         if not seat and self._rng.random() < 0.4:
-            request = BookingRequest(tenant, NO_MODEL, duration, start, gpus=self._rng.randint(1, 2))
+            request = BookingRequest(tenant, NO_MODEL, duration, start, gpus=self._rng.randint(1, 3), workspace=CHOICE)
         with suppress(Refusal):
             self._audit.note_booking((await self._d.change("bookings.book", request)).id)
 

@@ -84,5 +84,5 @@ async def workspace_log(
 ) -> WorkspaceLog:
     """The end of what it has printed on one node. It can be read after the booking too."""
     await pace(gateway, f"workspace logs for {(caller.parent or caller).key}", 300)
-    owner = await nodes.owner(await services.workspaces.owner_of_log(caller, id, rank))
-    return WorkspaceLog(text=await owner.workspace_log(id, bytes))
+    owner = await services.workspaces.owner_of_log(caller, id, rank)
+    return WorkspaceLog(text=await (await nodes.owner(owner)).workspace_log(id, bytes))

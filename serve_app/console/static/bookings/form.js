@@ -10,6 +10,7 @@ import { MINUTE, ZONE, now, showDuration } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { addressOf } from "./describe.js";
 import { showConflict, showQuote, showTimes } from "./quote.js";
+import { workspaceFields } from "./workspace.js";
 
 const KINDS = [
   ["gpu", "A whole device"],
@@ -35,7 +36,8 @@ let lastModel;
  * and a seat's terms, named as in the API.
  */
 export function openBookingForm(given = {}) {
-  orToast(Promise.all([api.get("/offers").then(withBare), tenants()]).then((lists) => openWith(given, ...lists)));
+  const loading = [api.get("/offers").then(withBare), tenants(), api.list("/workspaces")];
+  orToast(Promise.all(loading).then((lists) => openWith(given, ...lists)));
 }
 
 /** Bare GPUs are offered beside every model, and alone if there is no model. */
@@ -48,13 +50,21 @@ async function tenants() {
   return viewer.isStaff ? await openTenants() : null;
 }
 
-function openWith(given, offers, tenants) {
+function openWith(given, offers, tenants, workspaces) {
   if (!offers.length) return toast("No model can be booked now.");
   if (tenants?.length === 0) return toast("A booking is for a tenant. ", a({ href: "#/tenants" }, "Add one first"));
   const start = timeInput("start", given.start);
-  const request = (values) => ({ ...requestOf(values), prefer_device: given.device });
+  const workspace = workspaceFields(workspaces, "None");
+  const request = (values) => ({
+    ...requestOf(values),
+    prefer_device: given.device,
+    workspace: values.kind === "bare" ? workspace.read() : null,
+  });
   const form = confirmDialog("New booking", {
-    fields: fields(given, offers, tenants, start),
+    fields: [
+      fields(given, offers, tenants, start),
+      workspaces.length > 0 && div({ "data-for": "bare" }, workspace.fields),
+    ],
     adjust: (form) => adjust(form, offers),
     preview: (values) => api.post("/quotes", request(values)),
     show: showQuote,

@@ -16,6 +16,7 @@ import { progress } from "./progress.js";
 import { snippet } from "./snippet.js";
 import { speed } from "./speed.js";
 import { tryBox } from "./try.js";
+import { workspaceCard } from "./workspace.js";
 
 const STATEMENT_EVERY_MS = 5000;
 const ENDS = { completed: "until its end", cancelled: "until it was cancelled", failed: "until it failed" };
@@ -32,7 +33,8 @@ export function bookingPage(id) {
       statement = await api.get(path`/bookings/${id}/statement`);
       [statedAt, stated] = [Date.now(), booking.state + booking.end];
     }
-    if (!isLive(booking) || booking.bare) using.replaceChildren();
+    if (booking.bare) using.firstChild ?? using.append(workspaceCard(booking));
+    else if (!isLive(booking)) using.replaceChildren();
     else if (!using.firstChild) using.append(columns(snippet(booking), (trying = tryBox(booking, answered))));
     trying?.follow?.(booking);
     return { booking, statement };

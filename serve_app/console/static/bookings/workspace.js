@@ -17,7 +17,7 @@ export function workspaceCard({ id, owner_keys }) {
   let [rank, offers] = [0, null];
 
   async function load() {
-    offers ??= (await api.get("/workspaces")).data;
+    offers ??= await api.list("/workspaces");
     const [booking, workspace] = await Promise.all([api.get(path`/bookings/${id}`), api.get(address)]);
     // The state is worth showing even while the log's node is away.
     const log = mayEnter && (await api.get(`${address}/log`, { rank, bytes: LOG_BYTES }).catch(() => null));
@@ -88,29 +88,33 @@ export function workspaceCard({ id, owner_keys }) {
   return element;
 }
 
-/** Makes a menu of workspaces with the chosen one's parameters. `read` returns the choice. */
-function workspaceFields(offers) {
-  const parameters = div();
-  let chosen;
+/** Makes a menu of workspaces with the chosen one's parameters. `read` returns the choice, or null for `none`. */
+export function workspaceFields(offers, none) {
+  const parameters = div({ class: "stack" });
+  let chosen, controls;
 
   function choose(name) {
     chosen = offers.find((offer) => offer.name === name);
-    const fields = Object.entries(chosen.parameters).map(([key, { choices, default: value, description }]) =>
+    const fields = Object.entries(chosen?.parameters ?? {}).map(([key, { choices, default: value, description }]) =>
       choices.length
-        ? choice(key, { name: key, value }, choices, description)
-        : field(key, { name: key, value: value ?? "", required: value === null }, description),
+        ? choice(key, { value }, choices, description)
+        : field(key, { value: value ?? "", required: value === null }, description),
     );
-    parameters.replaceChildren(p({ class: "quiet small" }, chosen.description), ...fields);
+    controls = fields.map((one) => one.querySelector("input, select"));
+    parameters.replaceChildren(...fields);
+    parameters.hidden = !fields.length;
   }
 
   function read() {
-    const given = [...parameters.querySelectorAll("[name]")].map((control) => [control.name, control.value]);
-    return { name: chosen.name, parameters: Object.fromEntries(given) };
+    const given = Object.keys(chosen?.parameters ?? {}).map((key, place) => [key, controls[place].value]);
+    return chosen ? { name: chosen.name, parameters: Object.fromEntries(given) } : null;
   }
 
-  choose(offers[0].name);
-  const names = offers.map((offer) => offer.name);
-  return { fields: [choice("Workspace", { onchange: ({ target }) => choose(target.value) }, names), parameters], read };
+  const names = offers.map(({ name, description }) => [name, description ? `${name}: ${description}` : name]);
+  const oninput = ({ target }) => choose(target.value);
+  choose(none ? "" : offers[0].name);
+  const menu = choice("Workspace", { oninput }, none ? [["", none], ...names] : names);
+  return { fields: div({ class: "stack" }, menu, parameters), read };
 }
 
 /** Another person's workspace gets no link on the console's own host, since it would be sent the viewer's cookie. */
