@@ -2,7 +2,7 @@
 
 import { json, path } from "../lib/api.js";
 import { formDialog, toast } from "../lib/dialog.js";
-import { a, div } from "../lib/dom.js";
+import { a, div, span } from "../lib/dom.js";
 import { compact, money, number, plural } from "../lib/format.js";
 import { choice, field } from "../lib/forms.js";
 import { live } from "../lib/live.js";
@@ -15,6 +15,7 @@ import { action, badge, card, longList, meter, notice, page, stack, twoLines } f
 const ENDPOINTS = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"];
 
 const when = (unixSeconds) => showTime(1000 * unixSeconds);
+const unbroken = (text) => span({ class: "unbroken" }, text);
 const messagesOf = ({ errors }) => errors?.data.map(({ message }) => message) ?? [];
 const download = (id, text) => a({ class: "button small", href: path`/v1/files/${id}/content`, download: "" }, text);
 
@@ -33,9 +34,9 @@ export function batchesPage(query) {
 
 function drawBatches(batches) {
   const columns = [
-    column("Batch", (one) => twoLines(when(one.created_at), one.id)),
+    column("Batch", (one) => twoLines(when(one.created_at), unbroken(one.id))),
     viewer.isStaff && column("Tenant", (one) => one.tenant),
-    column("Model", (one) => twoLines(one.model ?? "–", one.endpoint)),
+    column("Model", (one) => twoLines(one.model ?? "–", unbroken(one.endpoint))),
     column("Status", (one) => twoLines(badge(one.status.replace("_", " ")), noteOn(one))),
     column("Progress", progress),
     numeric("Charged", (one) => twoLines(money(one.charged_nanos), `${compact(one.usage.total_tokens)} tokens`)),
