@@ -69,7 +69,9 @@ class Batches:
         with suppress(Refusal, FileExistsError):
             await services.files.begin_upload(caller, file, range(size := len(content := jsonl(lines)), size))
             await self._store.write_input(file, 0, content)
-            await self._store._call(self._store._create, f"{file}/index", check_part(content, 0, 1, size, False).index)
+            await self._store._call(
+                self._store._create, f"{file}/index", check_part(content, 0, 1, size, False).entries
+            )
             now = ledger_time()
             uploaded = FileUploaded(file=file, filename="f", size=size, parts=1, expires_at=now + _KEPT_FOR)
             await services.files.finish_upload(caller, uploaded)

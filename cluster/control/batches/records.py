@@ -131,19 +131,17 @@ class TenantFiles:
         self.unfinished: dict[str, Batch] = {}
 
     def replace_claim(self, old: File | Batch | None, new: File | Batch | None) -> None:
-        match old:
-            case File():
-                del self.files[old.tenant][old.id]
-            case Batch():
-                del self.batches[old.terms.tenant][old.terms.id]
-                self.unfinished.pop(old.terms.id, None)
-        match new:
-            case File():
-                self.files.setdefault(new.tenant, {})[new.id] = new
-            case Batch():
-                self.batches.setdefault(new.terms.tenant, {})[new.terms.id] = new
-                if not new.ended_at:
-                    self.unfinished[new.terms.id] = new
+        if isinstance(old, File):
+            del self.files[old.tenant][old.id]
+        elif old:
+            del self.batches[old.terms.tenant][old.terms.id]
+            self.unfinished.pop(old.terms.id, None)
+        if isinstance(new, File):
+            self.files.setdefault(new.tenant, {})[new.id] = new
+        elif new:
+            self.batches.setdefault(new.terms.tenant, {})[new.terms.id] = new
+            if not new.ended_at:
+                self.unfinished[new.terms.id] = new
 
     def files_of(self, tenant: str) -> list[File]:
         return list(self.files.get(tenant, {}).values())

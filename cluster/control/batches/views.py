@@ -91,7 +91,8 @@ class CursorPage(BaseModel, Generic[View]):
         return cls(data=list(data), first_id=first, last_id=last, has_more=has_more)
 
 
-FilePage, BatchPage = CursorPage[FileView], CursorPage[BatchView]
+FilePage = CursorPage[FileView]
+BatchPage = CursorPage[BatchView]
 
 
 def file_view(file: File) -> FileView:

@@ -31,7 +31,7 @@ class Request(NamedTuple):
 class CheckedPart(NamedTuple):
     requests: list[Request]
     problems: list[LineProblem]
-    index: bytes
+    entries: bytes
     """The part's lines of the file's index."""
     lines: int
     """This many lines end in the part."""

@@ -24,7 +24,7 @@ class OutlineBuilder:
 
     async def add(self, part: CheckedPart) -> None:
         self.problems += part.problems
-        self.index += part.index
+        self.index += part.entries
         self.next_line += part.lines
         async for request in in_slices(part.requests, 500):
             self._add(request)
