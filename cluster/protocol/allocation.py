@@ -38,6 +38,8 @@ class Allocation:
     """The allocation entered its state at this time."""
     empty_bytes: int = EMPTY_BYTES
     """The device counts as free with this much memory in use."""
+    has_workspace: bool = False
+    """The booking's workspace is still stopping. It may use the device until then, even if it does not now."""
 
     @classmethod
     def begin(cls, booking: Booking, now: datetime) -> Self:
@@ -52,6 +54,8 @@ class Allocation:
 
     def after(self, reading: DeviceTelemetry, now: datetime) -> Self | None:
         """Returns the allocation in the light of a reading, or None if the device may go back to serving."""
+        if self.has_workspace:
+            return self
         if is_free(reading, self.empty_bytes):
             if self.was_given:
                 return self if self.state == "ready" else None
@@ -62,8 +66,10 @@ class Allocation:
             return replace(self, state="overstayed", since=now)
         return self
 
-    def ended(self, now: datetime) -> Self | None:
-        """Begins the grace period. A device that was never given to the tenant needs none."""
+    def ended(self, now: datetime, has_workspace: bool) -> Self | None:
+        """Begins the grace period, or notes that the workspace has stopped. One that was never given needs neither."""
         if self.state == "ready":
-            return replace(self, state="ending", since=now)
+            return replace(self, state="ending", since=now, has_workspace=has_workspace)
+        if self.has_workspace and not has_workspace:  # However late it stopped, its memory gets time to come back.
+            return replace(self, since=max(self.since, now - self.grace), has_workspace=False)
         return self if self.was_given else None

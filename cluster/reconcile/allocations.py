@@ -14,13 +14,13 @@ def allocation_steps(
     yield from map(StartWorkspace, target.workspaces)
     due = {(booking.id, device) for booking in target.bookings if booking.bare for device in booking.devices}
     engines = (*actual.engines, *actual.asleep) if due else ()
-    unusable = target.blocked.union(*(engine.spec.device_ids for engine in engines))
+    unusable = target.blocked.union(actual.workspace_devices, *(engine.spec.device_ids for engine in engines))
     for status in (status for status in actual.devices if status.state != "unreachable"):
         device, booking = status.device, next_bookings.get(status.device.id)
-        if device.id in actual.workspace_devices:
-            continue  # A workspace that uses no memory now may do so before its grace period is over.
         if allocation := status.allocation:
-            if (allocation.booking, device.id) not in due and allocation.state != "ending":
-                yield Deallocate(device, allocation.booking)
+            has_workspace = device.id in actual.workspace_devices
+            is_news = allocation.state != "ending" or (allocation.has_workspace and not has_workspace)
+            if is_news and (allocation.booking, device.id) not in due:
+                yield Deallocate(device, allocation.booking, has_workspace)
         elif booking and booking.bare and status.state == "ready" and device.id not in unusable:
             yield Allocate(device, booking)

@@ -156,7 +156,7 @@ class Reconciler:
             case steps.Allocate():
                 await owners[step.device].allocate(step.booking)
             case steps.Deallocate():
-                await owners[step.device].deallocate(step.booking_id)
+                await owners[step.device].deallocate(step.booking_id, step.has_workspace)
             case steps.StartWorkspace():
                 await owners[step.spec.devices[0]].start_workspace(step.spec)
             case steps.Start(spec):

@@ -75,6 +75,8 @@ class Deallocate:
 
     device: Device
     booking_id: str
+    has_workspace: bool
+    """Its workspace has yet to stop, and the step is repeated once it has."""
 
     def __str__(self) -> str:
         return f"take {self.device.id} back from {self.booking_id}"

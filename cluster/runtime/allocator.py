@@ -44,9 +44,9 @@ class Allocator:
     def allocate(self, booking: Booking, now: datetime) -> None:
         self._save(self.allocation or Allocation.begin(booking, now))
 
-    def deallocate(self, booking_id: str, now: datetime) -> None:
+    def deallocate(self, booking_id: str, has_workspace: bool, now: datetime) -> None:
         if self.allocation and self.allocation.booking == booking_id:
-            self._save(self.allocation.ended(now))
+            self._save(self.allocation.ended(now, has_workspace))
 
     def follow(self, reading: DeviceTelemetry, now: datetime) -> None:
         """Moves the allocation on. If that cannot be stored, the device stays as it is until a later reading."""

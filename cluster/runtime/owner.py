@@ -142,9 +142,9 @@ class RuntimeOwner(Fenced):
         if not self._engines:
             self._allocator.allocate(booking, self._clock())
 
-    async def deallocate(self, booking_id: str) -> None:
+    async def deallocate(self, booking_id: str, has_workspace: bool = False) -> None:
         """Begins the grace period of a bare booking. `report` shows when the device is back, or is quarantined."""
-        self._allocator.deallocate(booking_id, self._clock())
+        self._allocator.deallocate(booking_id, has_workspace, self._clock())
 
     async def start_workspace(self, spec: WorkspaceSpec) -> None:
         """Begins to run a workspace. It returns at once, and `report` shows the rest."""

@@ -107,7 +107,7 @@ def test_the_form_offers_only_what_can_be_booked(console, server, tenant):
         console.sign_in(tenant.key, THAT_DAY).press("New booking")
         expect(console.dialog.locator("[name=model] option")).to_have_text(["chat", "embeds"])
         console.fill(kind="seat", model="embeds")
-        expect(console.dialog.locator("[name=kind] option")).to_have_text(["A whole device"])
+        expect(console.dialog.locator("[name=kind] option")).to_have_text(["A whole device", "GPUs with no model"])
         expect(preview(console)).to_contain_text("Price1.00")
     finally:
         server.api.delete("/api/v1/models/embeds").raise_for_status()

@@ -60,9 +60,9 @@ class Owner(Fenced):
         if not self.engines:
             self.allocation = self.allocation or Allocation.begin(booking, self._clock())
 
-    async def deallocate(self, booking_id):
+    async def deallocate(self, booking_id, has_workspace):
         if self.allocation and self.allocation.booking == booking_id:
-            self.allocation = self.allocation.ended(self._clock())
+            self.allocation = self.allocation.ended(self._clock(), has_workspace)
 
     def _reading(self):
         """A bare booking's process takes a few seconds of its grace period to end."""

@@ -221,7 +221,7 @@ class World:
             case steps.Allocate(device, booking):
                 self.allocations[device.id] = Allocation.begin(booking, self.clock())
             case steps.Deallocate(device):
-                self.allocations[device.id] = self.allocations[device.id].ended(self.clock())
+                self.allocations[device.id] = self.allocations[device.id].ended(self.clock(), step.has_workspace)
             case steps.Sleep(spec):
                 self.engines[spec.id] = asleep(self.engines[spec.id], since=self.clock())
             case steps.Drain(spec):

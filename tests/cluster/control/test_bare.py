@@ -1,20 +1,25 @@
 """Bare bookings on the real ledger and plan: their sale, their start, their end, and what can go wrong between."""
 
+import json
 import random
 from datetime import timedelta
 
 import pytest
 
+from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Refusal
 from cluster.common.units import GIB
+from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
+from cluster.control.calendar import CalendarQuery
 from cluster.control.plane.integrity import violations
 from cluster.protocol.booking import NO_MODEL
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from cluster.protocol.devices import DeviceTelemetry
+from serve_app.api.control.feeds import _event
 from tests.cluster.control.webhooks.test_webhooks import Watch
-from tests.support.builders import after, gpu, model
-from tests.support.world import AS_ACME, AS_OPERATOR, MINUTE, PRICES, World
+from tests.support.builders import NOW, after, gpu, model
+from tests.support.world import AS_ACME, AS_OPERATOR, BERLIN, MINUTE, PRICES, World
 
 TWO_NODES = [gpu(name, node) for node, names in (("n1", "abc"), ("n2", "de")) for name in names]
 IN_USE = DeviceTelemetry(8 * GIB, 90, processes={4242: 8 * GIB})
@@ -203,6 +208,27 @@ async def test_a_drain_waits_for_an_active_one_and_moves_a_later_one_to_one_node
     assert (await world.view(later)).devices == ["d", "e"]
 
 
+async def test_maintenance_is_credited_and_takes_no_device_away(paths):
+    world = await World(paths).open()
+    booking = await active(world)
+    world.readings["a"] = IN_USE
+    await world.services.maintenance.schedule(AS_OPERATOR, ("a",), after(minutes=3), timedelta(minutes=2), None)
+    await world.run(minutes=11, step_s=30)
+    assert ((ended := await world.view(booking)).state, ended.devices) == ("completed", ["a"])
+    assert [item for item, _ in await world.lines(booking)] == ["price", "downtime"]
+
+
+async def test_a_series_is_on_the_calendar_and_in_the_feed(paths):
+    world = await World(paths).open()
+    first = await world.bare(2, at=60, repeat=Recurrence(BERLIN, set(range(7)), None, 3))
+    assert [one.bare.gpus for one in first.occurrences] == [2, 2, 2]
+    page = await world.services.calendar.page(Caller("key", "other"), CalendarQuery(NOW, after(minutes=120)))
+    row = json.loads(page)["devices"][0]
+    assert ([claim["kind"] for claim in row["claims"]], len(row["changeovers"])) == (["bare"], 2)
+    event = _event(world.state[LIVE_BOOKINGS][first.id], "", NOW).to_ical().decode()
+    assert "SUMMARY:Bare GPUs: 2 devices" in event and "TRIGGER;RELATED=END:-PT10M" in event
+
+
 async def test_it_goes_on_after_a_restart_with_its_processes_still_there(paths):
     world = await World(paths, "a").open()
     booking = await active(world)
@@ -271,3 +297,12 @@ async def test_the_statement_shows_use_over_time_in_periods_that_grow(paths):
     assert (use[0].start, use[0].utilization_percent, use[-1].utilization_percent) == (booking.start, 90, 50)
     assert use[-2].end - use[-2].start > use[0].end - use[0].start and len(use) <= 42
     assert statement.summary == ["Its GPUs were busy 70% of the time.", "The fullest had 8.0 GiB of memory in use."]
+
+
+async def test_a_workspace_that_takes_its_whole_grace_period_gives_a_stranger_no_second_one(paths):
+    world = await World(paths, "a").open()
+    await active(world)
+    stopping = world.allocations["a"].ended(after(seconds=100), has_workspace=True)
+    assert stopping.after(DeviceTelemetry(), after(seconds=130)) == stopping
+    stopped = stopping.ended(after(seconds=160), has_workspace=False)
+    assert [stopped.after(IN_USE, after(seconds=at)).state for at in (174, 175)] == ["ending", "overstayed"]
