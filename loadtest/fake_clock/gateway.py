@@ -15,7 +15,6 @@ from serve_app.routing.upstreams import engine_priority
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import ScheduledRequest
 
-_RESCHEDULE_EVERY_S = 0.01
 _READ_KV_USE_EVERY_S = 1
 _HASHED_TOKENS = BLOCK_BYTES // 4
 """The pipeline hashes whole blocks of text, and a token of the workloads has four bytes."""
@@ -55,7 +54,7 @@ class Gateway:
         """Each run's latest attempt."""
         self.preempted: list[ScheduledRequest] = []
         self._runs: dict[ScheduledRequest, Run] = {}
-        self._has_timer = False
+        self._timers: set[float] = set()
         if has_reports:
             self._read_kv_use()
 
@@ -84,12 +83,12 @@ class Gateway:
     def _wake(self, decided: Iterable[ScheduledRequest]) -> None:
         for request in decided:
             self._clock.after(0, self._act_on, request)
-        if self.pool.needs_timer and not self._has_timer:
-            self._has_timer = True
-            self._clock.after(_RESCHEDULE_EVERY_S, self._on_timer)
+        if (timer_s := self.pool.timer_s) and timer_s not in self._timers:
+            self._timers.add(timer_s)
+            self._clock.after(timer_s, self._on_timer, timer_s)
 
-    def _on_timer(self) -> None:
-        self._has_timer = False
+    def _on_timer(self, timer_s: float) -> None:
+        self._timers.remove(timer_s)
         self._schedule()
 
     def _act_on(self, request: ScheduledRequest) -> None:

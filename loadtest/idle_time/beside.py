@@ -7,6 +7,8 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from cluster.config.schema import CapacityConfig, GatewayConfig
+from cluster.engines.simulator import shapes
+from cluster.engines.simulator.batch import Batch
 from cluster.perf.seat_capacity import SeatCapacity
 from cluster.perf.step_model import StepModel
 from cluster.protocol.booking import Seat
@@ -68,7 +70,7 @@ def throughput(shape: str, prompts: Prompts, duration_s: float) -> tuple[float, 
     """Returns the tokens a second of a batch through the scheduler, and on the bare engine with its queue full."""
     engine, gateway = _serving(shape, None)
     ours = _keep_sending(engine.clock, partial(gateway.send, can_continue=True, deadline_s=_DAY_S), prompts)
-    bare = Engine(Clock(), EngineChoice(shape, "engine").batch(0))
+    bare = _engine(shape)
     theirs = _keep_sending(bare.clock, bare.send, prompts)
     engine.clock.run(duration_s)
     bare.clock.run(duration_s)
@@ -91,9 +93,11 @@ def beside(shape: str, batch: Prompts | None, others: Prompts, duration_s: float
 
     def ask_on_seat() -> None:
         if clock.now_s < duration_s:
-            pause = partial(clock.after, others.every_s * pauses.uniform(1, 2), ask_on_seat)
-            seat.append(Run("seat", next(seat_turns), StreamResult(clock.now_s), pause))
-            send(seat[-1])
+            turn = next(seat_turns)
+            if not seat or seat[-1].result.ended_s:  # The seat has one stream.
+                seat.append(Run("seat", turn, StreamResult(clock.now_s), lambda: None))
+                send(seat[-1])
+            clock.after(others.every_s * pauses.uniform(2.5, 3.5), ask_on_seat)
 
     clock.after(others.every_s, ask_as_spot)
     if has_seat:
@@ -111,9 +115,16 @@ def later_s(with_batch: Beside, without: Beside) -> float:
     return percentile((one.wait_s - other.wait_s for one, other in zip(with_batch.spot, without.spot, strict=True)), 95)
 
 
+def _engine(shape: str) -> Engine:
+    """It has no noise, which would differ between two runs by more than what is to be measured."""
+    return Engine(Clock(), Batch(EngineChoice(shape, "engine").batch(0).settings, shapes.SHAPES[shape].costs))
+
+
 @cache
 def _replica(shape: str) -> Replica:
-    profiled = EngineChoice(shape, "engine").batch(1)  # The profile meets other noise than the run does.
+    profiled = EngineChoice(shape, "engine").batch(
+        0
+    )  # The profile does meet noise, so the scheduler's model has errors.
     kv_tokens = profiled.settings.kv_tokens
     profile = replace(measure_profile(profiled.settings, profiled.costs, CONTEXT), kv_tokens=kv_tokens)
     return Replica("a", SLOTS, "vllm", "m", kv_tokens=kv_tokens, profile=profile, weights_id="w")
@@ -127,7 +138,7 @@ def _serving(shape: str, seat_prompts: Prompts | None) -> tuple[Engine, Gateway]
         capacity = SeatCapacity(StepModel.fit(replica.profile), SLOTS, CONTEXT, replica.kv_tokens, margin)
         size = {"prompt_tokens": seat_prompts.prompt[1], "requests_per_minute": int(60 / seat_prompts.every_s)}
         seats["seat"] = capacity.promised(capacity.sized(Seat(_SEAT_RATE, 1, **size)), [[]])
-    engine = Engine(Clock(), EngineChoice(shape, "engine").batch(0))
+    engine = _engine(shape)
     return engine, Gateway([engine], booked_route(replica, CONTEXT, seats, lends=True), GatewayConfig())
 
 

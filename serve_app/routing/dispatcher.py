@@ -24,8 +24,6 @@ from serve_app.routing.request_handle import RequestHandle
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, PreemptionCause, QueueReason, ScheduledRequest, isolated
 
-_RESCHEDULE_EVERY_S = 0.01
-"""A pool whose capacity can come free by time alone is scheduled this often while requests wait in it."""
 _CHECK_OUTAGE_EVERY_S = 1
 _MEASURING_PAUSE_S = 1.5
 """Batch work stays away this long after a measurement, by when the next one has begun if there is one."""
@@ -70,7 +68,7 @@ class Dispatcher:
         """These pools failed to take their routes. Such a pool might give away booked capacity, so it admits nobody."""
         self._best_effort: dict[ScheduledRequest, asyncio.Event] = {}
         """Slotbook's own running requests that give way to tenants. Each one's event is set once it has ended."""
-        self._has_timer: set[Pool] = set()
+        self._timers: set[tuple[Pool, float]] = set()
         self._is_draining = False
         self.is_retired = False
         """The node's next gateway grants its slots now."""
@@ -380,12 +378,12 @@ class Dispatcher:
             (handle := self._handles[request]).decided.set()
             if request.preempted_for:
                 handle.abort_upstream()
-        if pool.needs_timer and pool not in self._has_timer:
-            self._has_timer.add(pool)
-            asyncio.get_running_loop().call_later(_RESCHEDULE_EVERY_S, self._on_timer, pool)
+        if (timer_s := pool.timer_s) and (pool, timer_s) not in self._timers:
+            self._timers.add((pool, timer_s))
+            asyncio.get_running_loop().call_later(timer_s, self._on_timer, pool, timer_s)
 
-    def _on_timer(self, pool: Pool) -> None:
-        self._has_timer.remove(pool)
+    def _on_timer(self, pool: Pool, timer_s: float) -> None:
+        self._timers.remove((pool, timer_s))
         self._schedule(pool)
 
 

@@ -40,6 +40,8 @@ BLOCKED_WRITE_S = 0.005
 """A write to a socket with room takes far less than this, so one that takes longer has waited for its client."""
 AVOID_FAILED_S = 2
 """A replica or node that has just failed is chosen last for this long, by when a probe or a heartbeat has told more."""
+RESCHEDULE_EVERY_S, BATCH_RESCHEDULE_EVERY_S = 0.01, 0.05
+"""A pool whose capacity can come free by time alone is scheduled this often, and less often if that is for batches."""
 
 BATCH_UNSTOPPABLE_S = 0.25
 """Where others may come, a batch starts no more prefill than this that preempting it would not stop."""

@@ -19,7 +19,7 @@ from serve_app.scheduler.admission import refusal_if_unschedulable, requests_to_
 from serve_app.scheduler.affinity import ReplicaPicker
 from serve_app.scheduler.batch_queue import BatchQueue
 from serve_app.scheduler.booked_queues import BookedQueues
-from serve_app.scheduler.constants import REPORTED_CONVERSATIONS
+from serve_app.scheduler.constants import BATCH_RESCHEDULE_EVERY_S, REPORTED_CONVERSATIONS, RESCHEDULE_EVERY_S
 from serve_app.scheduler.queues import (
     SPOT_QUEUE,
     BookingIndex,
@@ -188,12 +188,17 @@ class Pool:
     @property
     def needs_timer(self) -> bool:
         """Time alone changes things beside bookings: streams get ahead, budgets refill, and spot contexts grow."""
-        if self.batch and self.batch.needs_timer:
-            return True
         if not self.route.bookings:
             return self._has_passed_up
         is_shared = any(replica.spot_slots_used and replica.seat_requests for replica in self.replicas)
         return is_shared or bool(self._spot) or any(self._booked.queues.values())
+
+    @property
+    def timer_s(self) -> float | None:
+        """`schedule` is to be called again after this long, if time alone can change anything."""
+        if self.needs_timer:
+            return RESCHEDULE_EVERY_S
+        return BATCH_RESCHEDULE_EVERY_S if self.batch and self.batch.needs_timer else None
 
     def waiting(self) -> list[ScheduledRequest]:
         return [*self._internal, *self._waiting_for_tenants(), *(self.batch.waiting if self.batch else ())]

@@ -46,7 +46,8 @@ class Outcome:
     waits_s: list[float] = field(default_factory=list)
     """Each request that was not a batch's waited this long for its slots."""
     ended: Counter[str] = field(default_factory=Counter)
-    late_bookings: int = 0
+    late_s: float = 0
+    """The bookings began this late in all."""
 
     @property
     def busy(self):
@@ -69,8 +70,9 @@ class Week:
         until_s = clock.now_s + hours * HOUR_S
         bookings = await self._fill_the_calendar(until_s)
         while clock.now_s < until_s:
-            was_changing = self._is_changing()
-            clock.after(step_s := 3 if was_changing else 30, lambda: None)
+            was_changing = bool(world.steps) or self._is_changing()
+            world.steps.clear()
+            clock.after(step_s := 1 if was_changing else 30, lambda: None)
             look_s = clock.now_s + step_s
             clock.run_until(lambda: clock.now_s >= look_s or (not was_changing and self._lacks_engine()))  # noqa: B023
             world.clock.now = NOW + timedelta(seconds=self._now_s)
@@ -78,7 +80,7 @@ class Week:
             for name in world.pools:
                 self._schedule(name)
         statements = [await world.statement(booking) for booking in bookings]
-        self.outcome.late_bookings = sum(line.item == "late_start" for one in statements for line in one.lines)
+        self.outcome.late_s = sum(line.seconds for one in statements for line in one.lines if line.item == "late_start")
         self.outcome.seconds = self._counted_s - first_hour * HOUR_S
         return self.outcome
 
@@ -193,9 +195,18 @@ def main():
             week = asyncio.run(simulate(paths, 0, 24 * parser.parse_args().days, has_batches=has_batches))
         shares = (f"{share:.1%}" for share in (week.busy, week.slot_s / week.seconds / len(DEVICES)))
         waits = (f"{percentile(week.waits_s, percent):.2f} s" for percent in (95, 100))
-        counts = (len(week.waits_s), week.ended["refused"], week.late_bookings, week.ended["batch"])
+        counts = (len(week.waits_s), week.ended["refused"], round(week.late_s), week.ended["batch"])
         rows.append(["with" if has_batches else "without", *shares, *waits, *(f"{count:,}" for count in counts)])
-    headings = ("batches", "busy", "slots in use", "wait, p95", "longest", "other requests", "refused", "late bookings")
+    headings = (
+        "batches",
+        "busy",
+        "slots in use",
+        "wait, p95",
+        "longest",
+        "other requests",
+        "refused",
+        "bookings late, s",
+    )
     print_table((*headings, "batch requests"), rows)
 
 

@@ -67,7 +67,7 @@ def test_a_pool_forgets_the_tier_once_it_has_no_such_work():
     pool = pool_of(replica())
     end(pool, batch(pool))
     pool.schedule(60)
-    assert (pool.batch, pool.needs_timer, pool.batch_backlog_s(60)) == (None, False, None)
+    assert (pool.batch, pool.timer_s, pool.batch_backlog_s(60)) == (None, None, None)
 
 
 def test_tenants_share_by_weight_until_a_deadline_is_near():
