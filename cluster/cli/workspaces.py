@@ -47,7 +47,7 @@ def list_workspaces(as_json: AsJson = False) -> None:
 def start(booking: LiveBooking, name: str, param: Parameters = None, as_json: AsJson = False) -> None:
     """Run a workspace while the booking is active, in place of any other.
 
-    $ slotbook workspace start BOOKING_ID train --param script=train.py
+    $ slotbook workspace start bk_0123456789abcdef train --param script=train.py
     """
     (client := Client()).put("bookings", booking, "workspace", name=name, parameters=read_parameters(param))
     show_once_started(client, booking, as_json)
@@ -57,7 +57,7 @@ def start(booking: LiveBooking, name: str, param: Parameters = None, as_json: As
 def show(booking: LiveBooking, as_json: AsJson = False) -> None:
     """Show a workspace's state, address and secret.
 
-    $ slotbook workspace show BOOKING_ID
+    $ slotbook workspace show bk_0123456789abcdef
     """
     _show(Client().get("bookings", booking, "workspace"), as_json)
 
@@ -70,7 +70,7 @@ def log(
 ) -> None:
     """Print the end of a workspace's output, during its booking or after it.
 
-    $ slotbook workspace log BOOKING_ID
+    $ slotbook workspace log bk_0123456789abcdef
     """
     text = Client().get("bookings", booking, "workspace", "log", rank=rank, bytes=size)["text"]
     say(text.removesuffix("\n"))
@@ -80,7 +80,7 @@ def log(
 def restart(booking: LiveBooking, as_json: AsJson = False) -> None:
     """Stop a workspace, and start it again with a new secret.
 
-    $ slotbook workspace restart BOOKING_ID
+    $ slotbook workspace restart bk_0123456789abcdef
     """
     (client := Client()).post("bookings", booking, "workspace", "restart")
     show_once_started(client, booking, as_json)
@@ -90,7 +90,7 @@ def restart(booking: LiveBooking, as_json: AsJson = False) -> None:
 def stop(booking: LiveBooking, as_json: AsJson = False) -> None:
     """Stop a workspace. Its booking goes on, and is still charged.
 
-    $ slotbook workspace stop BOOKING_ID
+    $ slotbook workspace stop bk_0123456789abcdef
     """
     _show(Client().delete("bookings", booking, "workspace"), as_json)
 

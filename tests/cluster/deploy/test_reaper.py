@@ -1,5 +1,6 @@
 """A node's reaper ends its owners and engines with the raylet, for which a sleeping process stands in."""
 
+import os
 import secrets
 import signal
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from cluster.common import processes
+from cluster.common.logged_command import LoggedCommand
 from cluster.deploy.reaper import start_node_reaper
 from tests.support.waiting import until
 
@@ -51,6 +53,22 @@ def test_an_owner_that_outlives_its_raylet_cannot_restart_its_engine(spawn, mark
     assert owner.wait() == -signal.SIGKILL
     until(lambda: not processes.marked(processes.RUN_MARK, mark))
     assert stranger.poll() is None
+
+
+def test_a_workspace_ends_with_its_raylet_and_its_stop_command_runs(spawn, mark, tmp_path):
+    def command(*arguments):
+        marks = {processes.RUN_MARK: mark, processes.WORKSPACE_MARK: mark}
+        environment = {"HOME": str(tmp_path), "PATH": os.defpath}
+        return LoggedCommand(list(arguments), environment, marks, str(tmp_path / "log"), str(tmp_path / "exit"))
+
+    start_node_reaper((raylet := spawn("sleep", 600)).pid, mark, tmp_path, tmp_path)
+    (saved := tmp_path / "gpu.stop").write_bytes(command("rm", "container").to_json())
+    with command("sh", "-c", "touch container; sleep 600").start() as workspace:
+        until((tmp_path / "container").exists)
+        raylet.kill()
+        until(lambda: workspace.poll() is not None)
+    until(lambda: not saved.exists())
+    assert (processes.marked(processes.WORKSPACE_MARK, mark), (tmp_path / "container").exists()) == (set(), False)
 
 
 def test_an_owner_that_comes_after_its_raylet_has_ended_starts_nothing(spawn, mark, tmp_path):
