@@ -135,6 +135,13 @@ class Catalog:
         config = earlier.config if (earlier := self._change_in_force(name)) else None
         return [ModelChanged(model=name, in_file=self._in_file(name), config=config, loaded=loaded)]
 
+    def drop_replaced_changes(self) -> Events:
+        """Drops the commands that an edit of the file has replaced, or undoing that edit would bring them back."""
+        for name in self._written:
+            stamp = self._state[MODEL_CHANGES].get(name)
+            if stamp and not (stamp.value.is_empty or self._change_in_force(name)):
+                yield from self._in_place_of_file(name)
+
     def _change_in_force(self, name: str) -> ModelChanged | None:
         stamp = self._state[MODEL_CHANGES].get(name)
         return stamp.value if stamp and stamp.value.in_file == self._in_file(name) else None

@@ -39,6 +39,10 @@ class ModelChanged(Stored):
     unloaded_at: Instant | None = None
     """Such an event repeats that the model was unloaded at this earlier time."""
 
+    @property
+    def is_empty(self) -> bool:
+        return self.config is None and self.loaded is None and not self.removed
+
 
 class MeasurementsForgotten(Stored):
     """The fingerprints and profiles under these keys are dropped, so that they are measured again."""
@@ -82,6 +86,8 @@ def _apply(state: LedgerState, event: ModelEvent, at: datetime, author: str) -> 
 
 def _summarize(event: ModelChanged | MeasurementsForgotten | EngineLoaded, *_: object) -> Summary:
     match event:
+        case ModelChanged() if event.is_empty:
+            return event.model, f"Took the model {event.model} from the file again, since its entry was edited"
         case ModelChanged() if event.keys:
             return event.model, f"Changed {', '.join(event.keys)} of the model {event.model}"
         case ModelChanged():

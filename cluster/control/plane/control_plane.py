@@ -273,6 +273,7 @@ def adopt_configuration(state: LedgerState, config: Config, boot: BootInfo) -> E
     """Yields the events that bring the ledger state in line with the configuration, at a start or a new deploy."""
     yield from adopt_operator_key(state, boot.operator_sha256)
     yield from capacity.adopt_file(state, config.capacity)
+    yield from Catalog(config.models, state).drop_replaced_changes()
     yield from sign_ins.end_unmapped(state, config.oidc)
 
 

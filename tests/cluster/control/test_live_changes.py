@@ -194,6 +194,16 @@ async def test_a_reload_lists_and_makes_its_changes_and_names_those_that_need_a_
         await w.open(w.boot)
 
 
+async def test_a_change_that_an_edit_has_replaced_does_not_come_back_when_the_edit_is_undone(from_file):
+    w = await from_file()
+    await model_set(w, "m", "prices.output_mtok=7")
+    w.edit(models=[w.models[0] | {"aliases": ["edited"]}, *w.models[1:]])
+    await reload(w)
+    w.edit()
+    assert changes_in((await reload(w)).changes) == {"models.m.aliases": (["edited"], None)}
+    assert (await w.open()).ledger.plane.models["m"].prices == MODELS[0].prices
+
+
 async def test_a_default_that_is_written_out_takes_effect(from_file):
     w = await from_file()
     w.edit(models=[*w.models[:2], THEIRS | {"context": 4096}])
