@@ -35,10 +35,12 @@ async def replace_ledger(ledger: node_actors.Ledger, log: LedgerConfig, head: No
     await asyncio.to_thread(_stage_projection, log, paths, staged)
     checkpoint = await ledger.retire()
     await actors.kill(actors.LEDGER)
-    shutil.rmtree(paths.projection)
-    staged.rename(paths.projection)
-    checkpoint.save(paths)
-    node_actors.start_ledger(checkpoint.config, checkpoint.boot, head)
+    try:
+        checkpoint.save(paths)
+        shutil.rmtree(paths.projection, ignore_errors=True)  # A ledger on a full disk has none.
+        staged.rename(paths.projection)
+    finally:  # Without either file the new ledger only starts more slowly, but without a ledger serving ends.
+        node_actors.start_ledger(checkpoint.config, checkpoint.boot, head)
 
 
 def _stage_projection(log: LedgerConfig, paths: Paths, staged: Path) -> None:

@@ -82,8 +82,11 @@ class DriverSession:
         """Each of these models wanted another engine and found no capacity, most recently at that time."""
 
     async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
-        """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one."""
-        _require_changeable(self._plane.config, config)
+        """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one.
+
+        A driver asks this first, since an upgrade replaces the ledger before `take_over` could refuse.
+        """
+        self._require_usable(config)
         return self._plane.config.models if self._plane.is_deployed else ()
 
     async def take_over(self, config: Config, operator_sha256: str | None, config_file: str | None = None) -> Handover:
@@ -94,12 +97,11 @@ class DriverSession:
         plane = self._plane
         if self._is_being_removed:
             raise SlotbookError("Slotbook is being removed. Let `slotbook undeploy` finish, or run it again, first.")
-        _require_changeable(plane.config, config)
-        require_secrets(config, config.models, plane.state[PROVIDER_KEYS])
+        self._require_usable(config)
         boot = replace(plane.boot, operator_sha256=operator_sha256, config_file=config_file)
 
         def adopt(state: LedgerState, now: datetime) -> Events:
-            plane.catalog.require_kept_by(config.models)
+            plane.catalog.require_kept_by(config.models)  # A booking may have been sold meanwhile.
             yield from adopt_configuration(state, config, boot)
 
         await plane.commit(LEDGER, adopt)
@@ -108,6 +110,11 @@ class DriverSession:
         was_autoscaling = plane.config.cluster.autoscale is not None
         plane.config, plane.boot, plane.is_deployed = config, boot, True
         return Handover(self._begin_term(), plane.cluster.actual or _booked_devices(plane.state), was_autoscaling)
+
+    def _require_usable(self, config: Config) -> None:
+        _require_changeable(self._plane.config, config)
+        require_secrets(config, config.models, self._plane.state[PROVIDER_KEYS])
+        self._plane.catalog.require_kept_by(config.models)
 
     def begin_removal(self) -> Handover:
         self._is_being_removed = True

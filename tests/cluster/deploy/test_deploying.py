@@ -76,10 +76,11 @@ async def test_a_configuration_that_is_refused_changes_nothing(world):
         ({"cluster": {"port": 9000}, "ledger": {"url": "s3://logs"}}, SlotbookError, "cluster.port and ledger cannot"),
         ({"webhooks": [{"url": "http://127.0.0.1:9", "secret_env": "NOT_SET"}]}, SlotbookError, "NOT_SET"),
     ]:
+        config = Config(**{"models": MODELS, "capacity": {"gpus_at_once": 1}} | changes)
+        with pytest.raises(kind, match=said):  # An upgrade must be refused before it replaces the ledger.
+            await w.ledger.session.models_before(config)
         with pytest.raises(kind, match=said):
-            await w.ledger.session.take_over(
-                Config(**{"models": MODELS, "capacity": {"gpus_at_once": 1}} | changes), None
-            )
+            await w.ledger.session.take_over(config, None)
     assert list((await w.ledger.call_fenced(term, "target_state")).models) == ["m", "other", "pair"]
     assert (await w.services.capacity.get()).gpus_at_once is None
 
