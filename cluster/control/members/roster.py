@@ -5,6 +5,7 @@ Columns are known by their headings, and any others are ignored. Whatever stands
 
 import csv
 import io
+import json
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -49,6 +50,8 @@ def read_roster(content: bytes, column: str | None = None) -> tuple[str, list[Me
     """Returns the heading of the column that names the members, and the people. `column` chooses that heading."""
     if len(content) > MOST_BYTES:
         raise _refusal(f"The file is larger than {MOST_BYTES // MIB} MiB. Delete the columns of grades.")
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise _refusal("The file is an old .xls workbook, or has a password. Save it as CSV, or as xlsx without one.")
     identifiers = (_word(column),) if column else _IDENTIFIERS
     known = {*identifiers, *chain(*_HEADINGS.values())}
     readings = _sheets(content) if content.startswith(b"PK\x03\x04") else _by_each_separator(content)
@@ -75,7 +78,8 @@ def _by_each_separator(content: bytes) -> Iterator[Iterator[_Row]]:
     """Yields the rows as each separator would divide them. The last row is empty, unless a quotation swallows it."""
     from bs4 import UnicodeDammit  # Like openpyxl, it is slow to import, and few gateways ever need it.
 
-    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    legacy = "windows-1252" if b"\n" in content else "mac-roman"  # Only "CSV (Macintosh)" has no line feeds.
+    text = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), legacy]).unicode_markup
 
     def rows(separator: str) -> Iterator[_Row]:
         reader = csv.reader(io.StringIO(f"{text}\n\n", newline=""), delimiter=separator, skipinitialspace=True)
@@ -105,8 +109,13 @@ def _sheets(content: bytes) -> Iterator[Iterator[_Row]]:
 
 def _cleaned(cells: Iterable[object]) -> _Row:
     """Returns cells as text, without the odd spaces and invisible characters that copying leaves."""
-    words = (("" if cell is None else str(cell)).split() for cell in cells)
+    words = (_as_shown(cell).split() for cell in cells)
     return ["".join(filter(str.isprintable, " ".join(one))).strip() if one else "" for one in words]
+
+
+def _as_shown(cell: object) -> str:
+    """Google Sheets stores the id 1001 as 1001.0, and a spreadsheet shows 15 digits."""
+    return "" if cell is None else f"{cell:.15G}" if isinstance(cell, float) else str(cell)
 
 
 def _people(headings: _Row, rows: Mapping[int, _Row], identifiers: Sequence[str]) -> tuple[str, list[MemberTerms]]:
@@ -150,7 +159,7 @@ def _person(row: Mapping[str, str], identifier: str, heading: str) -> MemberTerm
         raise ValueError(f"it has nothing under {heading}")
     if "mail" in identifier and not re.fullmatch(r"[^@]+@[^@]+", member):
         raise ValueError(f"{member!r:.60} is no email address")
-    if re.fullmatch(r"\d[.,]\d+E\+\d+", member):
+    if re.fullmatch(r"\d([.,]\d+)?E\+\d+", member):
         raise ValueError(f"a spreadsheet has rounded the id {member}. Format that column as text")
     changes: dict[str, Any] = {}
     if name := f"{cell['first']} {cell['last']}".strip() or cell["name"]:

@@ -49,7 +49,7 @@ def as_xlsx(rows):
 
 @pytest.mark.parametrize("rows", [ROWS, UNTIDY])
 def test_separators_encodings_and_workbooks_give_the_same_people(rows):
-    encodings = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+    encodings = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
     for content in (as_xlsx(rows), *(as_csv(rows, s, encoding) for s in ",;\t|" for encoding in encodings)):
         assert read_roster(content)[1] == PEOPLE, content
 
@@ -95,6 +95,23 @@ def test_a_person_is_not_taken_for_a_gradebooks_row_and_a_column_can_be_chosen()
     assert [read_roster(content, column)[1][0].member for column in (None, "NUMBER")] == ["student001", "1001"]
 
 
+def test_excels_own_forms_of_csv_give_the_same_people():
+    macintosh = as_csv(ROWS, encoding="mac-roman").replace(b"\n", b"")
+    for content in (macintosh, b"sep=;\r\n" + as_csv(ROWS, ";"), b'\xef\xbb\xbf"sep=,"\n' + as_csv(ROWS)):
+        assert read_roster(content)[1] == PEOPLE, content
+
+
+def test_numbers_in_a_workbook_are_read_as_they_are_shown():
+    """Google Sheets writes whole numbers with a point, which openpyxl itself never does."""
+    saved = zipfile.ZipFile(io.BytesIO(as_xlsx([["Student ID", "Budget"], [1001, 3], [123456789, 3]])))
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name in saved.namelist():
+            part = saved.read(name).replace(b">1001<", b">1001.0<").replace(b">123456789<", b">1.23456789E8<")
+            archive.writestr(name, part.replace(b"<v>3<", b"<v>0.30000000000000004<"))
+    budget = {"monthly_nanos": 300_000_000}
+    assert read_roster(file.getvalue())[1] == [("1001", budget), ("123456789", budget)]
+
+
 def zipped(size):
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("part.xml", b" " * size)
@@ -118,6 +135,7 @@ def zipped(size):
         (b"student001@example.org\n", "no column with a heading such as Email"),
         (b"Email\n\n", "names nobody"),
         (b"", "no column"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "old .xls workbook"),
         (b"Login\n" + b"".join(b"s%d\n" % n for n in range(2001)), "may have 2000 people"),
         (b"Login\n" + b"\n" * 30_000 + b"a", "more than 20000 rows"),
         (b"a" * 3_000_000, "larger than 2 MiB"),
