@@ -25,7 +25,9 @@ def name_problems(models: Collection[ModelConfig]) -> Iterator[str]:
             owners.setdefault(name, model)
     for model in models:
         for name in model.fallbacks:
-            if problem := fallback_problem(model, owners.get(name)):
+            if name in owners and name in owners[name].adapters:
+                yield f"{model.name} cannot fall back to {name!r}, which is an adapter. Name a model"
+            elif problem := fallback_problem(model, owners.get(name)):
                 yield f"{model.name} cannot fall back to {name!r}, {problem}"
 
 

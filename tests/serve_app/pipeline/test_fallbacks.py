@@ -15,6 +15,7 @@ from cluster.protocol.booking import Seat
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import PublishedBooking, Replica, Route
 from serve_app.pipeline.authorise import _require_bookings_inside
+from tests.serve_app.pipeline.test_provider_cost import costs
 from tests.support.builders import gpu, model
 from tests.support.fake_provider import HELLO, FakeProvider
 from tests.support.server import HI
@@ -212,13 +213,35 @@ def test_a_long_prompt_loads_only_the_fallback_that_can_hold_it(paths):
         assert not server.model("short")["engines"]
 
 
-def test_embeddings_fall_back_to_the_same_weights(paths, providers):
-    providers[0].status = 500
-    providers[1].handle = lambda request: request.answer(200, json.dumps({"data": [{"embedding": [1.0]}]}).encode())
-    same = {"keys": {"served_name": "e5"}, "task": "embed"}
-    models = [hosted("a", providers[0], fallbacks="b", **same), hosted("b", providers[1], **same)]
+@pytest.mark.parametrize(
+    ("task", "path", "asked", "answer"),
+    [
+        ("embed", "embeddings", {"input": "Hi"}, {"data": [{"embedding": [1.0]}]}),
+        ("rerank", "rerank", {"query": "Hi", "documents": ["Ho"]}, {"results": [{"index": 0, "relevance_score": 1}]}),
+    ],
+)
+def test_embeddings_and_rankings_fall_back_at_the_fallbacks_price_and_cost(paths, providers, task, path, asked, answer):
+    body, providers[0].status = json.dumps(answer | {"usage": {"total_tokens": 3}}).encode(), 500
+    providers[1].handle = lambda request: request.answer(200, body)
+    first, second = ({"served_name": "e5", "cost": {"input_mtok": cost}} for cost in (1, 2))
+    models = [
+        hosted("a", providers[0], 5, first, task=task, fallbacks="b"),
+        hosted("b", providers[1], 7, second, task=task),
+    ]
     with Standalone(paths, [gpu("gpu-0")], models=models) as server:
-        assert named(server.tenant().http.post("/v1/embeddings", json={"model": "a", "input": "Hi"})) == {"b"}
+        tenant = server.tenant()
+        assert named(tenant.http.post(f"/v1/{path}", json={"model": "a", **asked})) == {"b"}
+        assert (billed(tenant), costs(server)) == ({"b": (1, 3 * 7000)}, [(3 * 7000, 3 * 2000)])
+
+
+def test_a_model_that_broke_off_has_its_cost_though_only_its_fallback_is_billed(paths, providers):
+    providers[0].events = [HELLO[0] | {"usage": {"prompt_tokens": 7, "completion_tokens": 1}}, *BROKEN_OFF[1:]]
+    first, second = ({"cost": {"input_mtok": cost, "output_mtok": cost}} for cost in (1, 2))
+    models = [hosted("a", providers[0], 5, first, fallbacks="b"), hosted("b", providers[1], 7, second)]
+    with Standalone(paths, [gpu("gpu-0")], models=models) as server:
+        assert named((tenant := server.tenant()).chat("a")) == {"b"}
+        assert billed(tenant) == {"b": (1, 9 * 7000)}
+        assert costs(server) == [(0, len(providers[0].received) * 8 * 1000), (9 * 7000, 9 * 2000)]
 
 
 @pytest.mark.parametrize(
@@ -234,3 +257,8 @@ def test_a_fallback_that_cannot_stand_in_is_refused(fallback, cause):
 def test_fallbacks_of_fallbacks_come_later_and_a_circle_ends():
     ring = [model("a", fallbacks="b c"), model("b", fallbacks="a d"), model("c"), model("d", fallbacks="b")]
     assert fallback_order(ring[0], {one.name: one for one in ring}, index_names(ring)) == ("b", "c", "d")
+
+
+def test_an_adapter_is_refused_as_a_fallback():
+    with pytest.raises(ValueError, match="'sql', which is an adapter"):
+        Config(models=[model(fallbacks="sql"), model("base", adapters={"sql": {"source": "acme/sql"}})])
