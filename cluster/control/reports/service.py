@@ -49,6 +49,8 @@ class ReportService(Service):
         require_tenant(self.state, name := query.only.get("tenant"))
         is_whole = "member" not in query.only
         balance = balance_of(state, name, now) if name and is_whole and state[TENANTS][name].prepaid else None
+        if model := self.context.model_names.get(query.only.get("model", "")):
+            query = replace(query, only={**query.only, "model": model})
         stored = replace(query, by=["tags" if name == "tag" else name for name in query.by])
         whole, parts = await _add_up(self._parts(sums.USAGE, stored), sums.USAGE.measures, partial(_by_tag, query))
         groups = [views.usage_group(state, query, part) async for part in in_slices(parts)]

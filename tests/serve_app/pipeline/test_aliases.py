@@ -21,7 +21,7 @@ def test_an_alias_works_in_requests_lists_and_bookings(paths):
         }.items():
             assert tenant.http.post(f"/v1/{path}", json=body | {"model": "gpt-4o"}).json()["model"] == "gpt-4o"
         assert tenant.http.post("/v1/messages/count_tokens", json={"model": "gpt-4o", "messages": HI}).is_success
-        usage = tenant.http.get("/api/v1/usage", params={"group_by": "model"}).json()
+        usage = tenant.http.get("/api/v1/usage", params={"group_by": "model", "model": "openai/old"}).json()
         assert [(group["group"], group["requests"]) for group in usage["groups"]] == [({"model": "m"}, 4)]
 
         made = tenant.http.post(f"/api/v1/tenants/{tenant.name}/keys", json={"models": ["gpt-4o"]}).json()
