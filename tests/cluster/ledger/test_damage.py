@@ -7,13 +7,14 @@ import pytest
 from cluster.cli.ledger_work import open_for_serving
 from cluster.config.schema import Config, LedgerConfig
 from cluster.control.common.accounts import account_nanos
+from cluster.control.members.terms import MemberTerms
 from cluster.control.registry import SCHEMA
 from cluster.control.tenants import CreditAdded
 from cluster.ledger import location
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.records import Change
 from cluster.ledger.stores import Folder, name_of, open_store
-from cluster.protocol.callers import OPERATOR, ChangeContext
+from cluster.protocol.callers import OPERATOR, ChangeContext, sha256
 from tests.support.builders import NOW, run
 from tests.support.locations import FIXTURES
 from tests.support.world import AS_OPERATOR, World
@@ -229,3 +230,18 @@ async def test_a_record_whose_copy_is_damaged_too_is_reported_as_lost(in_folder)
     it.damage(it.last, HARMS["emptied"])
     assert f"Lost: record {it.last}," in it.ledger("repair")
     assert await it.balance() == 1000
+
+
+async def test_a_member_stays_removed_if_the_record_that_took_them_back_is_lost(in_folder):
+    it = await in_folder()
+    members, terms = it.world.services.members, MemberTerms("student001", {})
+    await members.add(AS_OPERATOR, "paid", terms)
+    await members.remove(AS_OPERATOR, "paid", terms.member)
+    await members.add(AS_OPERATOR, "paid", terms)
+    taken_back = location.length(it.store)
+    later = await it.world.services.keys.create(AS_OPERATOR, "paid", None, member=terms.member)
+    it.damage(taken_back, HARMS["emptied"])
+    shutil.rmtree(it.paths.projection)
+    it.ledger("repair")
+    assert "is whole" in it.ledger("verify")
+    assert sha256(later.key) not in (await it.start()).ledger.plane.snapshot.callers
