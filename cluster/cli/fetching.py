@@ -4,8 +4,9 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, TaskID, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
-from cluster.cli.output import note, printable
+from cluster.cli.output import note
 from cluster.common.paths import Paths
+from cluster.common.text import printable
 from cluster.common.units import MIB
 from cluster.config.models import ModelConfig
 from cluster.engines.adapter import adapter_for

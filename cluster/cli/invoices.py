@@ -10,9 +10,10 @@ import typer
 from cluster.cli.client import Client
 from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.options import OnlyTenant
-from cluster.cli.output import AsJson, local_time, note, one_line, say, show_json, show_table
+from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.cli.reports import AsCsv, fetch_or_export
 from cluster.cli.tenants import OwnOrNamedTenant, TenantName
+from cluster.common.text import one_line
 from cluster.common.units import format_duration, format_nanos
 
 invoice = typer.Typer(help="Each tenant's bill for each month.", no_args_is_help=True)

@@ -27,7 +27,7 @@ from cluster.cli import (
     status,
     tenants,
 )
-from cluster.cli.litellm.command import importing
+from cluster.cli.imports import importing
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.common.errors import SlotbookError, explain

@@ -15,10 +15,11 @@ from rich.text import Text
 from cluster.cli import completion
 from cluster.cli.client import Client
 from cluster.cli.options import ModelName
-from cluster.cli.output import AsJson, note, printable, say, show_json, show_table
+from cluster.cli.output import AsJson, note, say, show_json, show_table
 from cluster.cli.plan import plan
 from cluster.cli.status import describe_progress, show_models
 from cluster.common.errors import NotFound, SlotbookError
+from cluster.common.text import printable
 
 model = typer.Typer(help="The models on offer. Changes take effect at once, and outlive a restart.")
 device = typer.Typer(help="GPUs and CPUs.", no_args_is_help=True)

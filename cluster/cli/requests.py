@@ -8,8 +8,9 @@ import typer
 from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.options import OnlyKey, OnlyTag, OnlyTenant, OnlyUser, TimeZone
-from cluster.cli.output import AsJson, local_time, note, one_line, say, show_json, show_table
+from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.common.clock import utc_now
+from cluster.common.text import one_line
 from cluster.common.units import format_nanos, parse_duration
 
 _WHEN = "Such as 2h, for so long ago, or 'yesterday 14:00'."

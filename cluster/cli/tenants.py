@@ -13,9 +13,10 @@ from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.options import NONE, TimeZone, assigned, listed, unless_none
-from cluster.cli.output import AsJson, local_time, note, one_line, say, show_json, show_table
+from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
+from cluster.common.text import one_line
 from cluster.common.units import format_duration, format_nanos, parse_duration
 
 tenant = typer.Typer(help="Teams that book devices and use models.", no_args_is_help=True)

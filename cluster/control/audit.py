@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from pydantic import BaseModel, Field, JsonValue
 
 from cluster.common.event_loop import in_slices
+from cluster.common.text import one_line
 from cluster.common.units import format_duration, format_nanos
 from cluster.control.common.service import Service, ServiceContext
 from cluster.control.keys.records import KEYS, holder_of
@@ -81,7 +82,7 @@ def _in_words(change: FieldChangeView) -> str:
 
 def _one_line(text: str) -> str:
     """Makes text safe to print on one line, since names and reasons in it come from callers."""
-    line = "".join(letter if letter.isprintable() else " " for letter in text[: _LONGEST_SUMMARY + 1])
+    line = one_line(text[: _LONGEST_SUMMARY + 1])
     return line if len(line) <= _LONGEST_SUMMARY else f"{line[: _LONGEST_SUMMARY - 1]}…"
 
 

@@ -19,12 +19,12 @@ from starlette.types import Message, Receive, Scope, Send
 from cluster.common.errors import Forbidden, Refusal, Unavailable
 from cluster.common.ids import new_id
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
-from cluster.common.units import parse_duration
+from cluster.common.units import MIB, parse_duration
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
-from serve_app.api.control import feeds, members, scrape
+from serve_app.api.control import feeds, litellm, members, scrape
 from serve_app.api.control.dependencies import NodeFinder
 from serve_app.api.fastapi_app import build_api
 from serve_app.api.protocol import ClientCall
@@ -45,6 +45,8 @@ _KEYLESS_PATHS = (sign_in.PATH, feeds.PATH)
 """The routes under these check a secret of their own."""
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _CONTROL_VALUES = 4096
+_UPLOAD_BYTES = 6 * MIB
+"""It holds a roster, or LiteLLM's price list, in Base64."""
 """A control request may hold few values, since FastAPI describes every wrong one before the first is refused."""
 _CONTROL_WITHIN_S = 30
 _DOWNLOAD_WITHIN_S = 600
@@ -152,8 +154,8 @@ class App:
     async def _serve_with_fastapi(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Bounds the body and the time, which FastAPI does not."""
         is_admins = "caller" in scope and not scope["caller"].is_restricted
-        is_roster = is_admins and scope["path"].endswith(members.ROSTER_PATHS)
-        most_bytes = members.ROSTER_BODY_BYTES if is_roster else SMALL_BYTES
+        has_files = is_admins and scope["path"].endswith(members.UPLOAD_PATHS + litellm.UPLOAD_PATHS)
+        most_bytes = _UPLOAD_BYTES if has_files else SMALL_BYTES
         body = await read_body(receive, _encoding(dict(scope["headers"])), most_bytes)
         require_within_limits(body, _CONTROL_VALUES)
         unread: list[Message] = [{"type": "http.request", "body": body}]

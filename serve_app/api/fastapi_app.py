@@ -18,6 +18,7 @@ from serve_app.api.control import (
     fleet,
     imports,
     invoices,
+    litellm,
     members,
     reports,
     requests,
@@ -45,7 +46,8 @@ def build_api(
     api.get("/readyz")(readyz)
     for router in (scrape.router, console.router, sign_in.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
-    for part in (tenants, members, imports, feeds, bookings, reports, requests, invoices, audit, configuration, fleet):
+    of_tenants = (tenants, members, imports, litellm, feeds, bookings, reports, requests, invoices)
+    for part in (*of_tenants, audit, configuration, fleet):
         api.include_router(part.router, prefix="/api/v1")
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer_error)

@@ -162,7 +162,7 @@ def test_tenants_credit_and_limits_are_changed_and_audited(operator, server):
 def test_a_reader_sees_every_page_and_is_offered_no_change(console, server, tenant):
     tenant.ask_to_book("chat").raise_for_status()
     console.sign_in(server.api.post("/api/v1/keys", json={"role": "reader"}).json()["key"])
-    changes = re.compile("New|Plan|Extend|Cancel|Revoke|Limits|Drain|load|Add|Change|Rotate")
+    changes = re.compile("New|Plan|Extend|Cancel|Revoke|Limits|Drain|load|Add|Change|Rotate|Import")
     for at in (
         "calendar",
         "bookings",
@@ -174,6 +174,7 @@ def test_a_reader_sees_every_page_and_is_offered_no_change(console, server, tena
         "tenants",
         "limits",
         "configuration",
+        "import",
         "earnings",
         "audit",
     ):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from rich.cells import cell_len
 from rich.text import Text
 
-from cluster.cli.output import one_line
 from cluster.cli.top.panes import BLANK, Pane
+from cluster.common.text import one_line
 
 _GAP = "  "
 _NAME_WIDTH = 24

@@ -15,6 +15,11 @@ from serve_app.api.control.tenants import KeyLimits, NewTenant
 router = APIRouter(tags=["tenants"], dependencies=STAFF_ONLY)
 
 
+def imported_tenant(tenant: NewTenant) -> ImportedTenant:
+    credit_nanos = None if tenant.credit is None else to_nanos(tenant.credit)
+    return ImportedTenant(tenant.name, credit_nanos, tenant.given("name", "credit"))
+
+
 class HashedKey(KeyLimits):
     name: Annotated[Label, Field(max_length=64)] | None = None
     tenant: Annotated[str, Field(max_length=64)]
@@ -41,11 +46,7 @@ class Import(Body):
         return self
 
     def items(self) -> tuple[list[ImportedTenant], list[ImportedKey]]:
-        tenants = [
-            ImportedTenant(t.name, None if t.credit is None else to_nanos(t.credit), t.given("name", "credit"))
-            for t in self.tenants
-        ]
-        return tenants, [key.item() for key in self.keys]
+        return list(map(imported_tenant, self.tenants)), [key.item() for key in self.keys]
 
 
 @router.post("/imports/preview")

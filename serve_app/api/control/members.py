@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Response
 from pydantic import Base64Bytes, Field
 
 from cluster.config.section import ANY_CASE
-from cluster.control.members.roster import MOST_BYTES, read_roster
+from cluster.control.members.roster import read_roster
 from cluster.control.members.terms import MemberRole, MemberTerms, Roster
 from cluster.control.members.views import MemberView, RemovalPreview, RosterPreview, RosterView
 from cluster.protocol.callers import Caller
@@ -28,9 +28,7 @@ from serve_app.api.control.dependencies import (
 from serve_app.api.control.tenants import KeyLimits
 from serve_app.gateway.gateway import Gateway
 
-ROSTER_PATHS = ("/roster", "/roster/preview")
-ROSTER_BODY_BYTES = 3 * MOST_BYTES // 2
-"""A request whose path ends in one of those may be this large, which holds a whole file in Base64."""
+UPLOAD_PATHS = ("/roster", "/roster/preview")
 
 router = APIRouter(tags=["members"])
 

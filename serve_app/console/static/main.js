@@ -21,6 +21,7 @@ import { configurationPage } from "./operator/configuration.js";
 import { devicesPage } from "./operator/devices.js";
 import { earningsPage } from "./operator/earnings.js";
 import { limitsPage } from "./operator/limits.js";
+import { importPage } from "./operator/litellm.js";
 import { modelsPage } from "./operator/models.js";
 import { tenantsPage } from "./operator/tenants.js";
 import { EXPIRED, signInPage } from "./sign-in.js";
@@ -41,6 +42,7 @@ const STAFF_PAGES = {
   tenants: ["Tenants", tenantsPage],
   limits: ["Limits", limitsPage],
   configuration: ["Configuration", configurationPage],
+  import: ["Import", importPage],
   earnings: ["Earnings", earningsPage],
   audit: ["Audit trail", auditPage],
 };

@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import b64encode
 from contextlib import closing
 
 import pytest
@@ -221,3 +222,20 @@ def test_a_wrong_list_is_refused_with_its_cure(tmp_path, content, cause):
     (tmp_path / "keys.json").write_text(content)
     is_done, said = run("litellm-keys", tmp_path / "keys.json")
     assert (is_done, cause in said) == (False, True)
+
+
+def test_the_api_reads_nothing_of_the_servers_and_names_what_is_wrong(tmp_path, server, monkeypatch):
+    def upload(content):
+        return {"name": "sent", "content": b64encode(json.dumps(content).encode()).decode()}
+
+    monkeypatch.setenv("OWN_SECRET", "sk-of-the-server")
+    listed = [entry("a", "groq/a"), entry("b", "groq/${OWN_SECRET}")]
+    config = upload({"model_list": listed, "include": str(tmp_path / "more.yaml")})
+    answer = server.api.post("/api/v1/imports/litellm/preview", json={"config": config})
+    assert ([one["name"] for one in answer.json()["config"]["models"]], "sk-of" in answer.text) == (["a"], False)
+    assert [cause in answer.text for cause in ("needs the variable OWN_SECRET", "include: not carried")] == [True] * 2
+
+    lists = [upload([{"team_id": "t1", "keys": [key("app", metadata={"tags": ["x"]}, max_budget=10**11)]}])]
+    refused = server.api.post("/api/v1/imports/litellm-keys", json={"lists": lists})
+    assert (refused.status_code, "Mend app: its monthly_budget" in refused.text) == (400, True)
+    assert server.api.get("/api/v1/tenants").json()["data"] == []

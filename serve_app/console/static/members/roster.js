@@ -3,9 +3,10 @@
 import { expiryField, limitFields, limitsOf } from "../account/key-limits.js";
 import { api, path } from "../lib/api.js";
 import { confirmDialog } from "../lib/confirm.js";
-import { closer, open, toast } from "../lib/dialog.js";
-import { a, div, footer, input, p, strong } from "../lib/dom.js";
-import { checkbox, choice, field, labelled, pair } from "../lib/forms.js";
+import { toast } from "../lib/dialog.js";
+import { div, p, strong } from "../lib/dom.js";
+import { base64Of, fileField, offerFile } from "../lib/files.js";
+import { checkbox, choice, field, pair } from "../lib/forms.js";
 import { longList } from "../lib/widgets.js";
 import { ending } from "./ending.js";
 
@@ -16,14 +17,12 @@ const BOOKING = [
 ];
 
 export function importRoster(tenant) {
-  const file = input({ type: "file", name: "file", required: true });
-  file.read = () => file.files[0];
   const address = path`/tenants/${tenant}/roster`;
   confirmDialog("Import a roster", {
     about: "The limits that you fill in apply to everyone on it.",
     fields: [
       pair(
-        labelled("File", file, "CSV or xlsx, from a course system or a spreadsheet"),
+        fileField("File", { name: "file", required: true }, "CSV or xlsx, from a course system or a spreadsheet"),
         field("Column", { name: "column", placeholder: "Email, or else a login" }, "The heading that names the members"),
       ),
       limitFields({}),
@@ -40,8 +39,7 @@ export function importRoster(tenant) {
 
 async function bodyOf({ file, booking, ...values }) {
   const given = Object.fromEntries(Object.entries(values).filter(([, value]) => value != null));
-  const bytes = Array.from(new Uint8Array(await file.arrayBuffer()), (byte) => String.fromCharCode(byte));
-  return { ...limitsOf(given), file: btoa(bytes.join("")), ...(booking && { may_book: booking === "allowed" }) };
+  return { ...limitsOf(given), file: await base64Of(file), ...(booking && { may_book: booking === "allowed" }) };
 }
 
 function show(preview) {
@@ -59,11 +57,6 @@ function show(preview) {
 }
 
 function offerKeys(tenant, csv) {
-  const href = URL.createObjectURL(new Blob([csv], { type: "text/csv" }));
-  const dialog = open(
-    "The new members' keys",
-    p({ class: "quiet" }, "Save them now. They are not shown again. Hand them out, and then delete the file."),
-    footer(closer("Done"), a({ class: "button primary", href, download: `${tenant}-keys.csv` }, "Download CSV")),
-  );
-  dialog.addEventListener("close", () => URL.revokeObjectURL(href));
+  const about = p({ class: "quiet" }, "Save them now. They are not shown again. Hand them out, and then delete the file.");
+  offerFile("The new members' keys", about, { action: "Download CSV", name: `${tenant}-keys.csv`, text: csv });
 }

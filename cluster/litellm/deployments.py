@@ -1,15 +1,15 @@
 """Turns one entry of LiteLLM's `model_list`, which it calls a deployment, into one of a model's providers."""
 
-import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
 from pydantic import ValidationError
 
-from cluster.cli.litellm.files import Notes, Table, as_amount, as_items, as_number, as_table
-from cluster.cli.litellm.providers import PROVIDERS, Provider
 from cluster.config.models import ProviderConfig, Task
+from cluster.litellm.files import Notes, Table, as_amount, as_items, as_number, as_table
+from cluster.litellm.providers import PROVIDERS, Provider
 
 MADE_UP_VARIABLE = "IMPORTED_KEY_"
 """A key that the file has in clear is to be put in a variable whose name begins so."""
@@ -58,9 +58,9 @@ class Deployment:
 
 
 class DeploymentReader:
-    def __init__(self, config: Table, price_list: Table, notes: Notes) -> None:
+    def __init__(self, config: Table, price_list: Table, environment: Mapping[str, str], notes: Notes) -> None:
         self._price_list, self._notes = price_list, notes
-        self._environment = {**os.environ, **as_table(config.get("environment_variables"))}
+        self._environment = {**environment, **as_table(config.get("environment_variables"))}
         credentials = map(as_table, as_items(config.get("credential_list")))
         self._credentials = {str(one.get("credential_name")): one.get("credential_values") for one in credentials}
         self._most_parallel = as_table(config.get("router_settings")).get("default_max_parallel_requests")
@@ -182,7 +182,7 @@ class DeploymentReader:
 
         def look_up(found: re.Match[str]) -> str:
             if not (filled := self._environment.get(variable := found[1] or found[2]) or found[3]):
-                raise ValueError(f"it needs the variable {variable}. Export that, and import again")
+                raise ValueError(f"it needs the variable {variable}. Export that or add it to environment_variables")
             return str(filled)
 
         return "" if isinstance(value, list | dict) else _VARIABLE.sub(look_up, str(value).strip()).strip()

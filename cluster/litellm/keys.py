@@ -1,15 +1,14 @@
 """Turns the answers of LiteLLM's /team/list and /key/list into tenants and keys. Both store a key's plain SHA-256."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
-from pathlib import Path
 
-from cluster.cli.litellm.config import usable_name
-from cluster.cli.litellm.files import Notes, Table, as_amount, as_items, as_number, as_table, read_json
-from cluster.cli.output import one_line
-from cluster.common.errors import SlotbookError
+from cluster.common.text import one_line
+from cluster.litellm.config import usable_name
+from cluster.litellm.files import Notes, Table, as_amount, as_items, as_number, as_table, refusal
 from cluster.protocol.callers import sha256
 
 _CONSOLE_TEAM = "litellm-dashboard"
@@ -25,6 +24,13 @@ _NOT_CARRIED = (
     *("router_settings", "budget_fallbacks", "access_group_ids", "organization_id", "project_id", "auto_rotate"),
 )
 _NOT_CARRIED_METADATA = ("model_rpm_limit", "model_tpm_limit", "guardrails", "logging", "team_member_budget_id")
+_LEFT_OUT = {
+    "blocked": "left out, since it is blocked",
+    "expired": "left out, since it has expired",
+    "no_models": "left out, since none of its models is served here. For an access group, give config.yaml too",
+    "no_tenant": "left out with its team",
+    "revoked": "revoked here, since it is now blocked",
+}
 
 
 class KeyConverter:
@@ -39,14 +45,13 @@ class KeyConverter:
         self.tenants: dict[str, Table] = {}
         self.keys: list[Table] = []
 
-    def read(self, path: Path) -> None:
-        answer = read_json(path)
+    def read(self, file: str, answer: object) -> None:
         page = {"teams": answer} if isinstance(answer, list) else as_table(answer)
         teams, keys = as_items(page.get("teams")), as_items(page.get("keys"))
         if any(isinstance(key, str) for key in keys):
-            raise SlotbookError(f"{path} has only the keys' hashes. Ask LiteLLM for /key/list?return_full_object=true.")
+            raise refusal(f"{file} has only the keys' hashes. Ask LiteLLM for /key/list?return_full_object=true.")
         if not page.keys() & {"teams", "keys"} or not all(as_table(team).get("team_id") for team in teams):
-            raise SlotbookError(f"{path} is not an answer of LiteLLM's /team/list or /key/list.")
+            raise refusal(f"{file} is not an answer of LiteLLM's /team/list or /key/list.")
         for kind, total in (("teams", page.get("total")), ("keys", page.get("total_count"))):
             if isinstance(total, int):
                 self._totals[kind] = max(total, self._totals.get(kind, 0))
@@ -72,7 +77,15 @@ class KeyConverter:
             for _, key in _oldest_first(self._keys):
                 self._add_key(label := _label(key), key)
         except ValueError as error:
-            raise SlotbookError(f"Nothing was imported. Mend {one_line(label)}: {error}.") from None
+            raise refusal(f"Nothing was imported. Mend {one_line(label)}: {error}.") from None
+
+    def count(self, items: Iterable[Table], outcomes: Iterable[str]) -> Counter[str]:
+        """Counts what became of tenants or keys, each the first time that it was sent, and notes what was left out."""
+        firsts: dict[object, str] = {}
+        for item, outcome in zip(items, outcomes, strict=True):
+            if (first := firsts.setdefault(item.get("sha256", item["name"]), outcome)) in _LEFT_OUT:
+                self._notes.add(item["name"], _LEFT_OUT[first])
+        return Counter(firsts.values())
 
     def _add_tenant(self, owner_id: str, label: str, owner: Table) -> None:
         name = _tenant_name(label) or _tenant_name(owner_id) or _NO_OWNER

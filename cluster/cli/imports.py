@@ -1,9 +1,9 @@
 """The `import` commands. The first writes a configuration, and the second changes a Slotbook that runs with it."""
 
-import io
 import json
-from collections import Counter
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,19 +14,12 @@ from cluster.cli.output import AsJson, note, say, show_json
 from cluster.common.errors import SlotbookError
 
 if TYPE_CHECKING:
-    from cluster.cli.litellm.keys import KeyConverter
+    from cluster.litellm.keys import KeyConverter
 
 importing = typer.Typer(help="Move in from LiteLLM.", no_args_is_help=True)
 
 _BATCH_ITEMS, _BATCH_BYTES = 50, 16_000
 """A batch of this size stays within the API's limits on a body."""
-_LEFT_OUT = {
-    "blocked": "left out, since it is blocked",
-    "expired": "left out, since it has expired",
-    "no_models": "left out, since none of its models is served here. For an access group, give --config",
-    "no_tenant": "left out with its team",
-    "revoked": "revoked here, since it is now blocked",
-}
 
 
 @importing.command("litellm")
@@ -44,35 +37,22 @@ def litellm(
     $ slotbook import litellm config.yaml --output slotbook.yaml
     $ slotbook import litellm config.yaml --model openai/gpt-4o --prices prices.json
     """
-    from cluster.cli.litellm.config import ConfigConverter, deployments_in
-    from cluster.cli.litellm.files import Notes, as_table, read_config, read_json
+    from cluster.litellm.config import convert_config
+    from cluster.litellm.files import as_table, read_config, read_json
 
-    theirs, notes = read_config(file), Notes()
-    if not deployments_in(theirs):
-        raise SlotbookError(
-            f"{file} has no model_list. If the models are in LiteLLM's database, import its /model/info."
-        )
-    config = ConfigConverter(theirs, as_table(prices and read_json(prices)), notes).convert(model or ())
-    remarks = "".join(f"\n- {remark}." for remark in notes)
-    if not config["models"]:
-        raise SlotbookError(f"No model of {file} could be carried over, so nothing was written.{remarks}")
-    text = _as_yaml(config)
-    if output and not (output.exists() and output.read_bytes() == text.encode()):
+    price_list = as_table(prices and read_json(prices))
+    converted = convert_config(str(file), read_config(file), price_list, model or (), os.environ)
+    if output and not (output.exists() and output.read_bytes() == converted.text.encode()):
         if output.exists():
             raise SlotbookError(f"{output} exists, and was left as it is. Remove it, or name another file.")
-        output.write_text(text, encoding="utf-8")
-    providers = (provider for one in config["models"] for provider in one["providers"])
-    variables = sorted({provider["api_key_env"] for provider in providers if "api_key_env" in provider})
+        output.write_text(converted.text, encoding="utf-8")
     if as_json:
-        return show_json({"config": config, "variables": variables, "notes": list(notes)})
-    say(
-        f"Wrote {output}, with the models {', '.join(one['name'] for one in config['models'])}."
-        if output
-        else text.rstrip()
-    )
-    if variables:
-        note(f"It takes its providers' keys from {', '.join(variables)}.")
-    return note(f"What was left out or changed:{remarks}" if remarks else "Everything was carried over.")
+        return show_json(converted.model_dump(exclude={"text"}))
+    names = ", ".join(one["name"] for one in converted.config["models"])
+    say(f"Wrote {output}, with the models {names}." if output else converted.text.rstrip())
+    if converted.variables:
+        note(f"It takes its providers' keys from {', '.join(converted.variables)}.")
+    return _show_notes(converted.notes)
 
 
 @importing.command("litellm-keys")
@@ -89,36 +69,34 @@ def litellm_keys(
     $ slotbook import litellm-keys teams.json keys-1.json keys-2.json
     $ slotbook import litellm-keys teams.json keys.json --config config.yaml --dry-run
     """
-    from cluster.cli.litellm.config import access_groups
-    from cluster.cli.litellm.files import Notes, read_config
-    from cluster.cli.litellm.keys import KeyConverter
+    from cluster.litellm.config import access_groups
+    from cluster.litellm.files import Notes, read_config, read_json
+    from cluster.litellm.keys import KeyConverter
 
     converter = KeyConverter(access_groups(read_config(config) if config else {}), notes := Notes())
     for file in files:
-        converter.read(file)
+        converter.read(str(file), read_json(file))
     converter.convert()
     client, batches = Client(), list(_batches(converter))
     # Every batch is tried first, so that a mistake in the last one changes nothing.
     answers = [client.post("imports", "preview", **batch) for batch in batches]
     answers = answers if dry_run else [client.post("imports", **batch) for batch in batches]
 
-    counts: dict[str, Counter[str]] = {"tenants": Counter(), "keys": Counter()}
-    seen = set()
-    for batch, answer in zip(batches, answers, strict=True):
-        for kind in counts:
-            for item, outcome in zip(batch[kind], answer[kind], strict=True):
-                if (identity := item.get("sha256", item["name"])) not in seen:
-                    seen.add(identity)
-                    counts[kind][outcome] += 1
-                    if outcome in _LEFT_OUT:
-                        notes.add(item["name"], _LEFT_OUT[outcome])
+    counts = {
+        kind: converter.count(*(chain(*(one[kind] for one in sent)) for sent in (batches, answers)))
+        for kind in ("tenants", "keys")
+    }
     if as_json:
         return show_json({**counts, "notes": list(notes)})
     for kind, count in counts.items():
         made = "would be created" if dry_run else "created"
         say(f"{kind.capitalize()}: {count['created']} {made}, {count['unchanged']} here already.")
+    return _show_notes(notes)
+
+
+def _show_notes(notes: Iterable[str]) -> None:
     remarks = "".join(f"\n- {remark}." for remark in notes)
-    return note(f"What was left out or changed:{remarks}" if remarks else "Everything was carried over.")
+    note(f"What was left out or changed:{remarks}" if remarks else "Everything was carried over.")
 
 
 def _batches(converter: "KeyConverter") -> Iterator[dict[str, Any]]:
@@ -132,13 +110,3 @@ def _batches(converter: "KeyConverter") -> Iterator[dict[str, Any]]:
         tenants |= {name: converter.tenants[name]} if name in converter.tenants else {}
         keys += [key] if key else []
     yield {"tenants": list(tenants.values()), "keys": keys}
-
-
-def _as_yaml(config: dict[str, Any]) -> str:
-    from ruamel.yaml import YAML
-
-    writer, text = YAML(pure=True), io.StringIO()
-    writer.indent(sequence=4, offset=2)
-    writer.width = 1000
-    writer.dump(config, text)
-    return text.getvalue()

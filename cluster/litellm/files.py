@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from cluster.cli.output import one_line
-from cluster.common.errors import SlotbookError
+from cluster.common.errors import Invalid
+from cluster.common.text import one_line
 from cluster.common.units import MIB
 
 Table = dict[Any, Any]
@@ -43,7 +43,7 @@ def read_config(path: Path) -> Table:
         if (file := waiting.pop()).resolve() in seen:
             continue
         seen.add(file.resolve())
-        document = _read_yaml(file)
+        document = parse_yaml(str(file), _read(file, _MOST_YAML_MIB))
         waiting += [file.parent / str(name) for name in reversed(as_items(document.pop("include", None)))]
         for key, value in document.items():
             both_lists = isinstance(value, list) and isinstance(merged.get(key), list)
@@ -52,13 +52,32 @@ def read_config(path: Path) -> Table:
 
 
 def read_json(path: Path) -> Any:
+    return parse_json(str(path), _read(path, _MOST_JSON_MIB))
+
+
+def parse_json(name: str, content: bytes) -> Any:
     try:
-        return json.loads(_read(path, _MOST_JSON_MIB))
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         place = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise SlotbookError(
-            f"{path} is not valid JSON{place}. Save each of LiteLLM's answers whole, in its own file."
-        ) from None
+        message = f"{name} is not valid JSON{place}. Save each of LiteLLM's answers whole, in its own file."
+        raise refusal(message) from None
+
+
+def parse_yaml(name: str, content: bytes) -> Table:
+    """This is the parser that LiteLLM uses. Unlike Slotbook's own, it lets a repeated key replace the first."""
+    try:
+        document = yaml.safe_load(content)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        place = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise refusal(f"{name} is not valid YAML in UTF-8{place}. Give the file as LiteLLM reads it.") from None
+    if not isinstance(document, dict):
+        raise refusal(f"{name} holds no configuration. It should have keys such as `model_list:`.")
+    return as_table(document.get("proxy_config") or document)  # Helm's values have it under this key.
+
+
+def refusal(message: str) -> Invalid:
+    return Invalid("invalid_import", message)
 
 
 def as_table(value: object) -> Table:
@@ -84,20 +103,8 @@ def as_amount(number: Decimal) -> str:
     return f"{round(number, 9).normalize():f}"
 
 
-def _read_yaml(path: Path) -> Table:
-    """This is the parser that LiteLLM uses. Unlike Slotbook's own, it lets a repeated key replace the first."""
-    try:
-        document = yaml.safe_load(_read(path, _MOST_YAML_MIB))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        place = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise SlotbookError(f"{path} is not valid YAML in UTF-8{place}. Give the file as LiteLLM reads it.") from None
-    if not isinstance(document, dict):
-        raise SlotbookError(f"{path} holds no configuration. It should have keys such as `model_list:`.")
-    return as_table(document.get("proxy_config") or document)  # Helm's values have it under this key.
-
-
 def _read(path: Path, most_mib: int) -> bytes:
     with path.open("rb") as file:
         if len(content := file.read(most_mib * MIB + 1)) > most_mib * MIB:
-            raise SlotbookError(f"{path} is larger than {most_mib} MiB. Check that it is the right file.")
+            raise refusal(f"{path} is larger than {most_mib} MiB. Check that it is the right file.")
     return content

@@ -1,14 +1,18 @@
 """Turns LiteLLM's configuration into Slotbook's. A model group becomes a model, and its deployments its providers."""
 
+import io
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-from cluster.cli.litellm.deployments import MADE_UP_VARIABLE, Deployment, DeploymentReader
-from cluster.cli.litellm.files import Notes, Table, as_amount, as_items, as_table
+from pydantic import BaseModel, Field
+from ruamel.yaml import YAML
+
 from cluster.config.models import MOST_ALIASES, MOST_FALLBACKS, ModelConfig, ProviderConfig
 from cluster.config.names import fallback_problem
+from cluster.litellm.deployments import MADE_UP_VARIABLE, Deployment, DeploymentReader
+from cluster.litellm.files import Notes, Table, as_amount, as_items, as_table, refusal
 
 _SECTIONS = ("general_settings", "litellm_settings", "router_settings")
 """Where two have the same key, the later one wins."""
@@ -25,11 +29,38 @@ _ADVICE = {
     "environment_variables": "export those that hold keys",
     "content_policy_fallbacks": "a request that a provider refuses for its content does not fall back",
     "drop_params": "Slotbook refuses a field that would change the answer, if the model cannot honour it",
+    "include": "only the command `slotbook import litellm` follows it",
     "guardrails": "Slotbook does not filter prompts or answers",
 }
 
 
-def deployments_in(config: Table) -> list[Table]:
+class ConvertedConfig(BaseModel):
+    config: dict[str, list[Table]]
+    text: str = Field(description="The configuration as a file of YAML")
+    variables: list[str] = Field(description="It takes its providers' keys from these")
+    notes: list[str] = Field(description="What was left out or changed")
+
+
+def convert_config(
+    file: str, theirs: Table, price_list: Table, wanted: Iterable[str], environment: Mapping[str, str]
+) -> ConvertedConfig:
+    """`wanted` are names that clients send and that only a wildcard matches."""
+    if not _deployments_in(theirs):
+        raise refusal(f"{file} has no model_list. If the models are in LiteLLM's database, import its /model/info.")
+    config = _ConfigConverter(theirs, price_list, environment, notes := Notes()).convert(wanted)
+    if not config["models"]:
+        remarks = "".join(f"\n- {remark}." for remark in notes)
+        raise refusal(f"No model of {file} could be carried over, so nothing was written.{remarks}")
+    writer, text = YAML(pure=True), io.StringIO()
+    writer.indent(sequence=4, offset=2)
+    writer.width = 1000
+    writer.dump(config, text)
+    providers = (provider for one in config["models"] for provider in one["providers"])
+    variables = sorted({provider["api_key_env"] for provider in providers if "api_key_env" in provider})
+    return ConvertedConfig(config=config, text=text.getvalue(), variables=variables, notes=list(notes))
+
+
+def _deployments_in(config: Table) -> list[Table]:
     """LiteLLM's /model/info has them under `data`."""
     return list(map(as_table, as_items(config.get("model_list", config.get("data")))))
 
@@ -37,7 +68,7 @@ def deployments_in(config: Table) -> list[Table]:
 def access_groups(config: Table) -> dict[str, list[str]]:
     """Returns the models that each of LiteLLM's access groups stands for in a key's or a team's list."""
     groups = defaultdict(list)
-    for entry in deployments_in(config):
+    for entry in _deployments_in(config):
         for group in as_items(as_table(entry.get("model_info")).get("access_groups")):
             groups[str(group)].append(str(entry.get("model_name")))
     return groups
@@ -49,13 +80,13 @@ def usable_name(name: str) -> str:
     return re.sub(r"[^\w.:/@+*-]+", "-", unaccented).lstrip("_.:/@+-")[:128]
 
 
-class ConfigConverter:
-    def __init__(self, config: Table, price_list: Table, notes: Notes) -> None:
+class _ConfigConverter:
+    def __init__(self, config: Table, price_list: Table, environment: Mapping[str, str], notes: Notes) -> None:
         self._config, self._notes = config, notes
-        self._reader = DeploymentReader(config, price_list, notes)
+        self._reader = DeploymentReader(config, price_list, environment, notes)
         self._settings = {key: value for name in _SECTIONS for key, value in as_table(config.get(name)).items()}
         self._groups: dict[str, list[Table]] = defaultdict(list)
-        for place, entry in enumerate(deployments_in(config)):
+        for place, entry in enumerate(_deployments_in(config)):
             if isinstance(entry.get("model_name"), str | int | float):
                 self._groups[str(entry["model_name"]).strip()].append(entry)
             else:
@@ -65,7 +96,6 @@ class ConfigConverter:
         self._taken: set[str] = set()
 
     def convert(self, wanted: Iterable[str]) -> Table:
-        """`wanted` are names that clients send and that only a wildcard matches."""
         for name in (*(name for name in self._groups if "*" not in name), *wanted):
             self._model(name)
         for name in (name for name in self._groups if "*" in name):

@@ -1,1 +1,0 @@
-"""`slotbook import` reads LiteLLM's files. Start with `command.py`."""

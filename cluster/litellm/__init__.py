@@ -1,0 +1,1 @@
+"""Turns LiteLLM's files into Slotbook's configuration, tenants and keys. Start with `config.py` and `keys.py`."""
