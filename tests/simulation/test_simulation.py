@@ -100,7 +100,7 @@ def test_a_queue_that_looks_for_a_request_under_a_changed_key_is_caught(monkeypa
     monkeypatch.setattr(FairQueue, "remove", remove_unless_changed)
     plainest = Setup("openai", True, False, True, True, has_providers=True)
     with pytest.raises((Broken, KeyError)):
-        run([Setup.of(seed) for seed in _BY_DEFAULT].index(plainest))
+        run([Setup.of(seed)._replace(has_fallbacks=False) for seed in _BY_DEFAULT].index(plainest))
 
 
 def test_an_exception_that_a_gateway_only_logs_fails_the_seed(monkeypatch):

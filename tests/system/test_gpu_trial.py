@@ -47,7 +47,8 @@ def test_it_runs_every_check_and_leaves_a_report_and_nothing_else(trial):
     assert list(checks) == [*DEVICE_CHECKS, "engine's memory", "profile", *timed, "engine's release"]
     assert {check["verdict"] for name, check in checks.items() if name not in ["GPU 0", *timed]} == {"ok"}
     profiled = checks["profile"]["profile"]["decode_tokens_per_s"]
-    assert {str(step["sequences"]) for step in checks["step model"]["steps"]}.isdisjoint(profiled)
+    short, long = checks["step model"]["steps"]
+    assert (str(short["sequences"]) in profiled, long["context_tokens"] > 1000) == (False, True)
     assert checks["seat under a flood"]["requests"] > 0
 
 

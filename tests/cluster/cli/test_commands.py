@@ -8,6 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from cluster.cli.main import app
+from tests.support import past_month
 from tests.support.builders import gpu, model
 from tests.support.locations import ROOT
 from tests.support.standalone import Standalone
@@ -72,8 +73,8 @@ def test_the_examples_of_the_client_commands_run(paths):
     names = [name for name, c in COMMANDS.items() if not (hasattr(c, "commands") or name.startswith(others))]
     first = ["tenant create", "key create", "member add", "model unload", "model load", "book", "maintenance add"]
     last = ["drain", "model reset", "model remove"]
-    devices, ids = [gpu(name, node="node-1") for name in ("GPU-1234", "GPU-5678")], {}
-    server = Standalone(paths, devices, models=[model("smol")])
+    devices, ids = [gpu(name, node="node-1") for name in ("GPU-1234", "GPU-5678")], {"2030-01": past_month.write(paths)}
+    server = Standalone(paths, devices, models=[model("smol")], invoices=past_month.INVOICES)
     server.config_file = paths.state / "slotbook.yaml"
     server.config_file.write_text(server.config.model_dump_json(exclude_unset=True))
     with server:

@@ -15,13 +15,13 @@ SEAT = {"kind": "seat", "tokens_per_s": 1, "prompt_tokens": 100, "requests_per_m
 @pytest.fixture
 def sent(monkeypatch):
     """Records the headers and the body of each request to a replica."""
-    requests, post = [], aiohttp.ClientSession.post
+    requests, send = [], aiohttp.ClientSession.request
 
-    def record(session, url, *, data, headers, **keywords):
-        requests.append((headers, data))
-        return post(session, url, data=data, headers=headers, **keywords)
+    def record(session, method, url, **keywords):
+        requests.append((keywords.get("headers"), keywords.get("data", b"")))
+        return send(session, method, url, **keywords)
 
-    monkeypatch.setattr(aiohttp.ClientSession, "post", record)
+    monkeypatch.setattr(aiohttp.ClientSession, "request", record)
     return requests
 
 
