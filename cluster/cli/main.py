@@ -29,7 +29,7 @@ from cluster.cli import (
     tenants,
     workspaces,
 )
-from cluster.cli.litellm.command import importing
+from cluster.cli.imports import importing
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.common.errors import SlotbookError, explain

@@ -20,7 +20,7 @@ from starlette.types import Message, Receive, Scope, Send
 from cluster.common.errors import Forbidden, Refusal, Unavailable
 from cluster.common.ids import new_id
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
-from cluster.common.units import parse_duration
+from cluster.common.units import MIB, parse_duration
 from cluster.control.batches.files import UPLOAD_WITHIN
 from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
@@ -28,7 +28,7 @@ from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
 from serve_app.api.batches.routes import BatchesProtocol
 from serve_app.api.batches.running.runner import BatchRunner
-from serve_app.api.control import feeds, members, scrape
+from serve_app.api.control import feeds, litellm, members, scrape
 from serve_app.api.control.dependencies import NodeFinder
 from serve_app.api.fastapi_app import build_api
 from serve_app.api.protocol import ClientCall
@@ -51,6 +51,8 @@ _KEYLESS_PATHS = (sign_in.PATH, feeds.PATH)
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _CONTROL_VALUES = 4096
 """A control request may hold few values, since FastAPI describes every wrong one before the first is refused."""
+_UPLOAD_BYTES = 6 * MIB
+"""A request of this size holds a roster, or LiteLLM's price list, in Base64."""
 _CONTROL_WITHIN_S = 30
 _DOWNLOAD_WITHIN_S = 600
 _FILE_WITHIN_S = UPLOAD_WITHIN.total_seconds()
@@ -191,8 +193,8 @@ class App:
 
 async def _small_body(scope: Scope, receive: Receive) -> bytes:
     is_admins = "caller" in scope and not scope["caller"].is_restricted
-    is_roster = is_admins and scope["path"].endswith(members.ROSTER_PATHS)
-    most_bytes = members.ROSTER_BODY_BYTES if is_roster else SMALL_BYTES
+    has_files = is_admins and scope["path"].endswith(members.UPLOAD_PATHS + litellm.UPLOAD_PATHS)
+    most_bytes = _UPLOAD_BYTES if has_files else SMALL_BYTES
     body = await read_body(receive, _encoding(dict(scope["headers"])), most_bytes)
     require_within_limits(body, _CONTROL_VALUES)
     return body

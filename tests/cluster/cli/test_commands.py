@@ -2,12 +2,14 @@
 
 import re
 import shlex
+from datetime import timedelta
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from cluster.cli.main import app
+from cluster.common.clock import utc_now
 from tests.support.builders import gpu, model
 from tests.support.locations import ROOT
 from tests.support.standalone import Standalone
@@ -68,11 +70,11 @@ def test_its_help_has_an_example_that_parses(name):
 def test_the_examples_of_the_client_commands_run(paths):
     # These commands need Ray, a hub, time or files.
     others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull", "import")
-    others += ("member import",)
+    others += ("member import", "batch", "files")
     others += ("workspace",)  # These need a bare booking, and test_workspaces.py runs them.
     names = [name for name, c in COMMANDS.items() if not (hasattr(c, "commands") or name.startswith(others))]
     first = ["tenant create", "key create", "member add", "model unload", "model load", "book", "maintenance add"]
-    last = ["drain", "model reset", "model remove"]
+    last = ["drain", "model reset", "model remove", "invoice close"]
     devices, ids = [gpu(name, node="node-1") for name in ("GPU-1234", "GPU-5678")], {}
     server = Standalone(paths, devices, models=[model("smol")])
     server.config_file = paths.state / "slotbook.yaml"
@@ -82,6 +84,9 @@ def test_the_examples_of_the_client_commands_run(paths):
             if name == "drain":  # A drain would wait for the bookings to end.
                 for booking in server.api.get("/api/v1/bookings?live=true").json()["data"]:
                     server.api.delete(f"/api/v1/bookings/{booking['id']}")
+            if name.startswith("invoice"):
+                ids.setdefault("2030-01", f"{utc_now():%Y-%m}")
+                server.clock_offset = timedelta(days=32 * (name == "invoice close"))
             if name == "request":  # Even a request that is refused has a record.
                 server.api.post("/v1/completions", headers={"x-request-id": examples(help_of(name))[0][-1]})
             for arguments in examples(help_of(name)):

@@ -128,9 +128,7 @@ def test_a_part_that_its_writer_never_recorded_is_kept_and_overdraws_no_budget(p
 
 
 @pytest.mark.parametrize("fate", [None, "lost", "retired"])
-async def test_the_gateways_divide_a_batch_and_take_over_the_share_of_one_that_goes(
-    paths, provider, monkeypatch, fate
-):
+async def test_the_gateways_divide_a_batch_and_take_over_the_share_of_one_that_goes(paths, provider, monkeypatch, fate):
     monkeypatch.setattr(order, "SHARE_REQUESTS", 1)
     monkeypatch.setattr(active_batch, "SHIP_EVERY_S", 0.1)
     # On a busy machine, no gateway is to be taken for lost before one is.
