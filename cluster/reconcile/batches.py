@@ -26,7 +26,7 @@ def engines_wanted(model: ModelConfig, target: TargetState, inventory: Inventory
 
 def evictable(model: ModelConfig, target: TargetState, inventory: Inventory, now: datetime) -> dict[str, float]:
     """Returns the engines that only other models' batches keep, as far as those have more than their share."""
-    found, own = {}, len(inventory.working(model))
+    found, own = dict[str, float](), len(inventory.working(model))
     for other in (one for name, one in target.models.items() if name in target.batch_backlog_s and one is not model):
         idle = [e for e in inventory.surplus(other) if inventory.idle_s(e) >= other.idle_timeout.total_seconds()]
         unwanted = [engine for engine in idle if engine.state == "ready"]

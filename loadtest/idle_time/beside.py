@@ -136,8 +136,9 @@ def _serving(shape: str, seat_prompts: Prompts | None) -> tuple[Engine, Gateway]
         assert replica.profile
         margin = CapacityConfig().seat_margin_percent
         capacity = SeatCapacity(StepModel.fit(replica.profile), SLOTS, CONTEXT, replica.kv_tokens, margin)
-        size = {"prompt_tokens": seat_prompts.prompt[1], "requests_per_minute": int(60 / seat_prompts.every_s)}
-        seats["seat"] = capacity.promised(capacity.sized(Seat(_SEAT_RATE, 1, **size)), [[]])
+        rate = int(60 / seat_prompts.every_s)
+        wanted = Seat(_SEAT_RATE, 1, prompt_tokens=seat_prompts.prompt[1], requests_per_minute=rate)
+        seats["seat"] = capacity.promised(capacity.sized(wanted), [[]])
     engine = _engine(shape)
     return engine, Gateway([engine], booked_route(replica, CONTEXT, seats, lends=True), GatewayConfig())
 

@@ -165,10 +165,12 @@ class Router:
         """Returns how many runs of the tier `batch` the tenant should have open for the model at this gateway.
 
         They are those that have slots, and enough that wait to fill the slots that come free before it asks again.
+        Every gateway runs a part of each batch, and so keeps only its share waiting.
         """
         theirs = (lease.request for lease, opened in self._leases.items() if opened.model == model)
         running = sum(one.tenant == tenant and one.is_batch and one.replica is not None for one in theirs)
-        return running + max(_LEAST_WAITING, sum(replica.slots for replica in self.routes[model].replicas) // 2)
+        slots = sum(replica.slots for replica in self.routes[model].replicas if replica.takes_batches)
+        return running + max(_LEAST_WAITING, slots // 2 // (1 + len(self._directory.peers)))
 
     def is_booked(self, model: str, request: ScheduledRequest) -> bool:
         """Tells whether the request has an active booking, on any node."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from cluster.perf.seat_capacity import ANSWER_TOKENS
 from cluster.perf.step_model import DECODE_MARGIN, StepModel
 from cluster.protocol.snapshot import PublishedBooking
+from cluster.protocol.verification import Profile
 from serve_app.scheduler import constants
 from serve_app.scheduler.replica_state import ReplicaState
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
@@ -33,7 +34,8 @@ class BatchRoom:
         self.replica = replica
         self.crowded_since_s = math.inf
         """Another model has had requests on the same devices since this time."""
-        self._model, self._profile = _UNPROFILED, None
+        self._model = _UNPROFILED
+        self._profile: Profile | None = None
         self._next_prompt_s = -math.inf
         self._blocks: Counter[int] = Counter()
         """This many running requests have each block of a prompt. The engine holds it only once."""
@@ -220,4 +222,5 @@ class BatchRoom:
 
 def _tokens_to_come(request: ScheduledRequest) -> int:
     """Clients often allow far longer answers than they get."""
-    return request.slots * min((request.max_tokens or math.inf) - request.progress.tokens, ANSWER_TOKENS)
+    allowed = request.max_tokens - request.progress.tokens if request.max_tokens else ANSWER_TOKENS
+    return request.slots * max(0, min(allowed, ANSWER_TOKENS))

@@ -48,7 +48,7 @@ async def test_a_batch_pushes_out_none_of_its_keys_other_records(tmp_path):
     await log.add(1500, "acme", "same", user="chat")
     await log.add(3000, "acme", "same", user="evals", tier="batch")
     assert len(await log.ids(user="chat")) == 1500
-    assert 0 < len(await log.ids(user="evals")) < 300
+    assert 0 < len(await log.ids(user="evals")) < 350  # Between trims it has 15% of room for about 2,200.
 
 
 @pytest.mark.parametrize("tags", [(), ("x" * 80,) * 30])
