@@ -59,13 +59,13 @@ class Batches:
         self._d, self._rng, self._audit = deployment, deployment.rng, deployment.audit
         self._store, self._acknowledged = FileStore(deployment.files), []
 
-    async def send(self, tenant, model):
-        """Uploads a file as the route does, makes a batch of it, and sometimes cancels that."""
+    async def send(self, tenant, model, *, may_stop=True):
+        """Uploads a file as the route does, makes a batch of it, and returns its id. Some are stopped early."""
         services, rng, file = self._d.remote_ledger().services, self._rng, new_id("file")
         callers = self._d.ledger.plane.snapshot.callers.values()
         lines = [request_line(str(number), tenant, model, max_tokens=_TOKENS) for number in range(rng.randint(1, 12))]
         if not (caller := next((caller for caller in callers if caller.tenant == tenant), None)):
-            return
+            return None
         with suppress(Refusal, FileExistsError):
             await services.files.begin_upload(caller, file, range(size := len(content := jsonl(lines)), size))
             await self._store.write_input(file, 0, content)
@@ -78,19 +78,24 @@ class Batches:
             terms = BatchTerms(
                 **{"id": new_id("batch"), "tenant": tenant, "key": caller.key, "endpoint": CHAT, "model": model},
                 **{"input_file": file, "requests": len(lines), "created_at": now},
-                expires_at=now + timedelta(seconds=rng.choice([5, 20, 90, 90])),
+                expires_at=now + timedelta(seconds=rng.choice([5, 20, 90, 90]) if may_stop else 120),
             )
             origin = ChangeContext(caller, new_id("idempotency"))
             await services.batches.create(origin, BatchCreated(terms=terms, keep_results_for=_KEPT_FOR))
             self._acknowledged.append(terms.id)
-            if rng.random() < 0.2:
+            if may_stop and rng.random() < 0.2:
                 await pause(rng.uniform(0, 8))
                 await services.batches.cancel(ChangeContext(caller), terms.id)
+            return terms.id
+        return None
 
     def unresolved(self):
         batches = self._audit.state[BATCHES]
         require(all(name in batches for name in self._acknowledged), "lost: a batch was acknowledged")
         yield from (f"hanging: {batch}" for batch in batches.values() if not batch.ended_at)
+
+    def is_completed(self, batch):
+        return not self._audit.state[PROGRESS][batch].totals.failed
 
     def check(self):
         """Compares the results that tenants can download with the log. Returns how their requests ended."""

@@ -113,7 +113,9 @@ async def _story(d, tenants, drawn):
         is_full = len({device for b in d.audit.state[LIVE_BOOKINGS].values() for device in b.devices}) > 2
         answer = await tenants.ask(node, "acme", "m")
         require(answer.ending == "completed" or is_full, f"after the faults, {node.name} answers {answer}")
+    batch = await d.operator.spawn(tenants.batches.send("acme", "m", may_stop=False))
     await _until_none(unresolved)
+    require(batch and (tenants.batches.is_completed(batch) or is_full), "after the faults, a batch is not answered")
     kinds = Counter(fault.__name__ for _, fault, _, _ in drawn)
     endings = tenants.outcomes, tenants.batches.check(), d.audit.booking_states()
     return Outcome(now_s(), kinds, d.network.mishaps, *endings, d.audit.log.position.checksum)
