@@ -29,6 +29,7 @@ _MOST_CRASHES = 4
 """A stream gets one more, so that it outlasts another prompt that crashes its engine. An engine restarts five times."""
 _MOST_BATCH_CRASHES = 2
 """A batch's requests all meet the same crashes, so its runner soon tries each alone to find the cause."""
+_BRIEF_S = 10
 _MOST_FAILURES = 10
 _MOST_REVISIONS = 6
 _UNTOUCHED_S = 1
@@ -81,6 +82,8 @@ class Relay:
     retries: RetryBudget = field(default_factory=RetryBudget)
     _answered: ScheduledRequest | None = None
     """The request of the last attempt that got a status from its replica."""
+    _gave_way_on: tuple[Replica, ...] = ()
+    """A batch's request was preempted soon after it reached these engines, and so would not have seen them crash."""
     _failures_in_a_row = 0
     _pause: asyncio.Task[None] | None = None
     """The task tells the client of a pause, and is kept for as long as that lasts."""
@@ -88,6 +91,8 @@ class Relay:
 
     async def attempt(self, lease: SlotLease) -> bool:
         """Returns True if the answer is whole, and False if another attempt is to follow. Otherwise it raises."""
+        if self._gave_way_on:
+            self._count_unseen_crashes()
         if not lease.is_current:
             await self._after_lost_connection(lease, was_sent=False)
             return False
@@ -212,8 +217,22 @@ class Relay:
         if not request.preempted_for:
             crashed = replica if was_sent and not replica.is_provider else None
             self.retries.note_failure(crashed, answered=run.handler.count() is not None)
+        elif request.preempted_for == "batch" and was_sent and time.monotonic() - request.granted_s < _BRIEF_S:
+            self._gave_way_on = (*(one for one in self._gave_way_on if one.id != replica.id), replica)
         is_resumed = bool(request.preempted_for or request.is_resumed or not is_untouched)
         self._retry(request, broken_off(), is_resumed=is_resumed)
+
+    def _count_unseen_crashes(self) -> None:
+        """The check of a restarted engine preempts batch work, so a request could else crash it again for ever."""
+        run, earlier = self._run, self._gave_way_on
+        route = run.gateway.router.routes.get(run.route.model, run.route)
+        generations = {replica.id: replica.generation for replica in route.replicas}
+        restarted = [one for one in earlier if generations.get(one.id, one.generation) != one.generation]
+        self._gave_way_on = tuple(one for one in earlier if one not in restarted)
+        for replica in restarted:
+            self.retries.note_failure(replica, answered=run.handler.count() is not None)
+        if self.retries.is_poison:
+            raise poisoned()
 
     async def _after_failure(self, lease: SlotLease, failure: Refusal) -> None:
         """The replica reported an error, so it is alive, or was a moment ago."""

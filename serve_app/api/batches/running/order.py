@@ -11,10 +11,10 @@ import orjson
 
 from cluster.protocol.batches import PublishedBatch
 from serve_app.api.batches.store import IndexEntry
+from serve_app.scheduler.constants import BATCH_URGENT_S
 
 MOST_ACTIVE = 64
 """A gateway works on this many batches at a time, and holds about a megabyte for each of the largest."""
-URGENT_WITHIN = timedelta(hours=2)
 TURN = timedelta(minutes=10)
 """If more tenants have batches than a gateway can work on, they are drawn again this often."""
 SHARE_REQUESTS = 128
@@ -61,7 +61,7 @@ def choose_active(batches: Iterable[PublishedBatch], now: datetime) -> list[Publ
     turn = now.timestamp() // TURN.total_seconds()
 
     def precedence(batch: PublishedBatch) -> tuple[int, bool, bytes]:
-        is_urgent = batch.stop or batch.terms.expires_at - now < URGENT_WITHIN
+        is_urgent = batch.stop or (batch.terms.expires_at - now).total_seconds() < BATCH_URGENT_S
         return of_tenant[batch.terms.id], not is_urgent, _lot(batch.terms.tenant, turn)
 
     return sorted(by_model, key=precedence)[:MOST_ACTIVE]

@@ -108,7 +108,7 @@ def test_an_answer_is_not_cut_short_for_money_that_its_neighbours_only_hold():
     pool, bounds = LeasePool(lambda: None), [QuotaKey("balance", "a")]
     pool.top_up({bounds[0]: 110}, 0)
     pool.reserve(bounds, 100)
-    pool.enqueue(HoldRequest(bounds, 1, 100, 0, outcome := Future(), can_retry=True))
+    pool.enqueue(HoldRequest(bounds, 1, 100, 0, outcome := Future(), 100, can_retry=True))
     pool.wanted()
     pool.top_up({}, 60)
     assert outcome.exception(0).headers["x-should-retry"] == "true"
