@@ -13,7 +13,7 @@ def bare_offers(catalog: OfferCatalog, gpus: int, max_nodes: int | None, gpu_typ
 
     Each type has one on as few nodes as could ever hold the GPUs, and one on as many as the tenant allows.
     """
-    offers, most = [], min(max_nodes or gpus, gpus)
+    offers, most = list[Offer](), min(max_nodes or gpus, gpus)
     for name, nodes in catalog.bookable.gpus_by_type.items():
         fewest = 1 + bisect_left(list(accumulate(sorted(map(len, nodes), reverse=True))), gpus)
         if matches_device_type(gpu_type or "", name) and fewest <= most:

@@ -88,7 +88,7 @@ class Offer:
         """Yields the first devices of each node that has enough. If none has, it joins as few nodes as will do."""
         count, nodes = self.device_count, list(nodes)
         enough = [node for node in nodes if len(node) >= count]
-        for devices in enough or [chain.from_iterable(sorted(nodes, key=len, reverse=True)[: self.max_nodes])]:
+        for devices in enough or [list(chain(*sorted(nodes, key=len, reverse=True)[: self.max_nodes]))]:
             if len(chosen := tuple(sorted(islice(devices, count)))) == count:
                 yield chosen
 

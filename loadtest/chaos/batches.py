@@ -11,8 +11,9 @@ import httpx
 
 from cluster.ledger import records
 from cluster.protocol.records import UsageShipped
-from loadtest.chaos.deployment import CREDIT, SHARED, ChaosDeployment, require
+from loadtest.chaos.deployment import SHARED, ChaosDeployment, require
 from loadtest.chaos.history import HANGING_S
+from loadtest.chaos.users import CREDIT
 
 TENANT = "batch"
 _ENDPOINT, _REQUESTS = "/v1/chat/completions", 400
