@@ -13,7 +13,7 @@ from cluster.ledger import records
 from cluster.protocol.records import UsageShipped
 from loadtest.chaos.deployment import SHARED, ChaosDeployment, require
 from loadtest.chaos.history import HANGING_S
-from loadtest.chaos.users import CREDIT
+from loadtest.harness import CREDIT
 
 TENANT = "batch"
 _ENDPOINT, _REQUESTS = "/v1/chat/completions", 400
