@@ -142,6 +142,8 @@ class DeploymentReader:
         prices = {
             ours: cost * 10**6 for ours, theirs in _PRICES.items() if (cost := self._number(info, theirs)) is not None
         }
+        if max(prices.values(), default=0) >= 10**9:
+            raise ValueError("its prices are too high. Each should be that of one token")
         if prices.get("cached_input_mtok", 0) > prices.get("input_mtok", 0):
             del prices["cached_input_mtok"]
         return prices

@@ -57,7 +57,8 @@ def read_json(path: Path) -> Any:
 
 def parse_json(name: str, content: bytes) -> Any:
     try:
-        return json.loads(content)
+        json.dumps(parsed := json.loads(content), ensure_ascii=False).encode()  # It refuses half a surrogate pair.
+        return parsed
     except (ValueError, RecursionError) as error:
         place = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         message = f"{name} is not valid JSON{place}. Save each of LiteLLM's answers whole, in its own file."

@@ -126,6 +126,7 @@ def test_each_kind_of_fallback_is_carried_over_where_it_can_stand_in(tmp_path):
         ("model_list: [7, {model_name: a, litellm_params: [sk-in-clear]}]", "its litellm_params have no model"),
         ("model_list: [{model_name: a, litellm_params: {model: os.environ/UNSET}}]", "needs the variable UNSET"),
         ("model_list: [{model_name: a, litellm_params: {model: gpt-4o, rpm: lots}}]", "rpm should be a number"),
+        ("model_list: [{model_name: a, litellm_params: {model: ollama/a, input_cost_per_token: 2000}}]", "too high"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause_and_nothing_is_written(tmp_path, content, cause):
@@ -216,7 +217,12 @@ def test_keys_keep_their_secrets_and_bounds_and_a_second_import_changes_nothing(
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"keys": ["88dc"]}', "return_full_object=true"), ('{"error": {}}', "not an answer"), ("{}\n{}", "line 2")],
+    [
+        ('{"keys": ["88dc"]}', "return_full_object=true"),
+        ('{"error": {}}', "not an answer"),
+        ("{}\n{}", "line 2"),
+        ('{"keys": [{"token": "sk-\\ud800"}]}', "not valid JSON"),
+    ],
 )
 def test_a_wrong_list_is_refused_with_its_cure(tmp_path, content, cause):
     (tmp_path / "keys.json").write_text(content)
