@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from cluster.config.schema import GatewayConfig
-from cluster.engines.simulator.batch import Batch, Settings
+from cluster.engines.simulator.batch import RunningBatch, Settings
 from cluster.engines.simulator.shapes import SHAPES
 from cluster.protocol.heartbeat import Peer
 from cluster.protocol.snapshot import Replica, Route
@@ -68,7 +68,7 @@ class Cluster:
         self._directories = [NodeDirectory(f"node-{node}") for node in range(nodes)]
         self._gateways = {
             directory.node: Gateway(
-                [Engine(self.clock, Batch(settings, costs)) for _ in range(per_node)],
+                [Engine(self.clock, RunningBatch(settings, costs)) for _ in range(per_node)],
                 directory.local_route(self._route),
                 GatewayConfig(),
             )

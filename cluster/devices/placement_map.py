@@ -49,7 +49,7 @@ class DeviceCandidate(NamedTuple):
         return bool(self.evicted), not self.sleeper, -self.idle_s, self.blocked, -self.free_bytes
 
 
-class _Allocation(NamedTuple):
+class _EngineShare(NamedTuple):
     """The memory that one engine holds on one device."""
 
     memory_bytes: int
@@ -85,7 +85,7 @@ class PlacementMap:
         self._replica_counts[spec.model.name, spec.devices[0].node] += 1
         size = min(self._bytes_of(spec), self._resized(spec, 0).footprint.total_bytes)
         for device in spec.devices:
-            self._allocations[device.id].append(_Allocation(size, spec))
+            self._allocations[device.id].append(_EngineShare(size, spec))
 
     def grow(self, specs: Sequence[EngineSpec]) -> Iterator[EngineSpec]:
         """Shares each device's spare memory evenly among its reserved engines, and yields `specs` at their full size.
@@ -105,7 +105,7 @@ class PlacementMap:
                 spare = max(0, spare + held.memory_bytes - self._bytes_of(spec))
                 grown[spec.id] = spec
                 for allocations in (self._allocations[other] for other in spec.device_ids):
-                    allocations[allocations.index(held)] = _Allocation(self._bytes_of(spec), spec)
+                    allocations[allocations.index(held)] = _EngineShare(self._bytes_of(spec), spec)
         for spec in (grown[spec.id] for spec in specs):
             is_awaiting = any(held.engine and self.is_leaving(held.engine) for held in self._allocations[spec.place[1]])
             is_larger = spec.footprint.total_bytes > least_bytes(spec.model, spec.metadata, spec.devices[0])
@@ -210,11 +210,11 @@ class PlacementMap:
         return explain_misfit(model, metadata, tightest, free[tightest.id]) + beside
 
     @cached_property
-    def _allocations(self) -> dict[str, list[_Allocation]]:
+    def _allocations(self) -> dict[str, list[_EngineShare]]:
         allocations = defaultdict(list)
         for engine in self._engines:
             for device in engine.spec.device_ids if engine.state != "failed" else ():
-                allocations[device].append(_Allocation(engine.memory_bytes, engine.spec, engine))
+                allocations[device].append(_EngineShare(engine.memory_bytes, engine.spec, engine))
         return allocations
 
     @cached_property

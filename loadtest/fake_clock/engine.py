@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from cluster.engines.simulator.batch import Batch, Sequence
+from cluster.engines.simulator.batch import RunningBatch, Sequence
 from cluster.engines.simulator.blocks import hash_parts
 from loadtest.fake_clock.clock import Clock
 from loadtest.scoring import StreamResult
@@ -29,7 +29,7 @@ class Run:
 
 
 class Engine:
-    def __init__(self, clock: Clock, batch: Batch) -> None:
+    def __init__(self, clock: Clock, batch: RunningBatch) -> None:
         self.clock, self.batch = clock, batch
         self._is_stepping = False
 

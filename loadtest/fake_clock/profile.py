@@ -2,7 +2,7 @@
 
 import math
 
-from cluster.engines.simulator.batch import Batch, Settings
+from cluster.engines.simulator.batch import RunningBatch, Settings
 from cluster.engines.simulator.costs import Costs
 from cluster.protocol.verification import Profile, PromptSample, StepSample
 from loadtest.fake_clock.clock import Clock
@@ -14,7 +14,7 @@ _SHORT_PROMPT, _ANSWER, _LONG_SEQUENCES = 16, 64, 8
 
 
 def measure_profile(settings: Settings, costs: Costs, context: int) -> Profile:
-    engine, slots = Engine(Clock(), Batch(settings, costs)), settings.max_num_seqs
+    engine, slots = Engine(Clock(), RunningBatch(settings, costs)), settings.max_num_seqs
 
     def send(prompt_tokens: int, answer_tokens: int) -> Run:
         turn = Turn(prompt_tokens, answer_tokens, ())

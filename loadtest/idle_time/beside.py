@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cluster.config.schema import CapacityConfig, GatewayConfig
 from cluster.engines.simulator import shapes
-from cluster.engines.simulator.batch import Batch
+from cluster.engines.simulator.batch import RunningBatch
 from cluster.perf.seat_capacity import SeatCapacity
 from cluster.perf.step_model import StepModel
 from cluster.protocol.booking import Seat
@@ -117,7 +117,7 @@ def later_s(with_batch: Beside, without: Beside) -> float:
 
 def _engine(shape: str) -> Engine:
     """It has no noise, which would differ between two runs by more than what is to be measured."""
-    return Engine(Clock(), Batch(EngineChoice(shape, "engine").batch(0).settings, shapes.SHAPES[shape].costs))
+    return Engine(Clock(), RunningBatch(EngineChoice(shape, "engine").batch(0).settings, shapes.SHAPES[shape].costs))
 
 
 @cache

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from cluster.engines.simulator import options
-from cluster.engines.simulator.batch import Batch
+from cluster.engines.simulator.batch import RunningBatch
 from loadtest.harness import Simulated
 from loadtest.traces.workloads import CONTEXT
 
@@ -38,5 +38,5 @@ class EngineChoice:
             flags.append(f"--max-num-batched-tokens {self.chunk}")
         return Simulated(name, SLOTS, " ".join(flags), CONTEXT)
 
-    def batch(self, seed: int) -> Batch:
+    def batch(self, seed: int) -> RunningBatch:
         return options.new_batch(options.parse(self.simulated("m", seed).flags(port=0)))

@@ -21,7 +21,7 @@ from serve_app.scheduler.seat_guard import SeatGuard
 _UNPROFILED = StepModel((0,), 0, 1 / constants.UNPROFILED_PREFILL_TOKENS_PER_S, 0, aborts_prefill=True)
 
 
-class _Cached(NamedTuple):
+class _CachedPrefix(NamedTuple):
     """A request that has ended left this many tokens in the prefix cache."""
 
     tokens: int
@@ -41,7 +41,7 @@ class BatchRoom:
         """This many running requests have each block of a prompt. The engine holds it only once."""
         self._block_tokens: dict[int, int] = {}
         self._shared_tokens = 0
-        self._cached: OrderedDict[Hashable, _Cached] = OrderedDict()
+        self._cached: OrderedDict[Hashable, _CachedPrefix] = OrderedDict()
         """What has ended since the oldest prompt that is kept cached for its tenant's next turn, in that order."""
 
     # These methods decide whether a request starts.
@@ -147,10 +147,10 @@ class BatchRoom:
                     del self._blocks[block], self._block_tokens[block]
             if self._cached:
                 written = request.context_tokens - request.expected_cached_tokens
-                self._cached[object()] = _Cached(written, now_s, is_batch=True)
+                self._cached[object()] = _CachedPrefix(written, now_s, is_batch=True)
         elif request.prefix_hashes and self.model.prefill_s(request.input_tokens) > constants.BATCH_UNSTOPPABLE_S:
             self._cached.pop(name := request.conversation or request.prefix_hashes[-1], None)
-            self._cached[name] = _Cached(request.context_tokens, now_s, is_batch=False)
+            self._cached[name] = _CachedPrefix(request.context_tokens, now_s, is_batch=False)
         self._forget_cached(now_s)
 
     @property

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field, replace
 
-from cluster.engines.simulator.batch import Batch, Settings
+from cluster.engines.simulator.batch import RunningBatch, Settings
 from cluster.engines.simulator.costs import LinearCosts
 from cluster.perf.seat_capacity import SeatCapacity
 from cluster.perf.step_model import StepModel
@@ -65,7 +65,7 @@ class Traffic:
         has_priorities = settings.scheduling_policy == "priority"
         served = replica(slots=slots, profile=profile, weights_id="w", has_priorities=has_priorities)
         served = replace(served, kv_tokens=kv_tokens if kv_tokens < slots * context else None)
-        self.batch, self.clock, self._random = Batch(settings, engine), Clock(), random.Random(1)
+        self.batch, self.clock, self._random = RunningBatch(settings, engine), Clock(), random.Random(1)
         route = booked_route(served, context, self.seats, lends=lends)
         self._gateway = Gateway([Engine(self.clock, self.batch)], route, queue(1000))
         self.pool, self.preempted = self._gateway.pool, self._gateway.preempted

@@ -40,7 +40,7 @@ class RequestCounts(BaseModel):
     failed: int
 
 
-class BatchUsage(BaseModel):
+class BatchTokens(BaseModel):
     input_tokens: int
     input_tokens_details: dict[Literal["cached_tokens"], int]
     output_tokens: int
@@ -70,7 +70,7 @@ class BatchView(BaseModel):
     expired_at: int | None = None
     cancelled_at: int | None = None
     request_counts: RequestCounts
-    usage: BatchUsage
+    usage: BatchTokens
     charged_nanos: int
     metadata: dict[str, str] | None = Field(description="Only the batch's own tenant is shown it")
 
@@ -136,7 +136,7 @@ def batch_view(batch: Batch, progress: BatchProgress, *, is_own_tenant: bool) ->
         finalizing_at=_unix(batch.stopped_at or batch.ended_at) if has_begun and not is_cancelled else None,
         cancelling_at=_unix(batch.stopped_at) if is_cancelled else None,
         request_counts=RequestCounts(total=terms.requests, completed=totals.completed, failed=totals.failed),
-        usage=BatchUsage(
+        usage=BatchTokens(
             input_tokens=totals.input_tokens,
             input_tokens_details={"cached_tokens": totals.cached_tokens},
             output_tokens=totals.output_tokens,

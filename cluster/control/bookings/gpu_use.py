@@ -67,7 +67,7 @@ def gpu_use_of(db: sqlite3.Connection, booking_id: str) -> list[GpuUse]:
 
 
 @dataclass
-class _Period:
+class _OpenUsePeriod:
     """The readings of one booking since its last period was recorded."""
 
     start: datetime
@@ -95,7 +95,7 @@ class _Period:
 class GpuUseMeter:
     """The meter keeps only the open periods. A crash or a failed write loses one, and the statement then has a gap."""
 
-    _periods: dict[str, _Period] = field(default_factory=dict)
+    _periods: dict[str, _OpenUsePeriod] = field(default_factory=dict)
     _idle_since: dict[str, datetime] = field(default_factory=dict)
 
     def step(self, state: LedgerState, actual: ActualState, now: datetime) -> Events:
@@ -107,11 +107,11 @@ class GpuUseMeter:
         ready = {s.device.id: s.reading for s in actual.devices if s.state == "ready"} if active else {}
         for booking in active:
             readings = [ready.get(device, DeviceTelemetry()) for device in booking.devices]
-            period = self._periods.setdefault(booking.id, _Period(now, now))
+            period = self._periods.setdefault(booking.id, _OpenUsePeriod(now, now))
             has_gap = now - period.end > _LONGEST_GAP
             period.add(readings, now)
             if now - period.start >= max(_SHORTEST_PERIOD, (period.start - booking.start) / _PERIODS_SO_FAR):
-                self._periods[booking.id] = _Period(now, now)
+                self._periods[booking.id] = _OpenUsePeriod(now, now)
                 yield from period.recorded(booking.id)
             # A GPU that gives no reading is never taken for idle.
             if has_gap or booking.is_down or any(reading.utilization_percent != 0 for reading in readings):

@@ -67,7 +67,7 @@ class Counts:
     generation_tokens: int = 0
 
 
-class Batch:
+class RunningBatch:
     """The running and waiting sequences. Its user calls `schedule`, waits that long, and calls `finish_step`."""
 
     def __init__(self, settings: Settings, costs: Costs) -> None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster.engines.simulator.batch import Batch, Settings
+from cluster.engines.simulator.batch import RunningBatch, Settings
 from cluster.engines.simulator.blocks import BLOCK_SIZE
 from cluster.engines.simulator.costs import Costs, LinearCosts, NoisyCosts
 from cluster.engines.simulator.shapes import SHAPES
@@ -62,7 +62,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def new_batch(options: argparse.Namespace) -> Batch:
+def new_batch(options: argparse.Namespace) -> RunningBatch:
     """Returns the batch that the options describe. It ends the program on those with which vLLM would not start."""
     shape, context, block_size = SHAPES.get(options.shape), options.max_model_len, options.block_size
     context_blocks = -(-context // block_size)
@@ -88,7 +88,7 @@ def new_batch(options: argparse.Namespace) -> Batch:
         kv_tokens=blocks * block_size,
     )
     costs = _costs(options)
-    return Batch(settings, NoisyCosts(costs, options.noise, options.seed) if options.noise else costs)
+    return RunningBatch(settings, NoisyCosts(costs, options.noise, options.seed) if options.noise else costs)
 
 
 def _costs(options: argparse.Namespace) -> Costs:

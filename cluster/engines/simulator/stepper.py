@@ -2,7 +2,7 @@
 
 import asyncio
 
-from cluster.engines.simulator.batch import Batch, Sequence
+from cluster.engines.simulator.batch import RunningBatch, Sequence
 
 _MOST_LATE_S = 0.25
 """A longer delay is not made up for, because a real engine that was held up sends no such burst afterwards."""
@@ -11,7 +11,7 @@ _MOST_LATE_S = 0.25
 class Stepper:
     """Keeps the engine's own time, so that a busy event loop makes tokens late without making the engine slower."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: RunningBatch) -> None:
         self.batch = batch
         self.stuck = False
         """While this is set the simulator answers health checks, but generates nothing."""

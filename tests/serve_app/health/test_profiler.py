@@ -11,7 +11,7 @@ import pytest
 
 from cluster.common.chunks import DONE, sse_event
 from cluster.engines.dialects.kv_metrics import KvReading
-from cluster.engines.simulator.batch import Batch, Sequence, Settings
+from cluster.engines.simulator.batch import RunningBatch, Sequence, Settings
 from cluster.engines.simulator.blocks import hash_parts
 from cluster.engines.simulator.costs import Costs, LinearCosts, NoisyCosts, Step
 from cluster.engines.simulator.shapes import SHAPES
@@ -42,7 +42,7 @@ class Provider:
     latency_s: float = 0.02
 
     def __post_init__(self):
-        self.batch, self._stepping, self.refusals = Batch(self.settings, self.costs), None, {}
+        self.batch, self._stepping, self.refusals = RunningBatch(self.settings, self.costs), None, {}
 
     async def read_kv(self, replica):
         return KvReading()

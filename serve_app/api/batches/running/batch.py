@@ -13,7 +13,7 @@ from cluster.common.event_loop import in_slices, within
 from cluster.protocol.batches import BatchStop, BatchTerms
 from cluster.protocol.callers import Caller
 from serve_app.api.batches.running.backlog import Backlog
-from serve_app.api.batches.running.order import Plan, plan_of, share_of
+from serve_app.api.batches.running.order import RunOrder, plan_of, share_of
 from serve_app.api.batches.running.request import BatchRequest, Endpoints, never_run
 from serve_app.api.batches.running.results import LEDGER_WITHIN_S, Results
 from serve_app.api.batches.store import DAMAGED
@@ -66,7 +66,7 @@ class ActiveBatch:
         self._backlog = Backlog(terms.requests)
         self.results = Results(self._gateway, self._store, terms, self._note_decided)
         self.open: dict[int, tuple[BatchRequest, asyncio.Task[None]]] = {}
-        self._plan: Plan | None = None
+        self._plan: RunOrder | None = None
         self._caller: Caller | None = None
         self._stop: BatchStop | None = None
         self._refused_since: datetime | None = None

@@ -21,7 +21,7 @@ SHARE_REQUESTS = 128
 """Gateways divide a batch into runs of this many neighbours, so that most of a shared prefix stays with one of them."""
 
 
-class Plan(NamedTuple):
+class RunOrder(NamedTuple):
     """What a gateway keeps of a file's index while it runs the batch."""
 
     order: Sequence[int]
@@ -34,11 +34,11 @@ class Plan(NamedTuple):
         return IndexEntry("", 0, part, start, size, crc32, "")
 
 
-def plan_of(index: bytes) -> Plan:
+def plan_of(index: bytes) -> RunOrder:
     entries = [IndexEntry(*orjson.loads(line)) for line in index.splitlines()]
     order = sorted(range(len(entries)), key=lambda number: entries[number].prefix)
     places = (value for one in entries for value in (one.part, one.start, one.size, one.crc32))
-    return Plan(array("I", order), array("I", places))
+    return RunOrder(array("I", order), array("I", places))
 
 
 def share_of(node: str, nodes: Collection[str], batch: str, order: Sequence[int]) -> Iterator[int]:

@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from cluster.engines.simulator.batch import Batch, Sequence, Settings
+from cluster.engines.simulator.batch import RunningBatch, Sequence, Settings
 from cluster.engines.simulator.blocks import hash_parts, hash_tokens
 from cluster.engines.simulator.costs import LinearCosts
 
 
 def new_batch(slots=4, **settings):
-    return Batch(Settings(slots, **settings), LinearCosts(0.01, 0, 0))
+    return RunningBatch(Settings(slots, **settings), LinearCosts(0.01, 0, 0))
 
 
 def add(batch, prompt, length=1, name=None, *, salt=None, priority=0):
@@ -167,7 +167,7 @@ def test_any_traffic_keeps_the_invariants_and_ends(seed):
         block_size=block_size,
         kv_tokens=rng.choice((160, 240, 2000)),
     )
-    batch, tokens, sequences, aborted = Batch(settings, LinearCosts(1, 1, 1, 1)), Counter(), [], set()
+    batch, tokens, sequences, aborted = RunningBatch(settings, LinearCosts(1, 1, 1, 1)), Counter(), [], set()
     read = set()
     for _ in range(5000):
         if len(sequences) < 30 and rng.random() < 0.3:

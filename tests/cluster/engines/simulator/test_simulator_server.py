@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.engines.simulator import stepper as stepper_module
-from cluster.engines.simulator.batch import Batch, Sequence, Settings
+from cluster.engines.simulator.batch import RunningBatch, Sequence, Settings
 from cluster.engines.simulator.costs import LinearCosts
 from cluster.engines.simulator.options import new_batch, parse
 from cluster.engines.simulator.server import Simulator
@@ -86,8 +86,8 @@ async def test_closing_the_connection_aborts_a_prompt_that_is_being_read(stream)
 
 
 async def test_a_request_s_priority_reaches_the_batch(monkeypatch):
-    priorities, add = [], Batch.add
-    monkeypatch.setattr(Batch, "add", lambda batch, one: (priorities.append(one.priority), add(batch, one)))
+    priorities, add = [], RunningBatch.add
+    monkeypatch.setattr(RunningBatch, "add", lambda batch, one: (priorities.append(one.priority), add(batch, one)))
     async with simulator("--scheduling-policy=priority") as client:
         for fields in ({"priority": 2}, {}, {"priority": -1}):
             await chat(client, [user("a", 1)], **fields)
@@ -119,7 +119,7 @@ class LateLoop:
 async def test_a_late_loop_slows_no_stream_and_serves_no_request_early(
     monkeypatch, late_s, stream_ends_s, newcomer_ends_s
 ):
-    stepper, ends = Stepper(Batch(Settings(4), LinearCosts(0.01, 0, 0))), {}
+    stepper, ends = Stepper(RunningBatch(Settings(4), LinearCosts(0.01, 0, 0))), {}
     loop = LateLoop(late_s, lambda: stepper.add(Sequence(1, 1, lambda: ends.update(newcomer=loop.now_s))))
     monkeypatch.setattr(stepper_module, "asyncio", loop)
     stepper.add(Sequence(1, 100, lambda: ends.update(stream=loop.now_s)))
