@@ -86,6 +86,9 @@ def _keep_output(pipe: int, log: Path) -> None:
 
 def _run(command: LoggedCommand) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # It stays for the command's last words.
+    # Ray blocks SIGINT, and a shell's `&` ignores it. A notebook that inherited either could never be interrupted.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     log, exit_file, (read_end, write_end) = Path(command.log), Path(command.exit_file), os.pipe()
