@@ -59,7 +59,9 @@ class Allocation:
         if is_free(reading, self.empty_bytes):
             if self.was_given:
                 return self if self.state == "ready" else None
-            return replace(self, state="ready", since=now, empty_bytes=(reading.used_bytes or 0) + TOLERANCE_BYTES)
+            # What would pass for empty at the start does so at the end, since a desktop's memory comes and goes.
+            empty_bytes = max(EMPTY_BYTES, (reading.used_bytes or 0) + TOLERANCE_BYTES)
+            return replace(self, state="ready", since=now, empty_bytes=empty_bytes)
         if self.state == "clearing" and now >= self.since + CLEANUP:
             return replace(self, state="occupied", since=now)
         if self.state == "ending" and now >= self.since + self.grace + CLEANUP:

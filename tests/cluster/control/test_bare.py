@@ -8,7 +8,7 @@ import pytest
 
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Refusal
-from cluster.common.units import GIB
+from cluster.common.units import GIB, MIB
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
 from cluster.control.calendar import CalendarQuery
@@ -172,6 +172,20 @@ async def test_an_overstay_quarantines_the_device_and_moves_the_next_booking_in_
     moved = await world.view(following)
     assert (following.devices, moved.devices, moved.state, moved.start) == (["a"], ["b"], "active", following.start)
     assert (await world.view(first)).charged_nanos == 10 * MINUTE
+
+
+@pytest.mark.parametrize(
+    ("before_mib", "after_mib", "is_back"), [(700, 1200, True), (1500, 1600, True), (700, 4000, False)]
+)
+async def test_a_desktop_that_grew_meanwhile_is_no_overstay(paths, before_mib, after_mib, is_back):
+    world = await World(paths, "a").open()
+    world.readings["a"] = DeviceTelemetry(before_mib * MIB)
+    await world.bare(at=1)
+    await world.run(minutes=2, step_s=5)
+    world.readings["a"] = DeviceTelemetry(after_mib * MIB)
+    await world.run(minutes=11, step_s=20)
+    actual = world.ledger.plane.cluster.actual
+    assert (actual.devices[0].state == "ready", actual.allocations) == (is_back, {})
 
 
 async def test_a_next_booking_with_nowhere_to_go_costs_nothing(paths):
