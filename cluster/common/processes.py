@@ -48,6 +48,13 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def is_running(pid: int | None, name: str, value: str) -> bool:
+    """Says whether a process with this id and this mark lives. A start time is no proof, as it moves with the clock."""
+    with suppress(psutil.Error):
+        return pid is not None and (process := psutil.Process(pid)).environ().get(name) == value and is_alive(process)
+    return False
+
+
 def end_marked(name: str, value: str, *, grace_s: float) -> set[psutil.Process]:
     """Sends the marked processes SIGTERM, and SIGKILL after `grace_s`.
 

@@ -32,7 +32,6 @@ class EngineProcess:
     mark: str = field(default_factory=lambda: secrets.token_hex(16))
     """The process and all its descendants have this value in their environment."""
     pid: int | None = None
-    start_time: float | None = None
 
     def __post_init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
@@ -66,18 +65,12 @@ class EngineProcess:
                 start_new_session=True,
             )
         self.pid = self._child.pid
-        self.start_time = psutil.Process(self.pid).create_time()
 
     def is_alive(self) -> bool:
-        """Says whether the process runs. An adopted one must match by start time and mark too, as ids are reused."""
+        """Says whether the process runs. An adopted one must match by its mark too, as ids are reused."""
         if self._child:
             return self._child.poll() is None
-        if self.pid is not None:
-            with suppress(psutil.Error):
-                process = psutil.Process(self.pid)
-                is_marked = process.environ().get(processes.ENGINE_MARK) == self.mark
-                return is_marked and process.create_time() == self.start_time and processes.is_alive(process)
-        return False
+        return processes.is_running(self.pid, processes.ENGINE_MARK, self.mark)
 
     @property
     def exit_code(self) -> int | None:

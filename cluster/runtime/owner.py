@@ -30,8 +30,8 @@ _LOST_AFTER_READINGS = 5
 class RuntimeOwner(Fenced):
     """Carries out the reconciler's steps on one device, and reports what runs there.
 
-    Its engines outlive it. When it restarts it adopts them from the node's registry, and knows each process by its id,
-    its start time and its mark. An engine on several GPUs belongs to the owner of the first.
+    Its engines outlive it. When it restarts it adopts them from the node's registry, and knows each process by its id
+    and its mark. An engine on several GPUs belongs to the owner of the first.
     """
 
     def __init__(

@@ -10,7 +10,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
 
-import psutil
 from pydantic import TypeAdapter
 
 from cluster.common import files, processes
@@ -56,7 +55,6 @@ class WorkspaceRecord:
     end: datetime
     """The ledger last gave this as the booking's end, which holds while the ledger does not answer."""
     pid: int | None = None
-    start_time: float | None = None
 
 
 _RECORD = TypeAdapter(WorkspaceRecord)
@@ -148,7 +146,7 @@ class WorkspaceSupervisor:
                 files.replace(self._stop_file, command_for(config.stop_command, *given).to_json())
             files.replace(self._record_file, _RECORD.dump_json(record))  # No process may bear a mark that is not saved.
             self._child = command.start()
-            record.pid, record.start_time = self._child.pid, psutil.Process(self._child.pid).create_time()
+            record.pid = self._child.pid
         except (SlotbookError, OSError) as error:
             logger.error("The workspace of booking %s did not start. %s", spec.booking, explain(error))
             cause = f"Slotbook could not start it: {error.strerror}." if isinstance(error, OSError) else str(error)
@@ -160,7 +158,7 @@ class WorkspaceSupervisor:
     async def _watch(self, record: WorkspaceRecord) -> None:
         with suppress(OSError):  # A quiet workspace's log must not pass for an old one.
             self._log(record.status.booking).touch()
-        if not _is_alive(record) or self._exit_code() is not None:
+        if not self._is_alive(record) or self._exit_code() is not None:
             exit_code = self._exit_code()
             await self._end(record, record.status.grace.total_seconds())
             self._enter(record, "exited", exit_code=exit_code)
@@ -179,6 +177,11 @@ class WorkspaceSupervisor:
             await asyncio.to_thread(run_stop_command, self._stop_file)
         except OSError as error:
             logger.error("The stop command of booking %s did not run. %s", record.status.booking, explain(error))
+
+    def _is_alive(self, record: WorkspaceRecord) -> bool:
+        if self._child:
+            return self._child.poll() is None
+        return processes.is_running(record.pid, processes.WORKSPACE_MARK, record.mark)
 
     def _exit_code(self) -> int | None:
         with suppress(OSError, ValueError):
@@ -200,13 +203,6 @@ class WorkspaceSupervisor:
         record.status = replace(record.status, state=state, since=since, **changes)
         with suppress(OSError):  # A full disk must not keep a workspace from stopping.
             files.replace(self._record_file, _RECORD.dump_json(record))
-
-
-def _is_alive(record: WorkspaceRecord) -> bool:
-    with suppress(psutil.Error):
-        process = psutil.Process(record.pid or 0)
-        return process.create_time() == record.start_time and processes.is_alive(process)
-    return False
 
 
 def end_recorded_workspaces(paths: Paths) -> None:

@@ -146,6 +146,19 @@ def test_it_outlives_its_owner_and_follows_its_booking_with_no_driver(server, te
         until(lambda: not any(map(is_alive, ours)))
 
 
+def test_setting_the_nodes_clock_does_not_end_it(server, tenant, monkeypatch):
+    ours = processes_of(workspace := Workspace(tenant, "server"))
+    (device,) = (device for device in DEVICES if device.id == workspace.view()["nodes"][0]["devices"][0])
+    create_time = psutil.Process.create_time  # Linux counts it from the boot time, which moves with the clock.
+    monkeypatch.setattr(psutil.Process, "create_time", lambda process: create_time(process) + 1)
+    server.restart_owner(device)
+    (log,) = server.paths.state.rglob(f"{workspace.id}.log")
+    for _ in range(2):  # The owner touches the log before each look at the processes.
+        os.utime(log, (0, 0))
+        until(lambda: log.stat().st_mtime or not is_alive(ours[0]))
+    assert list(filter(is_alive, ours)) == ours
+
+
 def test_it_stops_when_the_time_is_up(server, tenant):
     ours = processes_of(workspace := Workspace(tenant, "server", duration="30s"))
     server.clock_offset += timedelta(seconds=30)
