@@ -64,15 +64,15 @@ def end_marked(name: str, value: str, *, grace_s: float) -> set[psutil.Process]:
     for process in living:
         with suppress(psutil.Error):
             process.terminate()
-    living = _wait(living, grace_s)
-    deadline = time.monotonic() + _KILL_WAIT_S
     # Each round searches again, since a process may have forked meanwhile.
-    while (living := living | marked(name, value)) and time.monotonic() < deadline:
+    living = _wait(living, grace_s) | marked(name, value)
+    deadline = time.monotonic() + _KILL_WAIT_S  # On a starved node a search alone can take this long.
+    while living and time.monotonic() < deadline:
         for process in living:
             with suppress(psutil.Error):
                 process.kill()
-        living = _wait(living, 0.5)
-    return living
+        living = _wait(living, 0.5) | marked(name, value)
+    return set(filter(is_alive, living))
 
 
 def _wait(processes: set[psutil.Process], timeout_s: float) -> set[psutil.Process]:
