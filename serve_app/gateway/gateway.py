@@ -186,18 +186,17 @@ class Gateway:
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
     async def hold_balance(
-        self, bounds: Sequence[QuotaKey], least: int, most: int, enough: int = 0, *, can_retry: bool = False
+        self, bounds: Sequence[QuotaKey], least: int, most: int, enough: int = 0, *, is_batch: bool = False
     ) -> BalanceHold:
         """Sets aside `most` nanos, or else what there is, if that is at least `least`. See `HoldRequest` for the rest.
 
         It waits for the ledger only if the leases in hand are too small. `lease_pool.settle` ends the hold.
         """
-        if hold := self.lease_pool.reserve(bounds, most):
+        if hold := self.lease_pool.reserve(bounds, most, spare=most if is_batch else 0):
             return hold
         outcome: asyncio.Future[BalanceHold] = asyncio.get_running_loop().create_future()
-        enough = most if can_retry else enough or most
         self.lease_pool.enqueue(
-            HoldRequest(bounds, least, most, time.monotonic(), outcome, enough, can_retry=can_retry)
+            HoldRequest(bounds, least, most, time.monotonic(), outcome, enough or most, is_batch=is_batch)
         )
         try:
             return await outcome

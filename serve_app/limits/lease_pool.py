@@ -49,8 +49,17 @@ class HoldRequest:
     """If it cannot have `most`, it takes more than this only from half of what there is, so that others can run."""
     is_sent: bool = False
     """A heartbeat has asked the ledger for this money, so that heartbeat's reply may decide the request."""
-    can_retry: bool = False
-    """The request would rather be refused than have its answer cut short for want of money that others only hold."""
+    is_batch: bool = False
+    """A batch's request leaves as much as it takes for its tenant's others, and is rather refused and tried later."""
+
+    @property
+    def asked(self) -> int:
+        return 2 * self.most if self.is_batch else self.most
+
+    def share_of(self, free: int) -> int:
+        if self.is_batch:
+            return max(self.least, min(self.most, free // 2))
+        return self.most if free >= self.most else max(self.least, min(self.enough, free), free // 2)
 
 
 class LeasePool:
@@ -66,9 +75,9 @@ class LeasePool:
 
     # These methods serve requests.
 
-    def reserve(self, bounds: Sequence[QuotaKey], nanos: int) -> BalanceHold | None:
-        """Sets the amount aside from every bound, or returns None if one of their leases is too small."""
-        if any(nanos > self._free[bound] for bound in bounds):
+    def reserve(self, bounds: Sequence[QuotaKey], nanos: int, spare: int = 0) -> BalanceHold | None:
+        """Sets the amount aside from every bound, or returns None if one of their leases would not keep `spare`."""
+        if any(nanos + spare > self._free[bound] for bound in bounds):
             return None
         for bound in bounds:
             self._free[bound] -= nanos
@@ -118,7 +127,7 @@ class LeasePool:
         wanted: Counter[QuotaKey] = Counter()
         for request in self._waiting:
             request.is_sent = True
-            wanted.update(dict.fromkeys(request.bounds, request.most))
+            wanted.update(dict.fromkeys(request.bounds, request.asked))
         return Counter({bound: max(1, nanos - self.free(bound)) for bound, nanos in wanted.items()})
 
     def top_up(self, granted: Mapping[QuotaKey, int], now_s: float, failure: Refusal | None = None) -> None:
@@ -133,14 +142,13 @@ class LeasePool:
         """Grants or refuses the request, or leaves it waiting while running requests hold the money that it lacks."""
         tightest = min(request.bounds, key=self.free)
         may_come_back = all(self.free(bound) + self._tied_up(bound) >= request.least for bound in request.bounds)
-        free = self.free(tightest)
-        is_short = free < max(request.least, min(request.enough / 2, self._tied_up(tightest)))
+        free, worth_waiting_for = self.free(tightest), request.asked if request.is_batch else request.enough / 2
+        is_short = free < max(request.least, min(worth_waiting_for, self._tied_up(tightest)))
         if is_short and may_come_back and now_s - request.since_s <= _WAIT_FOR_REFUNDS_S and not failure:
             return
         # A lease that could not be topped up says nothing of the balance, so no answer is cut short to fit it.
-        takes_all = failure or free >= request.most or (is_short and may_come_back and request.can_retry)
-        nanos = request.most if takes_all else max(request.least, min(request.enough, free), free // 2)
-        if hold := self.reserve(request.bounds, nanos):
+        nanos = request.most if failure else request.share_of(free)
+        if not (is_short and request.is_batch) and (hold := self.reserve(request.bounds, nanos)):
             request.outcome.set_result(hold)
         else:
             request.outcome.set_exception(failure or self._out_of_funds(request.least, tightest, may_come_back))

@@ -10,7 +10,7 @@ from functools import partial
 
 import aiohttp
 
-from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
+from cluster.common.errors import Busy, Invalid, OutOfFunds, Refusal, ReplicaFailed
 from cluster.protocol.snapshot import Replica
 from serve_app.common.refused_fields import refused_field
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS, ReplicaNotReady, broken_off
@@ -96,8 +96,9 @@ class Relay:
         if not lease.is_current:
             await self._after_lost_connection(lease, was_sent=False)
             return False
+        cap = None if lease.request.booking else self._reservation.token_cap(self._meter.free_output_tokens)
         try:
-            await self._relay_with_revisions(lease)
+            await self._relay_with_revisions(lease, cap)
         except CONNECTION_ERRORS as error:
             await self._after_lost_connection(lease, was_sent=not isinstance(error, aiohttp.ClientConnectorError))
         except Invalid as refusal:
@@ -112,6 +113,9 @@ class Relay:
                 raise malformed from error
             await self._after_failure(lease, malformed)
         else:
+            if cap and lease.request.is_batch and (count := self._run.handler.count()) and count.output_tokens >= cap:
+                # Nobody watches a batch, so an answer that money cut short would pass for the model's own.
+                raise OutOfFunds("insufficient_quota", "Too little is left for the next answer to be whole.")
             return True
         return False
 
@@ -158,10 +162,9 @@ class Relay:
             self._pause = None
             self._meter.paused_s += time.monotonic() - self._paused_since_s
 
-    async def _relay_with_revisions(self, lease: SlotLease) -> None:
+    async def _relay_with_revisions(self, lease: SlotLease, cap: int | None) -> None:
         """Sends the request again, in the same slots, for as long as the handler can cure what the replica refuses."""
         handler = self._run.handler
-        cap = None if lease.request.booking else self._reservation.token_cap(self._meter.free_output_tokens)
         path, body = handler.upstream_request(lease.request, cap)
         earlier, replica, upstreams = handler.count(), lease.request.granted_replica, self._run.gateway.upstreams
         if replica.is_provider:

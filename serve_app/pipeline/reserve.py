@@ -121,6 +121,6 @@ class Reservation:
             route.prices.charge(demand.input_bytes, fewest * demand.slots),
             route.prices.charge(demand.most_input_tokens, most * demand.slots),
             route.prices.charge(demand.most_input_tokens, enough * demand.slots),
-            can_retry=self._run.options.batch_deadline is not None,
+            is_batch=self._run.options.batch_deadline is not None,
         )
         self.has_waited |= time.monotonic() - asked_s > _NOTICEABLE_S

@@ -108,10 +108,20 @@ def test_an_answer_is_not_cut_short_for_money_that_its_neighbours_only_hold():
     pool, bounds = LeasePool(lambda: None), [QuotaKey("balance", "a")]
     pool.top_up({bounds[0]: 110}, 0)
     pool.reserve(bounds, 100)
-    pool.enqueue(HoldRequest(bounds, 1, 100, 0, outcome := Future(), 100, can_retry=True))
+    pool.enqueue(HoldRequest(bounds, 1, 100, 0, outcome := Future(), 100, is_batch=True))
     pool.wanted()
     pool.top_up({}, 60)
     assert outcome.exception(0).headers["x-should-retry"] == "true"
+
+
+@pytest.mark.parametrize(("balance", "held"), [(1000, [100] * 9), (150, [75, 37]), (1, [1])])
+def test_a_batch_leaves_money_for_its_tenants_other_requests_while_there_is_any(balance, held):
+    pool, bounds, outcomes = LeasePool(lambda: None), [QuotaKey("balance", "a")], [Future() for _ in range(20)]
+    for outcome in outcomes:
+        pool.enqueue(HoldRequest(bounds, 1, 100, 0, outcome, 100, is_batch=True))
+    pool.wanted()
+    pool.top_up({bounds[0]: balance}, 60)
+    assert [outcome.result().nanos for outcome in outcomes if not outcome.exception(0)] == held
 
 
 def test_a_batch_stops_for_money_only_if_a_request_cannot_be_paid_even_alone():

@@ -122,6 +122,13 @@ def test_when_the_money_runs_out_finished_work_is_kept_and_the_rest_says_so(serv
     assert 200_000 < batch.charged_nanos == price_of(output) == tenant.usage()["charged_nanos"] <= 300_000
 
 
+def test_no_answer_without_max_tokens_is_cut_short_to_fit_the_last_of_the_money(server):
+    tenant = server.tenant(credit="0.0003")  # A simulated answer runs to whatever limit it is given.
+    batch, output, errors = results(tenant.openai, submit(tenant.openai, jsonl(chats(2, max_tokens=None))))
+    assert (batch.status, output, codes(errors)) == ("failed", {}, dict.fromkeys(["r0", "r1"], "insufficient_quota"))
+    assert batch.charged_nanos == tenant.usage()["charged_nanos"] == 0
+
+
 def test_money_that_unshipped_answers_have_spent_is_given_to_nobody_else(server, monkeypatch):
     tenant, tries = server.tenant(credit="0.00025"), []
 
