@@ -6,7 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from cluster.common.errors import Abandoned, Busy, Forbidden, NotFound, OutOfFunds, RateLimited, Refusal, Unavailable
+from cluster.common.errors import (
+    Abandoned,
+    Busy,
+    Forbidden,
+    NotFound,
+    OutOfFunds,
+    RateLimited,
+    Refusal,
+    Unauthenticated,
+    Unavailable,
+)
 from cluster.protocol.batches import BatchStop
 from serve_app.common.errors import status_of
 
@@ -143,7 +153,7 @@ class Backlog:
 
 
 def _will_pass(refusal: Refusal) -> bool:
-    """A model that has gone, or is no longer allowed, stops the whole batch unless it comes back."""
+    """A key that has ended stops the whole batch. So does a model that stays gone, or closed to the key."""
     if isinstance(refusal, NotFound | Forbidden):
         return refusal.param == "model"
-    return isinstance(refusal, Abandoned | Busy | OutOfFunds | RateLimited | Unavailable)
+    return isinstance(refusal, Abandoned | Busy | OutOfFunds | RateLimited | Unauthenticated | Unavailable)

@@ -161,6 +161,17 @@ def test_a_batch_that_is_stopped_keeps_and_pays_for_only_what_was_finished(serve
     assert tenant.usage()["charged_nanos"] == batch.charged_nanos == price_of(output)
 
 
+def test_requests_that_wait_when_their_key_is_revoked_give_the_same_reason_as_the_rest(server):
+    tenant = server.tenant()
+    key = server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json={}).json()
+    client = type(tenant)(server, tenant.name, key["key"]).openai
+    endless = [request_line(f"long{number}", max_tokens=ENDLESS) for number in range(30)]
+    once_answered(client, batch := submit(client, jsonl(chats(1) + endless)), 1)
+    server.api.delete(f"/api/v1/keys/{key['id']}").raise_for_status()
+    batch, _, errors = results(tenant.openai, batch)
+    assert (batch.status, len(errors), set(codes(errors).values())) == ("cancelled", 30, {"key_revoked"})
+
+
 def test_a_batch_whose_model_stays_closed_to_its_key_fails_and_says_so(server):
     client = (tenant := server.tenant()).openai
     batch = submit(client, jsonl(chats(2, max_tokens=ENDLESS)))
