@@ -153,6 +153,8 @@ def cancellation_fee(booking: Booking, terms: CapacityConfig, now: datetime) -> 
     """Returns the fee for cancelling now. There is none while Slotbook is at fault: the booking is late or down."""
     if booking.is_late(now) or booking.is_down or now < booking.start - (terms.cancel_notice or timedelta(0)):
         return 0
+    if booking.waited and now < (booking.waited.no_fee_until or now):
+        return 0
     unused = time_charge(booking.hour_nanos, booking.end - paid_until(booking, now))
     return unused * terms.cancel_fee_percent // 100
 

@@ -10,14 +10,15 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.cli import completion, times, workspaces
+from cluster.cli import completion, times, waitlist, workspaces
 from cluster.cli.client import ApiError, Client
 from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.options import HowLong, LiveBooking, OnlyTenant, Start, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
+from cluster.cli.waitlist import Deadline, MaxPrice, Notice, Waitlist
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
-from cluster.common.units import format_duration, format_nanos, format_time, parse_duration
+from cluster.common.units import format_duration, format_nanos, format_time, parse_amount, parse_duration, to_nanos
 
 GpuType = Annotated[str | None, typer.Option(help="Only devices with these words in their name, such as H100.")]
 
@@ -107,6 +108,10 @@ def book(
     tenant: Annotated[
         str | None, typer.Option(help="For the operator: whose booking it is.", autocompletion=completion.tenants)
     ] = None,
+    may_wait: Waitlist = False,
+    deadline: Deadline = None,
+    notice: Notice = None,
+    max_price: MaxPrice = None,
     dry_run: DryRun = False,
     confirm: Confirm = None,
     wait: Annotated[bool | None, typer.Option(help="Wait until it is active.", show_default="if it is for now")] = None,
@@ -118,6 +123,7 @@ def book(
     $ slotbook book smol --duration 1h --tokens-per-s 30 --streams 2 --tenant search
     $ slotbook book smol --duration 1h --tokens-per-s 30 --prompt-tokens 2000 --requests-per-minute 1 --tenant search
     $ slotbook book smol --start 'monday 9:00' --duration 2h --repeat weekdays --count 10 --tenant search
+    $ slotbook book smol --duration 2h --deadline 'in 3 days' --max-price 20 --tenant search
     $ slotbook book --gpus 1 --start 'tomorrow 20:00' --duration 8h --tenant search
     """
     zone = times.zone_named(timezone)
@@ -147,11 +153,21 @@ def book(
         "repeat": rule if repeat else None,
         "tenant": tenant,
         "lend": lend,
+        "max_price_nanos": None if max_price is None else _read_price(max_price),
         "workspace": workspace and {"name": workspace, "parameters": workspaces.read_parameters(param)},
     }
+    pinned = times.pin_start(start, body["start"])
+    if may_wait or deadline or notice:
+        ends_by = times.read_time(deadline, zone, utc_now()) if deadline else None
+        if deadline and not ends_by:
+            raise SlotbookError("The deadline must be later than now, as in --deadline 'friday 18:00'.")
+        body |= {"deadline": ends_by and ends_by.isoformat(), "notice": notice}
+        pinned += times.pin_start(deadline, body["deadline"], "deadline")
+        waitlist.join(body, zone, dry_run, confirm, as_json, pinned)
+        return
     client = Client()
     quote = partial(_quote, client, body, wait_for_profile=wait is not False)
-    describe, pinned = partial(_describe_quote, zone=zone), times.pin_start(start, body["start"])
+    describe = partial(_describe_quote, zone=zone)
     create = partial(client.post, "bookings", **body)
     try:
         booking = preview_and_apply(quote, describe, create, dry_run, confirm, as_json, pinned)
@@ -159,7 +175,9 @@ def book(
         if refusal.code != "no_capacity" or not refusal.next_available or repeat:
             raise
         opening = format_time(datetime.fromisoformat(refusal.next_available))
-        raise SlotbookError(f"{refusal} Here that is {times.show_time(opening, zone)}.") from None
+        offer = "To wait for this window, add --waitlist. " if body["start"] else ""
+        offer += "To take or wait for the earliest window that ends by some time, add --deadline TIME."
+        raise SlotbookError(f"{refusal} Here that is {times.show_time(opening, zone)}.\n{offer}") from None
     if wait or (wait is None and body["start"] is None):
         note(f"Booked {booking['id']}. Its paid time starts once it is active.")
         booking |= _wait_until_started(client, booking)
@@ -238,6 +256,13 @@ def describe_kind(booking: Any) -> str:
 def _read_duration(text: str) -> timedelta:
     try:
         return parse_duration(text)
+    except ValueError as error:
+        raise SlotbookError(f"{error}.") from None
+
+
+def _read_price(text: str) -> int:
+    try:
+        return to_nanos(parse_amount(text))
     except ValueError as error:
         raise SlotbookError(f"{error}.") from None
 

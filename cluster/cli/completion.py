@@ -51,6 +51,7 @@ def devices_and_nodes(client: Client) -> list[str]:
 
 live_bookings = _field_completer("bookings", "id", live=True, limit=1000)
 recent_bookings = _field_completer("bookings", "id", newest_first=True)
+waiting_entries = _field_completer("waitlist", "id", waiting=True)
 keys = _field_completer("keys", "id")
 nodes = _field_completer("nodes", "name")
 devices = _field_completer("devices", "id")

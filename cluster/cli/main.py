@@ -27,6 +27,7 @@ from cluster.cli import (
     requests,
     status,
     tenants,
+    waitlist,
     workspaces,
 )
 from cluster.cli.imports import importing
@@ -166,6 +167,7 @@ def _examples_section(examples: list[str]) -> str:
 
 for command in (
     *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
+    *(waitlist.waitlist, waitlist.withdraw),
     *(reports.statement, reports.usage, reports.earnings, reports.accounts, reports.audit),
     *(batches.batch, batches.batches, batches.files),
     *(requests.request, requests.requests),

@@ -59,9 +59,9 @@ def read_start(text: str | None, zone: ZoneInfo, now: datetime) -> str | None:
     return start.isoformat() if start else None
 
 
-def pin_start(text: str | None, start: str | None) -> str:
-    """Returns the option that gives the same start later on, if the start was typed as a time from now."""
-    return f"--start {start} " if _FROM_NOW.match((text or "").strip()) else ""
+def pin_start(text: str | None, start: str | None, option: str = "start") -> str:
+    """Returns the option that gives the same time later on, if it was typed as a time from now."""
+    return f"--{option} {start} " if _FROM_NOW.match((text or "").strip()) else ""
 
 
 def read_day(text: str | None, zone: ZoneInfo, now: datetime, prefer: str = "future") -> date | None:

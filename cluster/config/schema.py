@@ -31,6 +31,8 @@ WebhookEvent = Literal[
     "booking.at_risk",
     "booking.idle",
     "booking.released",
+    "waitlist.booked",
+    "waitlist.lapsed",
     "batch.ended",
     "device.quarantined",
     "balance.low",

@@ -18,6 +18,7 @@ from cluster.control.bookings.history import DeviceTime, ended_on
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import Service
 from cluster.control.devices import DEVICES
+from cluster.control.waitlist.views import UnmetDemand, unmet_demand
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER, NO_MODEL, Booking, BookingState, Claim, DeviceBlock
 from cluster.protocol.callers import Caller
@@ -84,6 +85,7 @@ class CalendarView(BaseModel):
     total: int = Field(description="Of the devices that match, on every page")
     types: list[str] = Field(description="Of all the devices, whether or not they match")
     devices: list[CalendarRow]
+    unmet_demand: list[UnmetDemand] | None = Field(description="Entries that wait or have waited in vain. Not for tenants")
 
 
 def _bookable(
@@ -203,4 +205,6 @@ class CalendarService(Service):
             ended = ended_on(context.db, device.id, query.start, query.end, MOST_CLAIMS + 1)
             earlier = [*ended, *_moved_from((b for b in moved if b.id in state[LIVE_BOOKINGS]), device.id, query)]
             rows.append(_row(state, caller, device, query, earlier))
-        return CalendarView.model_construct(total=len(devices), types=types, devices=rows).model_dump_json().encode()
+        unmet = None if caller.tenant else unmet_demand(state, query.start, query.end, MOST_CLAIMS)
+        view = CalendarView.model_construct(total=len(devices), types=types, devices=rows, unmet_demand=unmet)
+        return view.model_dump_json().encode()

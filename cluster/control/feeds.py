@@ -16,6 +16,7 @@ from cluster.control.common.accounts import open_tenant
 from cluster.control.common.service import Service
 from cluster.control.keys.decisions import effective_scope
 from cluster.control.keys.records import KEYS, owner_keys
+from cluster.control.waitlist.records import Entry, all_entries
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import Events, LedgerState, TableSpec
 from cluster.protocol.booking import Booking
@@ -112,6 +113,13 @@ class FeedService(Service):
         ended = booking_ids(db, tenant, live=False, limit=_MOST_ENDED, newest_first=True, member=member)
         first = heapq.nsmallest(_MOST_LIVE, live, key=lambda booking: booking.start)
         return [*filter(None, (look_up_booking(self.state, db, one) for one in reversed(ended))), *first]
+
+    async def read_waitlist(self, name: str, now: datetime) -> list[Entry]:
+        """Returns the latest entries that have no booking, for a feed whose secret `read` has checked."""
+        if not (feed := working_feed(self.state, name, now)):
+            raise NotFound(*NO_FEED)
+        own = (e for e in all_entries(self.state) if e.terms.tenant == feed.tenant and feed.member in (None, e.terms.member))
+        return [entry for entry in own if entry.state in ("waiting", "lapsed")][-_MOST_ENDED:]
 
     def names_by_secret(self) -> dict[str | None, str]:
         """Returns the names of the working feeds, by the SHA-256 of the secret, for the snapshot."""

@@ -34,6 +34,8 @@ from cluster.control.members.service import MemberService
 from cluster.control.models import records as models
 from cluster.control.models.service import ModelService
 from cluster.control.reports.service import ReportService
+from cluster.control.waitlist import records as waitlist
+from cluster.control.waitlist.service import WaitlistService
 from cluster.ledger.schema import Schema
 
 SCHEMA = Schema(
@@ -48,6 +50,7 @@ SCHEMA = Schema(
     bookings.FEATURE,
     workspace_choices.FEATURE,
     gpu_use.FEATURE,
+    waitlist.FEATURE,
     batches.FEATURE,
     invoices.FEATURE,
     maintenance.FEATURE,
@@ -74,6 +77,7 @@ class Services:
         self.provider_keys = provider_keys.ProviderKeyService(context)
         self.bookings = BookingService(context)
         self.workspaces = workspaces.WorkspaceService(context, self.bookings)
+        self.waitlist = WaitlistService(context, self.bookings)
         self.members = MemberService(context, self.bookings)
         self.archive = archive.ArchiveService(context, self.bookings)
         self.files = FileService(context)

@@ -76,6 +76,17 @@ class BareTerms:
 
 
 @dataclass(frozen=True)
+class Waited:
+    """Says which entry of the waitlist a booking came from."""
+
+    entry: str
+    key: str
+    """This key made the entry. The booking is its own, although the ledger made that."""
+    no_fee_until: datetime | None = None
+    """Its tenant did not know when it would be booked, and so may cancel it with no fee until this time."""
+
+
+@dataclass(frozen=True)
 class EngineSize:
     """What an engine can hold, or must hold for the bookings that were sold on it. A 0 demands nothing."""
 
@@ -149,6 +160,7 @@ class Booking:
     """The booking was sold under this version of the capacity limits."""
     series: str | None = None
     """The occurrences of a repeating booking share this id."""
+    waited: Waited | None = None
 
     booked_start: datetime
     duration: timedelta

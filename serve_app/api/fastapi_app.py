@@ -24,6 +24,7 @@ from serve_app.api.control import (
     requests,
     scrape,
     tenants,
+    waitlist,
     workspaces,
 )
 from serve_app.api.control.dependencies import NodeFinder, TheGateway
@@ -47,8 +48,8 @@ def build_api(
     api.get("/readyz")(readyz)
     for router in (scrape.router, console.router, sign_in.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
-    of_tenants = (tenants, members, imports, litellm, feeds, bookings, workspaces, reports, requests, invoices)
-    for part in (*of_tenants, audit, configuration, fleet):
+    of_tenants = (tenants, members, imports, litellm, feeds, bookings, waitlist, workspaces, reports, requests)
+    for part in (*of_tenants, invoices, audit, configuration, fleet):
         api.include_router(part.router, prefix="/api/v1")
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer_error)

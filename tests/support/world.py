@@ -15,6 +15,7 @@ from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import BLOCKS
 from cluster.control.models.records import PROFILES
 from cluster.control.plane.actor import Ledger
+from cluster.control.waitlist.decisions import WaitlistRequest
 from cluster.protocol.allocation import Allocation
 from cluster.protocol.booking import NO_MODEL, Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext
@@ -98,6 +99,7 @@ class World:
         for step in decided.steps:
             self._obey(step)
         await self.ledger.observe(seen, decided.status)
+        await self.ledger.plane.waitlist.catch_up()
 
     async def run(self, seconds=0, minutes=0, days=0, step_s=1):
         """Lets time pass, in small steps near anything that happens and in leaps elsewhere."""
@@ -143,6 +145,12 @@ class World:
 
     async def bare(self, gpus=1, **keywords):
         return await self.book(NO_MODEL, gpus=gpus, **keywords)
+
+    async def wait(self, name="m", at=None, minutes=10, by=None, notice=0, origin=AS_OPERATOR, tenant="acme", **fields):
+        """Joins the waitlist. `at` and the deadline `by` are in minutes after NOW."""
+        start, deadline = (None if time is None else after(minutes=time) for time in (at, by))
+        request = BookingRequest(tenant, name, timedelta(minutes=minutes), start, **fields)
+        return await self.services.waitlist.join(origin, WaitlistRequest(request, deadline, timedelta(minutes=notice)))
 
     async def profile(self, name="m"):
         await self.services.bookings.cancel(AS_OPERATOR, (await self.active(name)).id)

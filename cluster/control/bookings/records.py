@@ -25,6 +25,7 @@ from cluster.protocol.booking import (
     PendingState,
     Seat,
     StartCheck,
+    Waited,
 )
 from cluster.protocol.callers import spend_quotas
 from cluster.protocol.records import Stored, UsageRecord, UsageShipped
@@ -53,6 +54,7 @@ class BookingMade(Stored):
     lend: bool = False
     series: str | None = None
     member: str | None = None
+    waited: Waited | None = None
     capacity_version: int | None = None
 
 
@@ -192,7 +194,7 @@ def booking_of(made: BookingMade, at: datetime, author: str) -> Booking:
         **{name: value for name, value in made if name not in ("type", "booking", "kind", "lead_s")},
         id=made.booking,
         made_at=at,
-        made_by=author,
+        made_by=made.waited.key if made.waited else author,
         booked_start=made.start,
         duration=made.end - made.start,
         lead=timedelta(seconds=made.lead_s),

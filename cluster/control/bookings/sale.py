@@ -26,7 +26,7 @@ from cluster.control.keys.decisions import require_tenant_may_use
 from cluster.control.keys.records import KEYS, owner_keys
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
-from cluster.protocol.booking import NEVER, NO_MODEL, BareTerms, Booking, DeviceSet, Seat
+from cluster.protocol.booking import NEVER, NO_MODEL, BareTerms, Booking, BookingKind, DeviceSet, Seat, Waited
 from cluster.protocol.callers import Caller, QuotaKey, member_id, outside_cluster
 from cluster.protocol.workspaces import WorkspaceChoice
 
@@ -56,6 +56,10 @@ class BookingRequest:
     max_nodes: int | None = None
     workspace: WorkspaceChoice | None = None
     """Bare GPUs may lie on at most this many nodes."""
+
+    @property
+    def kind(self) -> BookingKind:
+        return "seat" if self.seat else "bare" if self.gpus else "gpu"
 
 
 def start_of(start: datetime | None, now: datetime) -> datetime:
@@ -90,9 +94,15 @@ class Sale:
     leased: capacity.Leased
     caller: Caller
     now: datetime
+    waited: Waited | None = None
 
-    def book(self, booking_id: str, request: BookingRequest) -> Generator[Event, None, list[Booking]]:
-        """Makes a booking, or every booking of a series, and returns them. If any finds no capacity, none is made."""
+    def book(
+        self, booking_id: str, request: BookingRequest, among: Sequence[Offer] = ()
+    ) -> Generator[Event, None, list[Booking]]:
+        """Makes a booking, or every booking of a series, and returns them. If any finds no capacity, none is made.
+
+        `among` keeps it to some of the request's offers.
+        """
         self._require_keys(request)
         if request.workspace:
             definition_of(self.catalog.config.workspaces, request.tenant, request.workspace)
@@ -101,12 +111,11 @@ class Sale:
         starts[0] = max(starts[0], first)
         capacity.require_window(self.state, request.tenant, starts[-1], request.duration, self.now)
         capacity.require_size(self.state, request.duration, request.seat)
-        offers = self._offers(request)
+        offers = among or self.offers(request)
         if not request.repeat:  # The short changeover binds an engine, so it is sold only where a whole one cannot be.
             offers = [one for offer in offers for one in (offer, *offer.by_waking(self.state[Calendar], self.now))]
         if request.repeat:  # This early check lets a refusal give the price of the whole series.
-            least = pricing.time_charge(self._hour_nanos(request, offers[0]), request.duration)
-            least += self.catalog.opening_nanos(offers[0], _sized(request.seat, offers[0]))
+            least = self.price_on(request, offers[0])
             capacity.require_funds(self.state, QuotaKey("balance", request.tenant), least * len(starts), self.leased)
         conflicts, made = [], []
         for number, start in enumerate(starts, 1):
@@ -141,6 +150,10 @@ class Sale:
         yield from moves(self.state, placed)
         yield BookingExtended(booking=booking.id, end=longer.end, capacity_version=capacity_version(self.state))
         require_devices(self.state, self.caller, [replace(longer, start=booking.end)], self.catalog.bookable.actual)
+
+    def price_on(self, request: BookingRequest, offer: Offer) -> int:
+        opening = self.catalog.opening_nanos(offer, _sized(request.seat, offer))
+        return opening + pricing.time_charge(self._hour_nanos(request, offer), request.duration)
 
     def whole_device_nanos(self, made: Sequence[Booking]) -> int | None:
         """Returns what whole devices of the same types would cost in place of these bookings. A provider has none."""
@@ -199,7 +212,7 @@ class Sale:
                 message = f"{request.tenant} has no key with the id {key_id[:20]!r}. `slotbook key list` shows the ids."
                 raise NotFound("key_not_found", message, param="keys")
 
-    def _offers(self, request: BookingRequest) -> list[Offer]:
+    def offers(self, request: BookingRequest) -> list[Offer]:
         """Returns the types of device that can serve a request. For a seat, the cheapest comes first."""
         if request.gpus:
             return bare_offers(self.catalog, request.gpus, request.max_nodes, request.gpu_type)
@@ -244,7 +257,7 @@ class Sale:
         return BookingMade(
             booking=name,
             tenant=request.tenant,
-            kind="seat" if seat else "bare" if request.gpus else "gpu",
+            kind=request.kind,
             model=request.model,
             devices=(),
             hour_nanos=self.catalog.hour_nanos(offer, seat),
@@ -260,6 +273,7 @@ class Sale:
             slots=offer.slots,
             keys=request.keys or ((member_id(request.tenant, member),) if member else ()),
             member=self.caller.member,
+            waited=self.waited,
             lend=request.lend,
             series=first if request.repeat else None,
             capacity_version=capacity_version(self.state),

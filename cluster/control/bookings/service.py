@@ -1,12 +1,13 @@
 """The booking service quotes, makes, extends, cancels and lists bookings."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from heapq import nsmallest
 from operator import attrgetter
+from typing import TypeVar
 
 from cluster.booking import availability
 from cluster.booking.calendar import Calendar
@@ -28,6 +29,8 @@ from cluster.protocol.booking import Booking
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from cluster.protocol.reconcile import ActualState
 
+T = TypeVar("T")
+
 _PROFILE_WITHIN = timedelta(minutes=30)
 """An engine that is started only to be profiled is given up after this long."""
 _NOTHING_SEEN = ActualState()
@@ -40,7 +43,7 @@ class BookingService(Service):
 
     async def quote(self, caller: Caller, request: BookingRequest) -> views.QuoteView:
         plan = partial(self._sell, caller, "quote", request)
-        return await self._preview_spending(caller, request.tenant, plan)
+        return await self.preview_spending(caller, request.tenant, plan)
 
     async def book(
         self, origin: ChangeContext, request: BookingRequest, confirmation: str | None = None
@@ -48,19 +51,19 @@ class BookingService(Service):
         """Makes a booking. With the `confirmation` of a quote, it is made only on the terms that were quoted."""
         name = new_id("bk")
         plan = partial(self._sell, origin.caller, name, request)
-        made = await self._spend(origin, name, request.tenant, confirmed(plan, confirmation))
+        made = await self.spend(origin, name, request.tenant, confirmed(plan, confirmation))
         occurrences = await self.find(origin.caller, series=made) if request.repeat else None
         return views.NewBookingView(**vars(await self.get(origin.caller, made)), occurrences=occurrences)
 
     async def preview_extension(self, caller: Caller, booking_id: str, by: timedelta) -> views.ExtensionView:
         plan = partial(self._extend, caller, booking_id, by)
-        return await self._preview_spending(caller, self.visible_to(caller, booking_id).tenant, plan)
+        return await self.preview_spending(caller, self.visible_to(caller, booking_id).tenant, plan)
 
     async def extend(
         self, origin: ChangeContext, booking_id: str, by: timedelta, confirmation: str | None = None
     ) -> views.BookingView:
         decide = confirmed(partial(self._extend, origin.caller, booking_id, by), confirmation)
-        await self._spend(origin, booking_id, self.visible_to(origin.caller, booking_id).tenant, decide)
+        await self.spend(origin, booking_id, self.visible_to(origin.caller, booking_id).tenant, decide)
         return await self.get(origin.caller, booking_id)
 
     async def preview_cancellation(
@@ -175,38 +178,40 @@ class BookingService(Service):
                 ending.append(booking)
         return views.cancellation_view(ending, fees, sum(charged(booking, now) for booking in ending))
 
-    async def _preview_spending(self, caller: Caller, tenant: str, plan: Plan[Shown]) -> Shown:
-        """Previews a plan that costs money, and recalls the gateways' leases if it seems too dear."""
-        try:
+    async def preview_spending(self, caller: Caller, tenant: str, plan: Plan[Shown]) -> Shown:
+        async def preview() -> Shown:
             return self._preview(caller, plan)
-        except OutOfFunds:
-            async with self.context.leases.recalled(tenant):
-                return self._preview(caller, plan)
 
-    async def _spend(self, origin: ChangeContext, subject: str, tenant: str, decide: Decide) -> str:
-        """Makes a change that costs money, and recalls the gateways' leases if it seems too dear."""
+        return await self._in_turn(tenant, preview)
+
+    async def spend(self, origin: ChangeContext, subject: str, tenant: str, decide: Decide) -> str:
         await self.context.leases.until_known()
+        return await self._in_turn(tenant, partial(self.context.change, origin, subject, decide))
+
+    async def _in_turn(self, tenant: str, sell: Callable[[], Awaitable[T]]) -> T:
+        """Runs a sale after the waitlist has had its turn, and recalls the gateways' leases if it seems too dear."""
         try:
-            return await self.context.change(origin, subject, decide)
+            return await self.context.waitlist.after_entries(sell)
         except OutOfFunds:
             async with self.context.leases.recalled(tenant):
-                return await self.context.change(origin, subject, decide)
+                return await self.context.waitlist.after_entries(sell)
 
-    def _sale(self, caller: Caller, now: datetime) -> Sale:
+    def sale(self, caller: Caller, now: datetime) -> Sale:
         if self.context.cluster.draining:
             raise Unavailable("draining", "Slotbook is stopping. Book again once it is back.")
+        self.context.waitlist.require_tried(now)
         return Sale(self.state, self.context.offers(), self.context.gateways.leased, caller, now)
 
     def _sell(
         self, caller: Caller, name: str, request: BookingRequest, state: LedgerState, now: datetime
     ) -> Planned[views.QuoteView]:
-        sale = self._sale(caller, now)
+        sale = self.sale(caller, now)
         request = replace(request, model=self.context.model_names.get(request.model, request.model))
         try:
             made = yield from sale.book(name, request)
         except Conflict:
             if request.seat:
-                self._ask_for_profile(sale, request)
+                self.ask_for_profile(sale, request)
             raise
         return views.quote_view(state, made, sale.whole_device_nanos(made))
 
@@ -214,7 +219,7 @@ class BookingService(Service):
         self, caller: Caller, booking_id: str, by: timedelta, state: LedgerState, now: datetime
     ) -> Planned[views.ExtensionView]:
         before = self.visible_to(caller, booking_id)
-        yield from self._sale(caller, now).extend(before, by)
+        yield from self.sale(caller, now).extend(before, by)
         return views.extension_view(before, state[LIVE_BOOKINGS][booking_id])
 
     def _cancel(
@@ -224,7 +229,7 @@ class BookingService(Service):
         others = booking_ids(self.context.db, series=named.series) if series and named.series else ()
         return self.cancel_all(caller, (self.visible_to(caller, name) for name in others or [booking_id]), now)
 
-    def _ask_for_profile(self, sale: Sale, request: BookingRequest) -> None:
+    def ask_for_profile(self, sale: Sale, request: BookingRequest) -> None:
         """Asks for a profile on a type of device that has none, since a seat that was refused may fit there.
 
         That may start an engine. It is the one effect that a quote has.

@@ -113,6 +113,8 @@ class BookingView(SeatSize):
     member: str | None = Field(description="The member who made it")
     lend: bool = Field(description="Its tenant lets spot work use its whole devices while it is idle")
     series: str | None = Field(description="The id of the first booking of its series")
+    waitlist_entry: str | None = Field(description="The entry of the waitlist that it came from")
+    no_fee_until: datetime | None = Field(description="One that had to wait can be cancelled with no fee until then")
     state: BookingState
     start: datetime
     end: datetime = Field(description="Once it has ended, the end of the time that it was active")
@@ -205,6 +207,8 @@ def booking_view(
         | {"state": shown_state, "context": booking.context or (model and model.context)}
         | {"model": booking.model or None, "bare": bare_view(state, booking, now)},
         kind=booking.kind,
+        waitlist_entry=booking.waited and booking.waited.entry,
+        no_fee_until=booking.waited and booking.waited.no_fee_until,
         owner_keys=list(owner_keys(state, booking.made_by)),
         task=model.task if model else None,
         booked_end=booking.booked_end,

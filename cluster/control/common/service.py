@@ -5,14 +5,14 @@ decisions stay pure even when they share a module with its service.
 """
 
 import sqlite3
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Generic, Protocol, TypeVar
 
 from cluster.booking.offers import OfferCatalog
-from cluster.common.errors import Unavailable
+from cluster.common.errors import Refusal, Unavailable
 from cluster.common.sealing import Sealer
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
@@ -59,6 +59,19 @@ class LeaseControl(Protocol):
         """Has the gateways give back their idle leases of these tenants' money, for the length of the block."""
 
 
+class WaitlistControl(Protocol):
+    """Room that appears is the waitlist's first, which a service must allow for before it sells any."""
+
+    def require_tried(self, now: datetime) -> None:
+        """Refuses a sale while some entry has yet to be tried on the present calendar."""
+
+    async def after_entries(self, sell: Callable[[], Awaitable[T]]) -> T:
+        """Calls `sell`, and whenever `require_tried` refuses that, tries some entries and calls it again."""
+
+    def hindrance(self, entry_id: str) -> Refusal | None:
+        """Returns why a waiting entry was refused, if it had room when it was last tried."""
+
+
 class ServiceContext(Protocol):
     """The context lists everything that a service may use."""
 
@@ -72,6 +85,9 @@ class ServiceContext(Protocol):
 
     @property
     def leases(self) -> LeaseControl: ...
+
+    @property
+    def waitlist(self) -> WaitlistControl: ...
 
     @property
     def db(self) -> sqlite3.Connection:

@@ -155,6 +155,15 @@ def callers_by_secret(state: LedgerState, names: Mapping[str, str], outside: fro
     return {key.sha256: by_id[key.id] for key in working if not key.is_member}
 
 
+def caller_of(state: LedgerState, key_id: str, names: Mapping[str, str], models: Iterable[ModelConfig]) -> Caller:
+    """Returns one key with the limits that it has now. An operator's key from a start may not be recorded."""
+    if not (key := state[KEYS].get(key_id)):
+        return Caller(key_id)
+    outside = outside_models(models)
+    parent = _caller(state, state[KEYS][key.maker], None, names, outside) if key.maker else None
+    return _caller(state, key, parent, names, outside)
+
+
 def _caller(
     state: LedgerState, key: Key, parent: Caller | None, names: Mapping[str, str], outside: frozenset[str]
 ) -> Caller:

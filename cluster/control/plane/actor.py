@@ -70,7 +70,8 @@ class Ledger(Fenced):
         if checkpoint and checkpoint.is_deployed:
             plane.is_deployed, plane.cluster.actual, plane.cluster.status = True, checkpoint.actual, checkpoint.status
             plane.publish()
-        self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._scrub())))
+        loops = self._notify(), self._keep_time(), self._serve_waitlist(), self._scrub()
+        self._tasks = list(map(asyncio.create_task, loops))
 
     def __repr__(self) -> str:
         return "Ledger"
@@ -211,6 +212,16 @@ class Ledger(Fenced):
                 plane.cluster.draining |= plane.writer.is_fenced
             except Exception:
                 logger.exception("The ledger could not move its bookings on")
+            await asyncio.sleep(_TICK_S)
+
+    async def _serve_waitlist(self) -> None:
+        """This has a loop of its own, since it may wait for leases, and bookings must start and end meanwhile."""
+        while True:
+            try:
+                with suppress(Unavailable):  # The ledger's faults say why.
+                    await self.plane.waitlist.catch_up()
+            except Exception:
+                logger.exception("The ledger could not serve its waitlist")
             await asyncio.sleep(_TICK_S)
 
     async def _notify(self) -> None:

@@ -38,6 +38,7 @@ from cluster.control.plane.routes import RouteBuilder
 from cluster.control.plane.timekeeper import keep_time
 from cluster.control.provider_keys import PROVIDER_KEYS, unopened_faults
 from cluster.control.registry import Services
+from cluster.control.waitlist.seller import WaitlistSeller
 from cluster.control.webhooks.notifier import Notifier
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Change
@@ -73,6 +74,7 @@ class ControlPlane:
             self.leases.known.set()
         self.notifier = Notifier(paths.webhooks, clock)
         self.sealer, self._provider_keys = Sealer(paths.sealing_key), Cached[dict[str, str]]()
+        self.waitlist = WaitlistSeller(self)
         self.services = Services(self)
 
         self.is_deployed = False

@@ -66,6 +66,9 @@ class ReadOnlyLedger(Ledger):
         reader.check_skipped()
         return reader
 
+    async def _serve_waitlist(self) -> None:
+        """The ledger that writes does this."""
+
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_FOLLOW_EVERY_S)

@@ -19,6 +19,8 @@ from cluster.control.batches.views import batch_view
 from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
 from cluster.control.tenants import tenant_view
+from cluster.control.waitlist.records import ENDED_ENTRIES, Entry
+from cluster.control.waitlist.views import entry_view
 from cluster.control.webhooks.snapshot import WebhookSnapshot
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import sha256
@@ -27,7 +29,7 @@ from cluster.protocol.engines import DeviceStatus
 MAX_NOTICE_AGE = timedelta(hours=24)
 """Nothing older than this is sent."""
 
-_ONE_OFF = ("booking.started", "booking.failed", "booking.released", "batch.ended")
+_ONE_OFF = ("booking.started", "booking.failed", "booking.released", "batch.ended", "waitlist.booked", "waitlist.lapsed")
 _RECURRING = ("booking.at_risk", "device.quarantined", "balance.low")
 """The conditions that can end and come back. They are then told again."""
 _AT_RISK_FOR = timedelta(seconds=10)
@@ -128,6 +130,10 @@ def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[t
         yield "booking.idle", _Condition(idle, booking)
     ended = {b.terms.id: b for b in snapshot.state[BATCHES].values() if b.ended_at and b.ended_at > recently}
     yield "batch.ended", _Condition(ended, partial(_batch_data, snapshot))
+    entries = [stamp.value for stamp in snapshot.state[ENDED_ENTRIES].values() if stamp.at > recently]
+    entry = partial(_entry_data, snapshot)
+    yield "waitlist.booked", _Condition({e.id: e for e in entries if e.state == "booked"}, entry)
+    yield "waitlist.lapsed", _Condition({e.id: e for e in entries if e.state == "lapsed"}, entry)
     if "booking.ending" in webhook.events:
         soon = snapshot.now + webhook.ending_notice
         ending = {f"{b.id} {b.end.timestamp()}": b for b in snapshot.active if snapshot.now < b.end <= soon}
@@ -155,6 +161,10 @@ def _booking_data(snapshot: WebhookSnapshot, booking: Booking) -> dict[str, Any]
 
 def _batch_data(snapshot: WebhookSnapshot, batch: Batch) -> dict[str, Any]:
     return batch_view(batch, snapshot.state[PROGRESS][batch.terms.id], is_own_tenant=False).model_dump(mode="json")
+
+
+def _entry_data(snapshot: WebhookSnapshot, entry: Entry) -> dict[str, Any]:
+    return entry_view(snapshot.state, entry).model_dump(mode="json")
 
 
 def _device_data(status: DeviceStatus) -> dict[str, Any]:

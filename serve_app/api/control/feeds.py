@@ -3,7 +3,7 @@
 Those can send no key, so the address is the secret. A feed shows no money, since calendar services keep copies.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 
 from fastapi import APIRouter, Request, Response
@@ -12,7 +12,9 @@ from pydantic import BaseModel, Field
 
 from cluster.common.errors import NotFound
 from cluster.common.event_loop import in_slices
+from cluster.common.units import format_duration
 from cluster.control.tenants import TenantView
+from cluster.control.waitlist.records import Entry
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import NO_FEED, sha256
 from serve_app.api.control.dependencies import Origin, TheGateway, TheServices, pace, pace_change
@@ -58,10 +60,11 @@ async def read_feed(gateway: TheGateway, services: TheServices, request: Request
         raise NotFound(*NO_FEED)
     await pace(gateway, f"feed of {name}", per_minute=30)
     bookings = await services.feeds.read(name, hashed, now := gateway.clock())
-    return CalendarResponse(await as_icalendar(name, bookings, f"{public_url(request)}/console", now))
+    entries = await services.feeds.read_waitlist(name, now)
+    return CalendarResponse(await as_icalendar(name, [*bookings, *entries], f"{public_url(request)}/console", now))
 
 
-async def as_icalendar(tenant: str, bookings: Iterable[Booking], console_url: str, now: datetime) -> bytes:
+async def as_icalendar(tenant: str, shown: Iterable[Booking | Entry], console_url: str, now: datetime) -> bytes:
     calendar = Calendar()
     calendar.add("version", "2.0")
     calendar.add("prodid", "-//Slotbook//Bookings//EN")
@@ -70,8 +73,37 @@ async def as_icalendar(tenant: str, bookings: Iterable[Booking], console_url: st
         calendar.add(name, f"Slotbook: {tenant}")
     calendar.add("refresh-interval", timedelta(minutes=15), parameters={"value": "DURATION"})
     calendar.add("x-published-ttl", "PT15M")
-    events = [_event(booking, console_url, now).to_ical() async for booking in in_slices(bookings, 5)]
+    events = [
+        (_entry_event(one, console_url, now) if isinstance(one, Entry) else _event(one, console_url, now)).to_ical()
+        async for one in in_slices(shown, 5)
+    ]
     return b"".join([calendar.to_ical().removesuffix(_END), *events, _END])
+
+
+def _entry_event(entry: Entry, console_url: str, now: datetime) -> Event:
+    """An entry has the id of its booking, so a calendar application turns the one into the other."""
+    request = entry.terms.request
+    return _event_with(
+        {
+            "uid": f"{entry.booking}@slotbook",
+            "dtstamp": now,
+            "dtstart": entry.earliest_start,
+            "dtend": max(entry.deadline, entry.earliest_start + _SHORTEST),
+            "summary": f"{request.model or 'Bare GPUs'}: {format_duration(request.duration)} ({entry.state})",
+            # The reason for a lapse is left out, since it may name money.
+            "description": f"Entry {entry.id} of {request.tenant} on the waitlist.",
+            "url": f"{console_url}#/waitlist",
+            "status": "TENTATIVE" if entry.state == "waiting" else "CANCELLED",
+            "transp": "TRANSPARENT",
+        }
+    )
+
+
+def _event_with(properties: Mapping[str, object]) -> Event:
+    event = Event()
+    for name, value in properties.items():
+        event.add(name, value)
+    return event
 
 
 def _event(booking: Booking, console_url: str, now: datetime) -> Event:
@@ -92,9 +124,7 @@ def _event(booking: Booking, console_url: str, now: datetime) -> Event:
         "status": "CANCELLED" if never_ran else "CONFIRMED",
         "transp": "TRANSPARENT",  # It is the device that is busy, and not whoever subscribes.
     }
-    event = Event()
-    for name, value in properties.items():
-        event.add(name, value)
+    event = _event_with(properties)
     if booking.bare and booking.is_live:
         event.add_component(alarm := Alarm())
         alarm.add("action", "DISPLAY")

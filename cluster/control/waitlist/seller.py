@@ -1,0 +1,198 @@
+"""The seller tries the waiting entries in order of arrival whenever room may have appeared.
+
+It tries a few in each decision, so that the ledger's other work goes on between them. A new sale waits until all have
+been tried, and so cannot take room that an entry could have had. What has been tried is kept in memory only, and is
+noted once its decision is durable: after a restart or a failed write, the entries are simply tried again.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from cluster.common.errors import OutOfFunds, Refusal, Unavailable
+from cluster.control.bookings.records import ENDED_BOOKINGS
+from cluster.control.bookings.relocation import evacuate
+from cluster.control.bookings.sale import Sale
+from cluster.control.capacity import capacity_version
+from cluster.control.common.accounts import TENANTS
+from cluster.control.common.service import LEDGER, Cached, ServiceContext
+from cluster.control.devices import BLOCKS, DEVICES, DRAINS
+from cluster.control.keys.decisions import caller_of
+from cluster.control.keys.records import KEYS
+from cluster.control.models.records import PROFILES
+from cluster.control.waitlist.decisions import MOST_IN_ALL, booking_events, lacks_room, lapse_of
+from cluster.control.waitlist.records import WAITING, Entry, WaitlistLeft, in_order
+from cluster.ledger.state import Events, LedgerState
+from cluster.protocol.booking import NEVER
+
+T = TypeVar("T")
+
+_AT_ONCE = 4
+"""One decision tries this many entries."""
+_MOST_STEPS = 3 * MOST_IN_ALL // _AT_ONCE
+"""A sale gives up after this many decisions, which takes room that keeps appearing before a long list is through."""
+_HINDERED_EVERY_S = 30
+"""An entry that had room is tried again this often, since its tenant's money and limits change all the time."""
+_ALL_EVERY_S = 300
+"""Every entry is tried again this often, for the little room that comes of moves and of shorter changeovers."""
+_IMMINENT = timedelta(minutes=30)
+"""A booking that ends on time leaves room only to an entry this close to its last start, which lacked a changeover."""
+_BUSY = "waitlist_busy"
+
+
+class _Attempt(NamedTuple):
+    at: datetime
+    last_end: str | None
+    """This booking had ended last."""
+    hindrance: Refusal | None
+    """The entry had room, and was refused for this."""
+
+
+@dataclass
+class _Round:
+    """A round holds the attempts that were made on one basis."""
+
+    basis: object = None
+    attempts: dict[str, _Attempt] = field(default_factory=dict)
+    short: str | None = None
+    """The next entry has room, and its tenant, named here, can pay once the gateways give back their leases."""
+
+
+class WaitlistSeller:
+    def __init__(self, context: ServiceContext) -> None:
+        self._context, self._state = context, context.state
+        self._round, self._lock = _Round(), asyncio.Lock()
+        self._hindrances: dict[str, Refusal | None] = {}
+        self._first_lapse, self._last_freed = Cached[datetime](), Cached[object]()
+
+    def hindrance(self, entry_id: str) -> Refusal | None:
+        return self._hindrances.get(entry_id)
+
+    def require_tried(self, now: datetime) -> None:
+        if self._state[WAITING] and any(self._untried(self._current_round(), now)):
+            raise Unavailable(_BUSY, "Room has come free, and the waitlist has it first. Try again shortly.")
+
+    async def after_entries(self, sell: Callable[[], Awaitable[T]]) -> T:
+        for _ in range(_MOST_STEPS):
+            try:
+                return await sell()
+            except Unavailable as refusal:
+                if refusal.code != _BUSY:
+                    raise
+            await self.step()
+        return await sell()
+
+    async def catch_up(self) -> None:
+        """Ends the entries that have lapsed, and books those that can be booked. The ledger calls it at every tick."""
+        for _ in range(_MOST_STEPS):
+            if not await self.step():
+                return
+
+    async def step(self) -> bool:
+        """Makes one decision if any is due, and returns whether one was."""
+        async with self._lock:
+            if not self._has_work(self._context.clock()):
+                return False
+            await self._context.leases.until_known()
+            if tenant := await self._commit(recalled=None):
+                async with self._context.leases.recalled(tenant):
+                    await self._commit(recalled=tenant)
+            return True
+
+    def _has_work(self, now: datetime) -> bool:
+        if not (state := self._state)[WAITING]:
+            return False
+        models = self._context.models
+        first_lapse = self._first_lapse.get(
+            (state[WAITING].version, state[KEYS].version, state[TENANTS].version, id(models), models),
+            lambda: min((lapse_of(state, entry, models)[0] for entry in state[WAITING].values()), default=NEVER),
+        )
+        return first_lapse < now or (self._can_sell and any(self._untried(self._current_round(), now, or_lately=True)))
+
+    @property
+    def _can_sell(self) -> bool:
+        return self._context.cluster.actual is not None and not self._context.cluster.draining
+
+    async def _commit(self, recalled: str | None) -> str | None:
+        """Returns the tenant whose leases must be recalled before the next entry can be tried, if there is one."""
+        after = self._round
+
+        def decide(state: LedgerState, now: datetime) -> Events:
+            nonlocal after
+            yield from self._lapses(state, now)
+            before = self._current_round()
+            after = _Round(before.basis, {name: one for name, one in before.attempts.items() if name in state[WAITING]})
+            if self._can_sell:
+                yield from self._try_next(after, recalled, now)
+
+        await self._context.commit(LEDGER, decide)
+        self._round = after
+        hindrances = self._hindrances | {name: attempt.hindrance for name, attempt in after.attempts.items()}
+        self._hindrances = {name: hindrances.get(name) for name in self._state[WAITING]}
+        return after.short
+
+    def _lapses(self, state: LedgerState, now: datetime) -> Events:
+        models = self._context.models
+        for entry in in_order(state):
+            at, reason = lapse_of(state, entry, models)
+            if at < now:
+                hindrance = self.hindrance(entry.id)
+                too_late = f"It had room, but could not be booked. {hindrance}" if hindrance else "No room came in time."
+                yield WaitlistLeft(entry=entry.id, state="lapsed", reason=reason or too_late)
+
+    def _try_next(self, current: _Round, recalled: str | None, now: datetime) -> Events:
+        state, context, catalog = self._state, self._context, self._context.offers()
+        if not current.attempts:  # A booking that was sold and has lost its device comes before every entry.
+            yield from evacuate(state, catalog, catalog.bookable.actual.out_of_service(state[DEVICES]), now, thorough=False)
+        for entry in list(islice(self._untried(current, now, or_lately=True), _AT_ONCE)):
+            caller = caller_of(state, entry.made_by, context.model_names, context.models.values())
+            sale = Sale(state, catalog, context.gateways.leased, caller, now)
+            try:
+                yield from booking_events(sale, entry)
+            except Refusal as refusal:
+                if isinstance(refusal, OutOfFunds) and entry.terms.tenant != recalled and _lacks_only_leases(sale, entry):
+                    current.short = entry.terms.tenant
+                    return
+                hindrance = None if lacks_room(refusal) else refusal.with_headers({})  # The copy has no traceback.
+                current.attempts[entry.id] = _Attempt(now, self._last_end(), hindrance)
+
+    def _untried(self, current: _Round, now: datetime, *, or_lately: bool = False) -> Iterator[Entry]:
+        """Yields the entries that may have room now, in order, and with `or_lately` those that are due another try."""
+        last_end, soon = self._last_end(), now + _IMMINENT
+        for entry in in_order(self._state):
+            attempt = current.attempts.get(entry.id)
+            is_untried = not attempt or (attempt.last_end != last_end and entry.terms.latest_start < soon)
+            if is_untried or (or_lately and attempt and _is_old(attempt, now)):
+                yield entry
+
+    def _current_round(self) -> _Round:
+        """Returns the round so far, or a new one if anything has changed from which room or a price comes."""
+        state, context, ended = self._state, self._context, self._state[ENDED_BOOKINGS]
+        actual, withheld = context.cluster.actual, context.cluster.withheld
+        early_ends = ((name, stamp.at) for name, stamp in reversed(ended.items()) if stamp.value.state != "completed")
+        basis = (
+            self._last_freed.get((ended.version,), lambda: next(early_ends, None)),
+            actual and {status.device.id for status in actual.devices if status.state == "ready"} - withheld,
+            (dict(state[BLOCKS]), dict(state[DRAINS])),
+            (context.config, context.models, capacity_version(state), state[PROFILES].version),
+        )
+        return self._round if basis == self._round.basis else _Round(basis)
+
+    def _last_end(self) -> str | None:
+        return next(reversed(self._state[ENDED_BOOKINGS]), None)
+
+
+def _is_old(attempt: _Attempt, now: datetime) -> bool:
+    """The periods are the same for all entries, so that they become due together and keep their order."""
+    period_s = _HINDERED_EVERY_S if attempt.hindrance else _ALL_EVERY_S
+    return attempt.at.timestamp() // period_s != now.timestamp() // period_s
+
+
+def _lacks_only_leases(sale: Sale, entry: Entry) -> bool:
+    try:
+        return bool(booking_events(replace(sale, leased=lambda quota: 0), entry))
+    except Refusal:
+        return False
