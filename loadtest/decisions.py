@@ -9,8 +9,8 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -99,9 +99,10 @@ def profiles() -> Iterator[Event]:
         )
 
 
-async def decisions(device_count: int, booking_count: int, fill: float) -> str:
-    """Times whole quotes: limits, placement, moves, and for a refusal the next opening. No write is timed."""
-    chance = random.Random(1)
+@asynccontextmanager
+async def large_calendar(
+    device_count: int, booking_count: int, fill: float, chance: random.Random
+) -> AsyncIterator[Ledger]:
     devices = [Device(f"gpu-{n:03}", f"node-{n // 8}", "simulated", "GPU", 24 * GIB) for n in range(device_count)]
     cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in MODELS}
     observed = ActualState(
@@ -115,15 +116,26 @@ async def decisions(device_count: int, booking_count: int, fill: float) -> str:
         ledger = Ledger(CONFIG, paths, BootInfo("benchmark"), lambda: NOW)
         await ledger.close()
         await ledger.observe(observed, ReconcileStatus())
+        yield ledger
+
+
+def random_request(chance: random.Random) -> BookingRequest:
+    return BookingRequest(
+        chance.choice(TENANTS),
+        chance.choice(MODELS).name,
+        timedelta(minutes=chance.choice([15, 30, 60, 120, 480, 1440])),
+        NOW + timedelta(minutes=chance.randrange(120, _DAYS * 1440)),
+        Seat(chance.choice([20, 60])) if chance.random() < 0.3 else None,
+    )
+
+
+async def decisions(device_count: int, booking_count: int, fill: float) -> str:
+    """Times whole quotes: limits, placement, moves, and for a refusal the next opening. No write is timed."""
+    chance = random.Random(1)
+    async with large_calendar(device_count, booking_count, fill, chance) as ledger:
         times_ms = defaultdict(list)
         for _ in range(_DECISIONS):
-            request = BookingRequest(
-                chance.choice(TENANTS),
-                chance.choice(MODELS).name,
-                timedelta(minutes=chance.choice([15, 30, 60, 120, 480, 1440])),
-                NOW + timedelta(minutes=chance.randrange(120, _DAYS * 1440)),
-                Seat(chance.choice([20, 60])) if chance.random() < 0.3 else None,
-            )
+            request = random_request(chance)
             began_s, outcome = time.perf_counter(), "refused"
             with suppress(Conflict):
                 await ledger.plane.services.bookings.quote(OPERATOR, request)

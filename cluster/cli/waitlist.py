@@ -73,7 +73,10 @@ def _length(entry: Any) -> str:
 def _show(found: list[Any], zone: ZoneInfo | None) -> None:
     def row(e: Any) -> tuple[object, ...]:
         kind = f"bare x {e['gpus']:g}" if e["kind"] == "bare" else e["kind"]
-        window, price = (local_time(e[edge], zone) for edge in ("start", "deadline")), format_nanos(e["max_price_nanos"])
+        window, price = (
+            (local_time(e[edge], zone) for edge in ("start", "deadline")),
+            format_nanos(e["max_price_nanos"]),
+        )
         return e["id"], e["tenant"], e["model"], kind, e["state"], _length(e), *window, price, e["booking"]
 
     headings = ("entry", "tenant", "model", "kind", "state", "duration", "from", "deadline", "at most", "booking")

@@ -85,7 +85,9 @@ class CalendarView(BaseModel):
     total: int = Field(description="Of the devices that match, on every page")
     types: list[str] = Field(description="Of all the devices, whether or not they match")
     devices: list[CalendarRow]
-    unmet_demand: list[UnmetDemand] | None = Field(description="Entries that wait or have waited in vain. Not for tenants")
+    unmet_demand: list[UnmetDemand] | None = Field(
+        description="Entries that wait or have waited in vain. Not for tenants"
+    )
 
 
 def _bookable(

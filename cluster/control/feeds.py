@@ -118,7 +118,11 @@ class FeedService(Service):
         """Returns the latest entries that have no booking, for a feed whose secret `read` has checked."""
         if not (feed := working_feed(self.state, name, now)):
             raise NotFound(*NO_FEED)
-        own = (e for e in all_entries(self.state) if e.terms.tenant == feed.tenant and feed.member in (None, e.terms.member))
+        own = (
+            e
+            for e in all_entries(self.state)
+            if e.terms.tenant == feed.tenant and feed.member in (None, e.terms.member)
+        )
         return [entry for entry in own if entry.state in ("waiting", "lapsed")][-_MOST_ENDED:]
 
     def names_by_secret(self) -> dict[str | None, str]:

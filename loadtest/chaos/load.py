@@ -22,7 +22,7 @@ from loadtest.ray_cluster import BIN, Node
 T = TypeVar("T")
 
 _USERS = 6
-_HOURS = 6
+HOURS = 6
 """Bookings start within so few hours that the booker is often refused for lack of capacity."""
 
 
@@ -73,7 +73,7 @@ class Booker:
 
     def _work(self) -> None:
         while not self._stop.wait(0.5):
-            start = self._first_hour + timedelta(minutes=self._chance.randrange(60 * _HOURS))
+            start = self._first_hour + timedelta(minutes=self._chance.randrange(60 * HOURS))
             body: dict[str, object] = {"duration": "1h", "start": start.isoformat()}
             body |= (
                 {"kind": "bare", "gpus": self._chance.randint(1, 3)}

@@ -17,6 +17,7 @@ from loadtest.chaos.deployment import ChaosDeployment, Unhealthy
 from loadtest.chaos.faults import inject
 from loadtest.chaos.plan import Fault
 from loadtest.chaos.report import FaultOutcome, print_report
+from loadtest.chaos.waitlist import Waiter
 from loadtest.chaos.workspaces import outlive_an_owner
 
 _CALM_S = 1
@@ -27,7 +28,8 @@ def run(deployment: ChaosDeployment, faults: Sequence[Fault], seed: int) -> bool
     """Runs the whole trial, prints the report, and returns whether every fault was survived."""
     deployment.open()
     before, outcomes, began_s = checks.count_processes(deployment), [], time.monotonic()
-    with load.locust(deployment), load.Booker(deployment, seed), Batcher(deployment) as batcher:
+    waiter = Waiter(deployment, seed)
+    with load.locust(deployment), load.Booker(deployment, seed), waiter, Batcher(deployment) as batcher:
         time.sleep(5 * _CALM_S)
         for number, fault in enumerate(faults, 1):
             print(f"{time.strftime('%X')} Fault {number} of {len(faults)}: {fault.kind}")
@@ -39,7 +41,7 @@ def run(deployment: ChaosDeployment, faults: Sequence[Fault], seed: int) -> bool
     print(f"\n{len(outcomes)} faults of seed {seed} took {(time.monotonic() - began_s) / 60:.0f} minutes.")
     lend_and_take_back(deployment)
     outlive_an_owner(deployment)
-    _check(deployment, batcher, outcomes, before)
+    _check(deployment, batcher, waiter, outcomes, before)
     print_report(outcomes, deployment.client.history)
     return not deployment.client.history.findings
 
@@ -59,7 +61,11 @@ def _inject_and_recover(deployment: ChaosDeployment, fault: Fault) -> FaultOutco
 
 
 def _check(
-    deployment: ChaosDeployment, batcher: Batcher, outcomes: Sequence[FaultOutcome], before: Counter[str]
+    deployment: ChaosDeployment,
+    batcher: Batcher,
+    waiter: Waiter,
+    outcomes: Sequence[FaultOutcome],
+    before: Counter[str],
 ) -> None:
     client, history = deployment.client, deployment.client.history
     try:
@@ -75,7 +81,11 @@ def _check(
         texts.append(f"The ledger could not be verified: {error}")
     log = list(Log(Folder(Paths.find(deployment.ray.state).ledger), SCHEMA).replay())
     events = [event for record in log for change in record.changes for event in change.events]
-    for text in texts or (*checks.wrong_balance(client, events), *batcher.wrong_results(events)):
+    for text in texts or (
+        *checks.wrong_balance(client, events),
+        *batcher.wrong_results(events),
+        *waiter.wrong_entries(events),
+    ):
         deployment.add_finding(text)
     ledger_down = [(outcome.began, outcome.ended) for outcome in outcomes if outcome.kind.endswith("ledger")]
     history.findings += [

@@ -149,7 +149,7 @@ def test_generated_requests_get_only_the_answers_in_the_schema(server, tmp_path,
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)
 
     # It uses the ids that it sees in answers, so it would revoke its own key. The local key has none.
-    its_routes = [] if EXAMPLES else ["--include-path-regex", "^/v[12]/|bookings|quotes|keys"]
+    its_routes = [] if EXAMPLES else ["--include-path-regex", "^/v[12]/|bookings|quotes|waitlist|keys"]
     sent = generate(server, tenant.key, tmp_path, *its_routes, "--exclude-name", "DELETE /api/v1/keys/{id}")
     # An archived tenant would have every later request refused.
     sent += generate(server, server.local_key, tmp_path, "--exclude-path-regex", "^/v[12]/|archive$")

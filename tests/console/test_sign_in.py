@@ -33,7 +33,7 @@ def test_a_key_signs_in_until_signing_out_and_no_script_can_read_it(console, ten
     page.reload()
     expect(page.get_by_role("heading", level=1)).to_have_text("Usage")
     expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(
-        ["Calendar", "Bookings", "Usage", "Requests", "Invoices", "Keys", "Members", "Models"]
+        ["Calendar", "Bookings", "Waitlist", "Batches", "Usage", "Requests", "Invoices", "Keys", "Members", "Models"]
     )
     (cookie,) = console.context.cookies()
     assert (cookie["httpOnly"], cookie["sameSite"], tenant.key in cookie["value"]) == (True, "Strict", False)

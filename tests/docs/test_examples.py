@@ -22,6 +22,7 @@ def test_a_tenant_follows_the_guide_and_then_the_task_pages(server, operator):
     assert tenant.follow(ROOT / "docs/requests.md")
     # The clients' own tests run the examples above this heading, against real models.
     assert tenant.follow(ROOT / "docs/clients.md", from_heading="## Run a request in the background")
+    assert tenant.follow(ROOT / "docs/waitlist.md")
     assert tenant.follow(ROOT / "docs/batches.md")
 
 

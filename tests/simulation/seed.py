@@ -37,6 +37,7 @@ class Outcome:
     mishaps: Counter
     requests: Counter
     batched: Counter
+    waited: Counter
     bookings: Counter
     checksum: str
     """This is the checksum of the log's last record, which covers all the earlier ones."""
@@ -106,7 +107,8 @@ async def _story(d, tenants, drawn):
     def unresolved():
         if tenants.in_flight:
             return [f"hanging: {tenants.in_flight} calls"]
-        return [*tenants.batches.unresolved(), *d.audit.unresolved(), *workspaces.unresolved(d)]
+        own = *tenants.batches.unresolved(), *d.audit.unresolved()
+        return [*own, *workspaces.unresolved(d), *tenants.waitlist.unresolved()]
 
     await _until_none(unresolved, tenants.answered_within_s + _RECOVERS_WITHIN_S)
     for node in d.nodes.values():
@@ -117,7 +119,7 @@ async def _story(d, tenants, drawn):
     await _until_none(unresolved)
     require(batch and (tenants.batches.is_completed(batch) or is_full), "after the faults, a batch is not answered")
     kinds = Counter(fault.__name__ for _, fault, _, _ in drawn)
-    endings = tenants.outcomes, tenants.batches.check(), d.audit.booking_states()
+    endings = tenants.outcomes, tenants.batches.check(), tenants.waitlist.check(), d.audit.booking_states()
     return Outcome(now_s(), kinds, d.network.mishaps, *endings, d.audit.log.position.checksum)
 
 

@@ -19,6 +19,7 @@ from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.batches import Batches
 from tests.simulation.loop import Broken, pause, require
 from tests.simulation.replicas import TOKEN
+from tests.simulation.waitlist import Waitlist
 from tests.simulation.workspaces import CHOICE
 
 _CREDIT = 1_500_000
@@ -39,7 +40,7 @@ class Tenants:
     def __init__(self, deployment):
         self.outcomes = Counter()
         self.in_flight = 0
-        self.batches = Batches(deployment)
+        self.batches, self.waitlist = Batches(deployment), Waitlist(deployment)
         self._d, self._rng, self._audit = deployment, deployment.rng, deployment.audit
         self._keys, self._numbers = {}, itertools.count()
         limits = deployment.config.gateway
@@ -92,6 +93,8 @@ class Tenants:
             if self._rng.random() < 0.3:
                 action = self._rng.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
                 self._begin(self._d.operator, action(tenant, model))
+            if self._rng.random() < 0.05:
+                self._begin(self._d.operator, self._wait(tenant, model))
             if self._rng.random() < 0.15:
                 self._begin(self._d.operator, self.batches.send(self._rng.choice([tenant, "acme"]), model))
             for node in self._rng.choices(list(self._d.nodes.values()), k=self._rng.choice(at_once)):
@@ -171,6 +174,14 @@ class Tenants:
             request = BookingRequest(tenant, NO_MODEL, duration, start, gpus=self._rng.randint(1, 3), workspace=CHOICE)
         with suppress(Refusal):
             self._audit.note_booking((await self._d.change("bookings.book", request)).id)
+
+    async def _wait(self, tenant, model):
+        """More is asked for at one time than there is, and then some of it is given back."""
+        start = ledger_time() + timedelta(seconds=self._rng.randint(5, 15))
+        for _ in range(6):
+            duration = timedelta(seconds=10, milliseconds=next(self._numbers))
+            await self.waitlist.join(BookingRequest(tenant, model, duration, start))
+        await self._cancel(tenant, model)
 
     async def _cancel(self, tenant, model):
         if self._audit.bookings:

@@ -38,7 +38,7 @@ def test_every_promise_is_kept(capsys):
     with capsys.disabled():
         hours, wall_s = sum(outcome.virtual_s for outcome in outcomes) / 3600, time.monotonic() - began_s
         print(f"\n{len(outcomes)} of {len(SEEDS)} seeds passed: {hours:.2f} virtual hours in {wall_s:.0f} s")
-        for name in ("faults", "mishaps", "requests", "batched", "bookings"):
+        for name in ("faults", "mishaps", "requests", "batched", "waited", "bookings"):
             counts = sum((getattr(outcome, name) for outcome in outcomes), Counter())
             print(f"{counts.total()} {name}: {', '.join(f'{n} {kind}' for kind, n in counts.most_common())}")
     if failures:

@@ -99,7 +99,11 @@ def booking_events(sale: Sale, entry: Entry, *, is_expected: bool = False) -> Se
 
 def lapse_of(state: LedgerState, entry: Entry, models: Container[str]) -> tuple[datetime, str | None]:
     """Returns the time after which an entry has lapsed, with the reason unless that is its lack of time."""
-    at_once, key, model = entry.made_at - timedelta.resolution, state[KEYS].get(entry.made_by), entry.terms.request.model
+    at_once, key, model = (
+        entry.made_at - timedelta.resolution,
+        state[KEYS].get(entry.made_by),
+        entry.terms.request.model,
+    )
     if state[TENANTS][entry.terms.tenant].archived_at:
         return at_once, "Its tenant was archived."
     if key and key.member and state[KEYS][key.maker or key.id].revoked_at:
@@ -142,7 +146,9 @@ def _latest_start(wanted: WaitlistRequest, now: datetime) -> datetime:
         raise Invalid("invalid_value", "A series cannot wait. Put each day that has no room on the waitlist.")
     earliest = max(start_of(request.start, now), now + wanted.notice)
     if deadline and deadline - request.duration < earliest:
-        message = f"The booking could end no sooner than {format_time(earliest + request.duration)}, after its deadline."
+        message = (
+            f"The booking could end no sooner than {format_time(earliest + request.duration)}, after its deadline."
+        )
         raise Invalid("invalid_value", message, param="deadline")
     if not deadline and (request.start is None or request.start < earliest):
         message = "That window leaves no time to wait. Give a later start, or a deadline by which it must end."
@@ -168,7 +174,9 @@ def _price_and_size(sale: Sale, request: BookingRequest) -> tuple[int, float]:
 
 
 def _too_dear(price: int, most: int) -> Conflict:
-    message = f"The room that is free costs at least {format_nanos(price)}, above its highest price of {format_nanos(most)}."
+    message = (
+        f"The room that is free costs at least {format_nanos(price)}, above its highest price of {format_nanos(most)}."
+    )
     return Conflict("price_too_high", message, param="max_price_nanos")
 
 
@@ -182,7 +190,9 @@ def _require_few_entries(state: LedgerState, caller: Caller, tenant: str) -> Non
         if sum(entry.state == "waiting" for entry in entries) > most:
             raise Conflict("too_many_entries", f"{holder} may have {most} entries waiting. Withdraw one of them first.")
         if len(entries) > _TURNOVER * most:
-            message = f"{holder} may join the waitlist {_TURNOVER * most} times in {KEPT_FOR.days} days. Try again later."
+            message = (
+                f"{holder} may join the waitlist {_TURNOVER * most} times in {KEPT_FOR.days} days. Try again later."
+            )
             raise Conflict("too_many_entries", message)
     if len(state[WAITING]) > MOST_IN_ALL:
         raise Conflict("too_many_entries", f"The waitlist is full, with {MOST_IN_ALL} entries. Try again later.")

@@ -17,11 +17,11 @@ from cluster.control.bookings.records import ENDED_BOOKINGS
 from cluster.control.bookings.relocation import evacuate
 from cluster.control.bookings.sale import Sale
 from cluster.control.capacity import capacity_version
-from cluster.control.common.accounts import TENANTS
+from cluster.control.common.accounts import TENANTS, account_nanos
 from cluster.control.common.service import LEDGER, Cached, ServiceContext
 from cluster.control.devices import BLOCKS, DEVICES, DRAINS
 from cluster.control.keys.decisions import caller_of
-from cluster.control.keys.records import KEYS
+from cluster.control.keys.records import KEYS, owner_keys
 from cluster.control.models.records import PROFILES
 from cluster.control.waitlist.decisions import MOST_IN_ALL, booking_events, lacks_room, lapse_of
 from cluster.control.waitlist.records import WAITING, Entry, WaitlistLeft, in_order
@@ -35,7 +35,7 @@ _AT_ONCE = 4
 _MOST_STEPS = 3 * MOST_IN_ALL // _AT_ONCE
 """A sale gives up after this many decisions, which takes room that keeps appearing before a long list is through."""
 _HINDERED_EVERY_S = 30
-"""An entry that had room is tried again this often, since its tenant's money and limits change all the time."""
+"""An entry that had room is tried again this often, since money and hours also come back as bookings end."""
 _ALL_EVERY_S = 300
 """Every entry is tried again this often, for the little room that comes of moves and of shorter changeovers."""
 _IMMINENT = timedelta(minutes=30)
@@ -49,6 +49,8 @@ class _Attempt(NamedTuple):
     """This booking had ended last."""
     hindrance: Refusal | None
     """The entry had room, and was refused for this."""
+    means: object
+    """These were its tenant's credit and limits."""
 
 
 @dataclass
@@ -140,32 +142,43 @@ class WaitlistSeller:
             at, reason = lapse_of(state, entry, models)
             if at < now:
                 hindrance = self.hindrance(entry.id)
-                too_late = f"It had room, but could not be booked. {hindrance}" if hindrance else "No room came in time."
+                too_late = (
+                    f"It had room, but could not be booked. {hindrance}" if hindrance else "No room came in time."
+                )
                 yield WaitlistLeft(entry=entry.id, state="lapsed", reason=reason or too_late)
 
     def _try_next(self, current: _Round, recalled: str | None, now: datetime) -> Events:
         state, context, catalog = self._state, self._context, self._context.offers()
         if not current.attempts:  # A booking that was sold and has lost its device comes before every entry.
-            yield from evacuate(state, catalog, catalog.bookable.actual.out_of_service(state[DEVICES]), now, thorough=False)
+            yield from evacuate(
+                state, catalog, catalog.bookable.actual.out_of_service(state[DEVICES]), now, thorough=False
+            )
         for entry in list(islice(self._untried(current, now, or_lately=True), _AT_ONCE)):
             caller = caller_of(state, entry.made_by, context.model_names, context.models.values())
             sale = Sale(state, catalog, context.gateways.leased, caller, now)
             try:
                 yield from booking_events(sale, entry)
             except Refusal as refusal:
-                if isinstance(refusal, OutOfFunds) and entry.terms.tenant != recalled and _lacks_only_leases(sale, entry):
+                if (
+                    isinstance(refusal, OutOfFunds)
+                    and entry.terms.tenant != recalled
+                    and _lacks_only_leases(sale, entry)
+                ):
                     current.short = entry.terms.tenant
                     return
                 hindrance = None if lacks_room(refusal) else refusal.with_headers({})  # The copy has no traceback.
-                current.attempts[entry.id] = _Attempt(now, self._last_end(), hindrance)
+                current.attempts[entry.id] = _Attempt(now, self._last_end(), hindrance, self._means(entry))
 
     def _untried(self, current: _Round, now: datetime, *, or_lately: bool = False) -> Iterator[Entry]:
         """Yields the entries that may have room now, in order, and with `or_lately` those that are due another try."""
         last_end, soon = self._last_end(), now + _IMMINENT
         for entry in in_order(self._state):
-            attempt = current.attempts.get(entry.id)
-            is_untried = not attempt or (attempt.last_end != last_end and entry.terms.latest_start < soon)
-            if is_untried or (or_lately and attempt and _is_old(attempt, now)):
+            if (
+                not (attempt := current.attempts.get(entry.id))
+                or (attempt.last_end != last_end and entry.terms.latest_start < soon)
+                or (attempt.hindrance and attempt.means != self._means(entry))
+                or (or_lately and _is_old(attempt, now))
+            ):
                 yield entry
 
     def _current_round(self) -> _Round:
@@ -180,6 +193,11 @@ class WaitlistSeller:
             (context.config, context.models, capacity_version(state), state[PROFILES].version),
         )
         return self._round if basis == self._round.basis else _Round(basis)
+
+    def _means(self, entry: Entry) -> object:
+        state, tenant = self._state, entry.terms.tenant
+        keys = [state[KEYS].get(key) for key in owner_keys(state, entry.made_by)]
+        return account_nanos(state, tenant, "credit"), state[TENANTS][tenant], keys
 
     def _last_end(self) -> str | None:
         return next(reversed(self._state[ENDED_BOOKINGS]), None)

@@ -85,7 +85,9 @@ def join_preview(state: LedgerState, entry: Entry) -> JoinPreview:
 def unmet_demand(state: LedgerState, start: datetime, end: datetime, most: int) -> list[UnmetDemand]:
     """Returns the entries for some of that time which wait or have waited in vain, by their earliest starts."""
     entries = (entry for entry in all_entries(state) if entry.earliest_start < end and start < entry.deadline)
-    unmet = [e for e in entries if e.state == "waiting" or (e.state == "lapsed" and e.waits_until < (e.ended_at or end))]
+    unmet = [
+        e for e in entries if e.state == "waiting" or (e.state == "lapsed" and e.waits_until < (e.ended_at or end))
+    ]
     found = (UnmetDemand.model_validate(dict(_terms(e), id=e.id, state=e.state)) for e in unmet[-most:])
     return sorted(found, key=lambda demand: demand.start)
 

@@ -29,7 +29,14 @@ from cluster.protocol.engines import DeviceStatus
 MAX_NOTICE_AGE = timedelta(hours=24)
 """Nothing older than this is sent."""
 
-_ONE_OFF = ("booking.started", "booking.failed", "booking.released", "batch.ended", "waitlist.booked", "waitlist.lapsed")
+_ONE_OFF = (
+    "booking.started",
+    "booking.failed",
+    "booking.released",
+    "batch.ended",
+    "waitlist.booked",
+    "waitlist.lapsed",
+)
 _RECURRING = ("booking.at_risk", "device.quarantined", "balance.low")
 """The conditions that can end and come back. They are then told again."""
 _AT_RISK_FOR = timedelta(seconds=10)

@@ -26,10 +26,12 @@ import { importPage } from "./operator/litellm.js";
 import { modelsPage } from "./operator/models.js";
 import { tenantsPage } from "./operator/tenants.js";
 import { EXPIRED, signInPage } from "./sign-in.js";
+import { waitlistPage } from "./waitlist/page.js";
 
 const COMMON_PAGES = {
   calendar: ["Calendar", calendarPage],
   bookings: ["Bookings", (query, id) => (id ? bookingPage(id) : bookingsPage(query))],
+  waitlist: ["Waitlist", waitlistPage],
   batches: ["Batches", batchesPage],
   usage: ["Usage", usagePage],
   requests: ["Requests", (query, id) => (id ? requestPage(decodeURIComponent(id)) : requestsPage(query))],

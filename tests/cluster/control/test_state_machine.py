@@ -11,6 +11,7 @@ from datetime import timedelta
 from itertools import combinations
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -25,12 +26,15 @@ from cluster.control.common.accounts import ACCOUNTS, account_nanos
 from cluster.control.devices import DEVICES, DRAINS, drained_devices
 from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
+from cluster.control.waitlist.decisions import WaitlistRequest, lacks_room
+from cluster.control.waitlist.records import WAITING, in_order
 from cluster.ledger.log import Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
+from loadtest.chaos.waitlist import broken_promises
 from tests.support.builders import gpu, run
 from tests.support.world import AS_OPERATOR, BERLIN, MINUTE, World, all_bookings
 
@@ -96,6 +100,27 @@ class Ledgers(RuleBasedStateMachine):
         self.w.load_s = load_s
         for ahead in (None, 1):
             self.book("acme", what, ahead, 1, None)
+
+    @rule(
+        tenant=st.sampled_from(["acme", "acme", "paid"]),
+        terms=st.sampled_from([{"model": "pair"}, {"model": "", "gpus": 3}, {"model": "m", "seat": Seat(80)}]),
+        ahead=st.sampled_from([2, 5, 12]),
+        minutes=LENGTHS,
+        slack=st.sampled_from([0, 0, 1, 6]),
+    )
+    def several_wait_for_one_time(self, tenant, terms, ahead, minutes, slack):
+        start, duration = self.w.clock() + timedelta(minutes=ahead), timedelta(minutes=minutes)
+        request = BookingRequest(tenant, duration=duration, start=start, **terms)
+        wanted = WaitlistRequest(request, start + duration + timedelta(minutes=slack))
+        for _ in range(4):
+            with suppress(Refusal):
+                self.do(self.w.services.waitlist.join(AS_OPERATOR, wanted))
+
+    @precondition(lambda self: self.w.state[WAITING])
+    @rule(which=WHICH)
+    def withdraw(self, which):
+        waiting = in_order(self.w.state)
+        self.do(self.w.services.waitlist.withdraw(AS_OPERATOR, waiting[which % len(waiting)].id))
 
     @precondition(lambda self: self.w.state[LIVE_BOOKINGS])
     @rule(which=WHICH, minutes=LENGTHS)
@@ -187,6 +212,15 @@ class Ledgers(RuleBasedStateMachine):
         return self.do(self.w.open(self.w.boot if what == "ledger" else None)) and None
 
     @invariant()
+    def no_new_request_gets_the_window_of_an_entry(self):
+        self.do(self.w.ledger.plane.waitlist.catch_up())
+        for entry in (entry for entry in in_order(self.w.state) if entry.terms.tenant == "acme"):
+            assert self.w.clock() <= entry.waits_until
+            request = replace(entry.terms.request, start=max(entry.earliest_start, self.w.clock()))
+            with pytest.raises(Refusal, check=lacks_room):
+                self.do(self.w.services.bookings.quote(OPERATOR, request))
+
+    @invariant()
     def nothing_is_oversold(self):
         parts = [
             replace(b, **vars(assignment))
@@ -252,6 +286,7 @@ class Ledgers(RuleBasedStateMachine):
             event for record in Log(store, SCHEMA).replay() for change in record.changes for event in change.events
         ]
         assert Counter(e.booking for e in events if isinstance(e, BookingEnded)) == Counter(self.ended.keys())
+        assert list(broken_promises(events)) == []
 
     def _all(self):
         return all_bookings(self.w.ledger.plane.reader)

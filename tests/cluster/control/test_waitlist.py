@@ -177,7 +177,7 @@ async def test_the_balance_of_that_moment_counts_and_credit_lets_the_entry_throu
     await cancel(w, taken)
     assert (await shown(w, poor)).hindrance.code == "insufficient_quota"
     await w.services.tenants.add_credit(AS_OPERATOR, "paid", 9 * MINUTE)
-    await w.run(30)
+    await w.look()
     assert await states(w, poor) == ["booked"]
     await w.run(minutes=81)
     assert "It had room, but could not be booked. This costs 1.20" in (await shown(w, too_late)).reason
@@ -226,7 +226,12 @@ async def test_only_a_lack_of_room_may_wait(paths):
     }
     assert [(await refusal(call)).code for call in refused.values()] == list(refused)
     assert (await refusal(w.wait(at=60, by=2000))).code == "limit_exceeded"
-    for terms in ({}, {"at": 60, "by": 69}, {"at": 60, "notice": 61}, {"at": 60, "repeat": Recurrence(BERLIN, count=2)}):
+    for terms in (
+        {},
+        {"at": 60, "by": 69},
+        {"at": 60, "notice": 61},
+        {"at": 60, "repeat": Recurrence(BERLIN, count=2)},
+    ):
         assert (await refusal(w.wait(**terms))).code == "invalid_value"
     assert all_entries(w.state) == []
 
@@ -255,7 +260,7 @@ async def test_a_booking_that_came_unannounced_can_be_cancelled_with_no_fee_for_
 
 async def test_the_booking_is_the_members_own_and_comes_out_of_their_budget(paths):
     w, taken = await full(paths)
-    await w.services.members.add(AS_OPERATOR, "acme", MemberTerms(member="ann", monthly_budget="0.90"))
+    await w.services.members.add(AS_OPERATOR, "acme", MemberTerms("ann", {"monthly_nanos": 15 * MINUTE}))
     ann = await key_of(w, member="ann")
     first, second = await w.wait(at=60, origin=ann), await w.wait(at=70, origin=ann)
     await cancel(w, taken)
@@ -267,7 +272,7 @@ async def test_the_booking_is_the_members_own_and_comes_out_of_their_budget(path
 @pytest.mark.parametrize("cause", ["revoked", "expired", "removed", "archived", "no longer served"])
 async def test_an_entry_lapses_with_whatever_it_rests_on(paths, cause):
     w, taken = await full(paths)
-    await w.services.members.add(AS_OPERATOR, "acme", MemberTerms(member="ann"))
+    await w.services.members.add(AS_OPERATOR, "acme", MemberTerms("ann", {}))
     ann = await key_of(w, member="ann", expires_at=after(minutes=30))
     entry = await w.wait("other", at=60, origin=ann)
     await {
@@ -285,7 +290,7 @@ async def test_an_entry_is_seen_and_withdrawn_only_by_those_whose_it_is(paths):
     w, taken = await full(paths)
     await w.services.tenants.create(AS_OPERATOR, "rival", None)
     for name in ("ann", "bob"):
-        await w.services.members.add(AS_OPERATOR, "acme", MemberTerms(member=name))
+        await w.services.members.add(AS_OPERATOR, "acme", MemberTerms(name, {}))
     ann, bob, rival = await key_of(w, member="ann"), await key_of(w, member="bob"), await key_of(w, "rival")
     waitlist, gone, kept = w.services.waitlist, await w.wait(at=60, origin=ann), await w.wait(at=60, origin=ann)
     for stranger in (bob, rival):
@@ -319,7 +324,7 @@ async def test_entries_are_bounded_for_a_member_for_a_tenant_and_in_all(paths, m
         monkeypatch.setattr(decisions, name, most)
     w, _ = await full(paths)
     await w.services.tenants.create(AS_OPERATOR, "rival", None)
-    await w.services.members.add(AS_OPERATOR, "acme", MemberTerms(member="ann"))
+    await w.services.members.add(AS_OPERATOR, "acme", MemberTerms("ann", {}))
     ann = await key_of(w, member="ann")
     await w.services.waitlist.withdraw(ann, (await w.wait(at=60, origin=ann)).id)
     for terms, text in (({"origin": ann}, "ann may have 1"), ({}, "acme may have 2"), ({"tenant": "rival"}, "is full")):
@@ -352,6 +357,7 @@ async def test_a_repeated_request_a_failed_write_and_a_restart_book_the_first_en
 
 async def test_idle_ticks_quotes_and_bookings_that_end_on_time_try_no_entry(paths, monkeypatch):
     w, _ = await full(paths)
+    await w.profile()
     await w.wait(at=60)
     await w.look()
     tried = []

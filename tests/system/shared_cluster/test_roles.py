@@ -58,6 +58,8 @@ WHO = {
     "POST /api/v1/bookings/{id}/extend/preview": OWNER,
     "POST /api/v1/bookings/{id}/cancel/preview": OWNER,
     "DELETE /api/v1/bookings/{id}": OWNER,
+    **dict.fromkeys(("POST /api/v1/waitlist", "POST /api/v1/waitlist/preview", "GET /api/v1/waitlist"), OWNER),
+    **{f"{method} /api/v1/waitlist/{{id}}": OWNER for method in ("GET", "DELETE")},
     "GET /api/v1/workspaces": EVERY_KEY,
     **{f"{method} /api/v1/bookings/{{id}}/workspace": OWNER for method in ("GET", "PUT", "DELETE")},
     "GET /api/v1/bookings/{id}/workspace/log": OWNER,
@@ -134,18 +136,23 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
     clients |= {"owner": tenant.http, "operator": staff("operator")}
     later = {"model": "sim", "duration": "1m", "start": (datetime.now(UTC) + timedelta(days=50)).isoformat()}
     booking = tenant.http.post("/api/v1/bookings", json=later).json()["id"]
+    entry = tenant.http.post("/api/v1/waitlist", json=later).json()["id"]
     key = server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json={}).json()["id"]
     tenant.http.post(f"/api/v1/tenants/{tenant.name}/members", json={"member": "student001"}).raise_for_status()
 
     def outcome(route, client):
         """Bodies and other ids are such that what is allowed changes little, or is refused for its content."""
         method, path = route.split()
-        subject = {"bookings": booking, "keys": key, "tenants": tenant.name}.get(
+        subject = {"bookings": booking, "waitlist": entry, "keys": key, "tenants": tenant.name}.get(
             path.split("/")[3] if path.count("/") > 3 else ""
         )
         others = {"model": "sim", "secret": "none", "month": f"{datetime.now(UTC):%Y-%m}", "member": "student001"}
         path = path.format(id=subject or "none", name=subject or "none", **others)
-        body = later | {"tenant": tenant.name} if path.endswith(("/bookings", "/quotes")) else {}
+        body = (
+            later | {"tenant": tenant.name}
+            if path.endswith(("/bookings", "/quotes", "/waitlist", "/waitlist/preview"))
+            else {}
+        )
         body = {"duration": "1m"} if "/extend" in path else body
         body = {"member": "student001"} if path.endswith("/members") else {"file": ""} if "/roster" in path else body
         body = {"name": "none"} if method == "PUT" else body

@@ -4,10 +4,11 @@ import { api } from "../lib/api.js";
 import { confirmDialog } from "../lib/confirm.js";
 import { orToast, toast } from "../lib/dialog.js";
 import { a, div } from "../lib/dom.js";
-import { checkbox, choice, field, labelled, offer, pair, timeInput } from "../lib/forms.js";
+import { checkbox, choice, field, labelled, offer, pair, timeInput, valuesOf } from "../lib/forms.js";
 import { openTenants } from "../lib/tenants.js";
 import { MINUTE, ZONE, now, showDuration } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
+import { openWaitlistForm } from "../waitlist/join.js";
 import { addressOf } from "./describe.js";
 import { showConflict, showQuote, showTimes } from "./quote.js";
 import { workspaceFields } from "./workspace.js";
@@ -60,6 +61,8 @@ function openWith(given, offers, tenants, workspaces) {
     prefer_device: given.device,
     workspace: values.kind === "bare" ? workspace.read() : null,
   });
+  const take = (at) => (start.set(at), form.dispatchEvent(new Event("input")));
+  const wait = () => openWaitlistForm(request(valuesOf(form)));
   const form = confirmDialog("New booking", {
     fields: [
       fields(given, offers, tenants, start),
@@ -70,7 +73,7 @@ function openWith(given, offers, tenants, workspaces) {
     show: showQuote,
     action: "Book",
     submit: (values, confirmation) => api.post(`/bookings?${confirmation}`, request(values)),
-    explain: (error) => showConflict(error, (at) => (start.set(at), form.dispatchEvent(new Event("input")))),
+    explain: (error) => showConflict(error, take, !form.elements.repeat.value && wait),
     done: booked,
   });
 }

@@ -139,6 +139,7 @@ function details(booking) {
       "Beyond the seat": { spot: "Requests are paid per token", wait: "Requests wait" }[booking.overflow],
       "While idle": booking.lend && "Spot work may use it",
       "Only for keys": booking.keys.join(", "),
+      "No fee to cancel until": new Date(booking.no_fee_until) > now() && showTime(booking.no_fee_until),
       "First of its series": booking.series && a({ href: addressOf({ id: booking.series }) }, booking.series),
     }),
   );

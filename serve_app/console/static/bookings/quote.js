@@ -42,7 +42,7 @@ export function showCancellation({ bookings, fee_nanos, used_nanos }) {
   ];
 }
 
-function priced(what, terms, name, nanos) {
+export function priced(what, terms, name, nanos) {
   return div(
     { class: "notice price" },
     div(p(what), p({ class: "quiet small" }, terms)),
@@ -58,8 +58,13 @@ function cancelTerms({ start, cancel_notice_s, cancel_fee_percent }) {
   return `Cancelling is free until ${until}, and then costs ${fee}.`;
 }
 
-/** Shows a refusal. If there is a later free window, it offers a button that calls `take` with its start. */
-export function showConflict({ code, message, nextAvailable }, take) {
+/**
+ * Shows a refusal. If it lacks only room, it offers a button that calls `take` with the start of the next free window,
+ * and one that calls `wait`, if that is given.
+ */
+export function showConflict({ code, message, nextAvailable }, take, wait) {
+  const waiting = wait && action("Wait for room", wait);
+  if (code === "no_device_in_service") return notice("warn", p(message), waiting);
   if (code !== "no_capacity" || !nextAvailable) return notice("bad", message);
   const start = new Date(Math.ceil(nextAvailable / MINUTE) * MINUTE);
   const cause = message.replace(/ The next opening is at .*/, "");
@@ -67,5 +72,7 @@ export function showConflict({ code, message, nextAvailable }, take) {
     "warn",
     p(cause),
     action(`Take the next free window: ${showTime(start)}`, () => take(start)),
+    " ",
+    waiting,
   );
 }

@@ -7,6 +7,7 @@ import { plural } from "../lib/format.js";
 import { live } from "../lib/live.js";
 import { HOUR, now, showClock } from "../lib/time.js";
 import { empty } from "../lib/widgets.js";
+import { demandRow } from "./demand.js";
 import { moveFocus } from "./keyboard.js";
 import { row } from "./row.js";
 
@@ -26,7 +27,7 @@ export function grid(window, search, showing) {
     return { ...(await api.get("/calendar", query)), first: query.offset };
   }
 
-  function draw({ devices, total, first }) {
+  function draw({ devices, total, first, unmet_demand }) {
     showing([...new Set(devices.flatMap(({ claims }) => claims.flatMap(({ tenant }) => tenant ?? [])))].sort());
     if (!total) return empty(search ? "No device matches." : "There is no device to book yet.");
     if (!isPlaced) requestAnimationFrame(scrollToNow);
@@ -52,6 +53,7 @@ export function grid(window, search, showing) {
         { class: "rows", style: rows },
         devices.map((device) => row(device, window)),
       ),
+      unmet_demand?.length > 0 && demandRow(unmet_demand, window),
     );
   }
 

@@ -59,10 +59,10 @@ export function failure(error, retry) {
 }
 
 const TONES = {
-  good: ["active", "ready", "passed", "completed"],
-  busy: ["scheduled", "loading", "verifying", "restarting", "changeover", "running", "in progress"],
+  good: ["active", "ready", "passed", "completed", "booked"],
+  busy: ["waiting", "scheduled", "loading", "verifying", "restarting", "changeover", "running", "in progress"],
   warn: ["draining", "drained", "stopping", "maintenance", "unreachable", "inconclusive", "at risk", "refused", "expired"],
-  bad: ["failed", "lost", "quarantined", "unavailable"],
+  bad: ["failed", "lapsed", "lost", "quarantined", "unavailable"],
 };
 
 export function badge(state) {

@@ -340,3 +340,16 @@ def test_a_bad_secret_is_refused_without_being_shown(monkeypatch, name, value, m
     with pytest.raises(SlotbookError, match=message) as refusal:
         read_secret(hook(secret_env=name))
     assert "hidden" not in str(refusal.value)
+
+
+async def test_an_entry_of_the_waitlist_is_told_once_when_it_is_booked_or_has_lapsed(world):
+    w = await world(devices="a")
+    watch = Watch(w, events=["waitlist.booked", "waitlist.lapsed"])
+    taken, booked, lapsed = await w.book(at=5), await w.wait(at=5), await w.wait(at=5)
+    await w.services.waitlist.withdraw(AS_OPERATOR, (await w.wait(at=5)).id)
+    assert watch.tick() == []
+    await w.services.bookings.cancel(AS_OPERATOR, taken.id)
+    await w.look()
+    await w.run(minutes=6)
+    assert (watch.tick(), watch.tick()) == (["waitlist.booked", "waitlist.lapsed"], [])
+    assert [(data["id"], bool(data["booking"])) for data in watch.data] == [(booked.id, True), (lapsed.id, False)]
