@@ -14,10 +14,11 @@ from cluster.common.errors import Conflict
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.waitlist.decisions import MOST_IN_ALL, WaitlistRequest
 from cluster.control.waitlist.records import WAITING
+from cluster.control.waitlist.seller import WaitlistSeller
 from cluster.protocol.callers import OPERATOR, ChangeContext
 from loadtest.decisions import large_calendar, random_request
 
-_CANCELLATIONS = 3
+_CANCELLATIONS = 20
 _IDLE_TICKS = 200
 
 
@@ -32,17 +33,22 @@ async def costs(device_count: int, booking_count: int) -> str:
                 await services.waitlist.join(origin, WaitlistRequest(request, deadline))
         await seller.catch_up()
         began_s = time.thread_time()
+        await WaitlistSeller(ledger.plane).catch_up()  # A new one has tried nothing, as after a restart.
+        every_s, began_s = time.thread_time() - began_s, time.thread_time()
         for _ in range(_IDLE_TICKS):
             await seller.catch_up()
         idle_ms, steps_ms = 1000 * (time.thread_time() - began_s) / _IDLE_TICKS, []
         for booking in chance.sample(sorted(state[LIVE_BOOKINGS]), _CANCELLATIONS):
             await services.bookings.cancel(origin, booking)
-            while (began_s := time.thread_time()) and await seller.step():
+            has_work = True
+            while has_work:
+                began_s, has_work = time.thread_time(), await seller.step()
                 steps_ms.append(1000 * (time.thread_time() - began_s))
     return (
         f"{device_count} devices, {booking_count} bookings, {MOST_IN_ALL} entries: an idle tick {idle_ms:.2f} ms; "
         f"a cancellation {sum(steps_ms) / _CANCELLATIONS:.0f} ms, "
-        f"in decisions of median {median(steps_ms):.1f} ms and most {max(steps_ms):.0f} ms"
+        f"in decisions of median {median(steps_ms):.1f} ms and most {max(steps_ms):.0f} ms; "
+        f"trying every entry {every_s:.1f} s"
     )
 
 

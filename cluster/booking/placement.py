@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from itertools import product, takewhile
 from typing import TypeGuard
 
+from cluster.booking.calendar import Calendar
 from cluster.booking.draft import CalendarDraft, PlacementRequest
 from cluster.booking.offers import Offer
 from cluster.protocol.booking import Booking, Claim, DeviceSet
@@ -52,6 +54,15 @@ def quickest_free_devices(draft: CalendarDraft, request: PlacementRequest, offer
         return *waits, not draft.neighbours(request, devices)[1], not offer.occupied.isdisjoint(devices)
 
     return min(draft.free_device_sets(request, offer), key=delay, default=None)
+
+
+def reach_of_moves(calendar: Calendar, start: datetime, end: datetime, now: datetime) -> tuple[datetime, datetime]:
+    """Returns the time within which room in this window can be of use, since each move may carry it further."""
+    for _ in range(_LONGEST_CHAIN):
+        claims = (claim for timeline in calendar.timelines.values() for claim in timeline.between(start, end))
+        movable = [claim for claim in claims if isinstance(claim, Booking) and claim.can_move(now)]
+        start, end = min([start, *(b.taken_at for b in movable)]), max([end, *(b.freed_at for b in movable)])
+    return start, end
 
 
 class BookingPlacer:

@@ -82,5 +82,7 @@ def _show(found: list[Any], zone: ZoneInfo | None) -> None:
     headings = ("entry", "tenant", "model", "kind", "state", "duration", "from", "deadline", "at most", "booking")
     show_table(headings, map(row, found), empty="Nothing is on the waitlist.")
     for entry in found:
-        if why := entry["reason"] or (entry["hindrance"] and f"It has room. {entry['hindrance']['message']}"):
+        if why := entry["reason"] or (
+            entry["hindrance"] and f"It cannot be booked now. {entry['hindrance']['message']}"
+        ):
             say(f"{entry['id']}: {why}")

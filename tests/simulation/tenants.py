@@ -93,8 +93,8 @@ class Tenants:
             if self._rng.random() < 0.3:
                 action = self._rng.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
                 self._begin(self._d.operator, action(tenant, model))
-            if self._rng.random() < 0.05:
-                self._begin(self._d.operator, self._wait(tenant, model))
+            if self._rng.random() < 0.1:
+                self._begin(self._d.operator, self._wait(self._rng.choice([tenant, "acme", "acme"]), model))
             if self._rng.random() < 0.15:
                 self._begin(self._d.operator, self.batches.send(self._rng.choice([tenant, "acme"]), model))
             for node in self._rng.choices(list(self._d.nodes.values()), k=self._rng.choice(at_once)):
@@ -177,7 +177,7 @@ class Tenants:
 
     async def _wait(self, tenant, model):
         """More is asked for at one time than there is, and then some of it is given back."""
-        start = ledger_time() + timedelta(seconds=self._rng.randint(5, 15))
+        start = ledger_time() + timedelta(seconds=self._rng.randint(10, 25))
         for _ in range(6):
             duration = timedelta(seconds=10, milliseconds=next(self._numbers))
             await self.waitlist.join(BookingRequest(tenant, model, duration, start))

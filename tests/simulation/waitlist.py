@@ -36,4 +36,4 @@ class Waitlist:
         events = (event for record in records for change in record.changes for event in change.events)
         require(not (broken := list(broken_promises(events))), f"wrongly booked: {broken}")
         require({entry.id for entry in entries} >= set(self._joined), "lost: an entry that was acknowledged")
-        return Counter(entry.state for entry in entries)
+        return Counter("booked at once" if entry.ended_at == entry.made_at else entry.state for entry in entries)

@@ -69,7 +69,7 @@ class WaitlistControl(Protocol):
         """Calls `sell`, and whenever `require_tried` refuses that, tries some entries and calls it again."""
 
     def hindrance(self, entry_id: str) -> Refusal | None:
-        """Returns why a waiting entry was refused, if it had room when it was last tried."""
+        """Returns why a waiting entry was last refused, unless that was for a lack of room."""
 
 
 class ServiceContext(Protocol):

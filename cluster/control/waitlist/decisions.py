@@ -58,7 +58,7 @@ def join(sale: Sale, entry_id: str, wanted: WaitlistRequest) -> Events:
         entry=entry_id,
         tenant=request.tenant,
         member=sale.caller.member,
-        request=WaitingRequest(**vars(request) | {"max_price_nanos": price}),
+        request=WaitingRequest(**vars(replace(request, max_price_nanos=price))),
         latest_start=latest_start,
         notice=wanted.notice,
         gpus=gpus,

@@ -12,6 +12,9 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
+from cluster.booking.calendar import Calendar
+from cluster.booking.offers import WAKES_AHEAD
+from cluster.booking.placement import reach_of_moves
 from cluster.common.errors import OutOfFunds, Refusal, Unavailable
 from cluster.control.bookings.records import ENDED_BOOKINGS
 from cluster.control.bookings.relocation import evacuate
@@ -35,12 +38,16 @@ _AT_ONCE = 4
 _MOST_STEPS = 3 * MOST_IN_ALL // _AT_ONCE
 """A sale gives up after this many decisions, which takes room that keeps appearing before a long list is through."""
 _HINDERED_EVERY_S = 30
-"""An entry that had room is tried again this often, since money and hours also come back as bookings end."""
+"""An entry with a hindrance is tried again this often, since money and hours also come back as bookings end."""
 _ALL_EVERY_S = 300
 """Every entry is tried again this often, for the little room that comes of moves and of shorter changeovers."""
-_IMMINENT = timedelta(minutes=30)
-"""A booking that ends on time leaves room only to an entry this close to its last start, which lacked a changeover."""
+_LONGEST_CHANGEOVER = timedelta(minutes=30)
+"""Whatever is further than this from a window is taken to have no bearing on that window's changeover."""
 _BUSY = "waitlist_busy"
+
+
+_EarlyEnds = frozenset[tuple[str, datetime]]
+"""These bookings were cancelled or failed, at these times."""
 
 
 class _Attempt(NamedTuple):
@@ -48,7 +55,7 @@ class _Attempt(NamedTuple):
     last_end: str | None
     """This booking had ended last."""
     hindrance: Refusal | None
-    """The entry had room, and was refused for this."""
+    """The entry was refused for this, and not for a lack of room."""
     means: object
     """These were its tenant's credit and limits."""
 
@@ -58,7 +65,9 @@ class _Round:
     """A round holds the attempts that were made on one basis."""
 
     basis: object = None
+    early_ends: _EarlyEnds = frozenset()
     attempts: dict[str, _Attempt] = field(default_factory=dict)
+    has_begun: bool = False
     short: str | None = None
     """The next entry has room, and its tenant, named here, can pay once the gateways give back their leases."""
 
@@ -68,13 +77,13 @@ class WaitlistSeller:
         self._context, self._state = context, context.state
         self._round, self._lock = _Round(), asyncio.Lock()
         self._hindrances: dict[str, Refusal | None] = {}
-        self._first_lapse, self._last_freed = Cached[datetime](), Cached[object]()
+        self._first_lapse, self._early_ends = Cached[datetime](), Cached[_EarlyEnds]()
 
     def hindrance(self, entry_id: str) -> Refusal | None:
         return self._hindrances.get(entry_id)
 
     def require_tried(self, now: datetime) -> None:
-        if self._state[WAITING] and any(self._untried(self._current_round(), now)):
+        if self._state[WAITING] and any(self._untried(self._current_round(now), now)):
             raise Unavailable(_BUSY, "Room has come free, and the waitlist has it first. Try again shortly.")
 
     async def after_entries(self, sell: Callable[[], Awaitable[T]]) -> T:
@@ -112,7 +121,8 @@ class WaitlistSeller:
             (state[WAITING].version, state[KEYS].version, state[TENANTS].version, id(models), models),
             lambda: min((lapse_of(state, entry, models)[0] for entry in state[WAITING].values()), default=NEVER),
         )
-        return first_lapse < now or (self._can_sell and any(self._untried(self._current_round(), now, or_lately=True)))
+        self._round = self._current_round(now)
+        return first_lapse < now or (self._can_sell and any(self._untried(self._round, now, or_lately=True)))
 
     @property
     def _can_sell(self) -> bool:
@@ -125,8 +135,9 @@ class WaitlistSeller:
         def decide(state: LedgerState, now: datetime) -> Events:
             nonlocal after
             yield from self._lapses(state, now)
-            before = self._current_round()
-            after = _Round(before.basis, {name: one for name, one in before.attempts.items() if name in state[WAITING]})
+            before = self._current_round(now)
+            kept = {name: attempt for name, attempt in before.attempts.items() if name in state[WAITING]}
+            after = replace(before, attempts=kept, short=None)
             if self._can_sell:
                 yield from self._try_next(after, recalled, now)
 
@@ -142,28 +153,22 @@ class WaitlistSeller:
             at, reason = lapse_of(state, entry, models)
             if at < now:
                 hindrance = self.hindrance(entry.id)
-                too_late = (
-                    f"It had room, but could not be booked. {hindrance}" if hindrance else "No room came in time."
-                )
+                too_late = f"It could not be booked. {hindrance}" if hindrance else "No room came in time."
                 yield WaitlistLeft(entry=entry.id, state="lapsed", reason=reason or too_late)
 
     def _try_next(self, current: _Round, recalled: str | None, now: datetime) -> Events:
         state, context, catalog = self._state, self._context, self._context.offers()
-        if not current.attempts:  # A booking that was sold and has lost its device comes before every entry.
-            yield from evacuate(
-                state, catalog, catalog.bookable.actual.out_of_service(state[DEVICES]), now, thorough=False
-            )
+        if not current.has_begun:  # A booking that was sold and has lost its device comes before every entry.
+            lost, current.has_begun = catalog.bookable.actual.out_of_service(state[DEVICES]), True
+            yield from evacuate(state, catalog, lost, now, thorough=False)
         for entry in list(islice(self._untried(current, now, or_lately=True), _AT_ONCE)):
             caller = caller_of(state, entry.made_by, context.model_names, context.models.values())
             sale = Sale(state, catalog, context.gateways.leased, caller, now)
             try:
                 yield from booking_events(sale, entry)
             except Refusal as refusal:
-                if (
-                    isinstance(refusal, OutOfFunds)
-                    and entry.terms.tenant != recalled
-                    and _lacks_only_leases(sale, entry)
-                ):
+                may_recall = isinstance(refusal, OutOfFunds) and entry.terms.tenant != recalled
+                if may_recall and _lacks_only_leases(sale, entry):
                     current.short = entry.terms.tenant
                     return
                 hindrance = None if lacks_room(refusal) else refusal.with_headers({})  # The copy has no traceback.
@@ -171,7 +176,8 @@ class WaitlistSeller:
 
     def _untried(self, current: _Round, now: datetime, *, or_lately: bool = False) -> Iterator[Entry]:
         """Yields the entries that may have room now, in order, and with `or_lately` those that are due another try."""
-        last_end, soon = self._last_end(), now + _IMMINENT
+        # A booking that ends on time leaves room only to an entry that is about to start and lacked a changeover.
+        last_end, soon = self._last_end(), now + _LONGEST_CHANGEOVER
         for entry in in_order(self._state):
             if (
                 not (attempt := current.attempts.get(entry.id))
@@ -181,18 +187,31 @@ class WaitlistSeller:
             ):
                 yield entry
 
-    def _current_round(self) -> _Round:
-        """Returns the round so far, or a new one if anything has changed from which room or a price comes."""
-        state, context, ended = self._state, self._context, self._state[ENDED_BOOKINGS]
+    def _current_round(self, now: datetime) -> _Round:
+        """Returns the round so far, without the attempts that a change of room or prices has outdated."""
+        state, context, ended, known = self._state, self._context, self._state[ENDED_BOOKINGS], self._round
         actual, withheld = context.cluster.actual, context.cluster.withheld
-        early_ends = ((name, stamp.at) for name, stamp in reversed(ended.items()) if stamp.value.state != "completed")
         basis = (
-            self._last_freed.get((ended.version,), lambda: next(early_ends, None)),
             actual and {status.device.id for status in actual.devices if status.state == "ready"} - withheld,
             (dict(state[BLOCKS]), dict(state[DRAINS])),
             (context.config, context.models, capacity_version(state), state[PROFILES].version),
         )
-        return self._round if basis == self._round.basis else _Round(basis)
+        early_ends = self._early_ends.get(
+            (ended.version,),
+            lambda: frozenset((name, s.at) for name, s in ended.items() if s.value.state != "completed"),
+        )
+        if basis != known.basis:
+            return _Round(basis, early_ends)
+        if early_ends is known.early_ends or not (
+            freed := [ended[name].value for name, _ in early_ends - known.early_ends]
+        ):
+            return known
+        # An ended booking's `end` is when it ended, and no longer shows how much time it had.
+        first, last = min(b.taken_at for b in freed), max(b.start + b.duration for b in freed)
+        first, last = reach_of_moves(state[Calendar], first - WAKES_AHEAD, last + _LONGEST_CHANGEOVER, now)
+        first, last = first - _LONGEST_CHANGEOVER, last + _LONGEST_CHANGEOVER
+        far = {entry.id for entry in state[WAITING].values() if entry.deadline < first or last < entry.earliest_start}
+        return _Round(basis, early_ends, {name: attempt for name, attempt in known.attempts.items() if name in far})
 
     def _means(self, entry: Entry) -> object:
         state, tenant = self._state, entry.terms.tenant

@@ -43,7 +43,7 @@ class EntryView(EntryTerms):
     made_at: datetime
     ended_at: datetime | None
     booking: str | None = Field(description="The id of its booking, once it is booked")
-    hindrance: Hindrance | None = Field(description="The refusal that keeps it waiting although there is room")
+    hindrance: Hindrance | None = Field(description="What keeps it waiting, unless that is a lack of room")
     reason: str | None = Field(description="Why it lapsed")
 
 
@@ -57,7 +57,7 @@ class UnmetDemand(EntryTerms):
 
 
 def entry_view(state: LedgerState, entry: Entry, hindrance: Refusal | None = None) -> EntryView:
-    is_hindered = entry.state == "waiting"
+    hindrance = hindrance if entry.state == "waiting" else None
     return EntryView(
         **dict(_terms(entry)),
         id=entry.id,
@@ -67,7 +67,7 @@ def entry_view(state: LedgerState, entry: Entry, hindrance: Refusal | None = Non
         made_at=entry.made_at,
         ended_at=entry.ended_at,
         booking=entry.booking if entry.state == "booked" else None,
-        hindrance=Hindrance(code=hindrance.code, message=hindrance.message) if hindrance and is_hindered else None,
+        hindrance=Hindrance(code=hindrance.code, message=hindrance.message) if hindrance else None,
         reason=entry.reason,
     )
 

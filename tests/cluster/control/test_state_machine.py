@@ -217,8 +217,11 @@ class Ledgers(RuleBasedStateMachine):
         for entry in (entry for entry in in_order(self.w.state) if entry.terms.tenant == "acme"):
             assert self.w.clock() <= entry.waits_until
             request = replace(entry.terms.request, start=max(entry.earliest_start, self.w.clock()))
-            with pytest.raises(Refusal, check=lacks_room):
+            with pytest.raises(Refusal) as refused:
                 self.do(self.w.services.bookings.quote(OPERATOR, request))
+            if not lacks_room(refused.value):  # Dead nodes may leave too few GPUs, or none.
+                shown = self.do(self.w.services.waitlist.get(OPERATOR, entry.id))
+                assert shown.hindrance.code == refused.value.code in ("does_not_fit", "not_bookable")
 
     @invariant()
     def nothing_is_oversold(self):

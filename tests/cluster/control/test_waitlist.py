@@ -103,6 +103,20 @@ async def test_no_new_request_takes_the_room_even_in_the_same_record_as_the_canc
     assert await states(w, entry, *others) == ["booked", *["waiting"] * 9]
 
 
+async def test_moves_carry_room_to_an_entry_for_another_day(paths):
+    w = await World(paths, "ab").open()
+    taken = await w.active(minutes=70)
+    long = await w.book(at=60, minutes=3000)
+    await w.services.maintenance.schedule(
+        AS_OPERATOR, tuple(taken.devices), after(minutes=3070), timedelta(hours=1), None
+    )
+    entry = await w.wait(at=3050, minutes=60)
+    await w.look()
+    assert await states(w, entry) == ["waiting"]
+    await cancel(w, taken)
+    assert (await booking_of(w, entry)).devices == long.devices
+
+
 async def test_a_deadline_takes_the_earliest_window_at_once_or_when_it_appears(paths):
     w, taken = await full(paths)
     at_once, entry = await w.wait(at=60, by=130), await w.wait(at=55, minutes=20, by=125)
@@ -180,7 +194,7 @@ async def test_the_balance_of_that_moment_counts_and_credit_lets_the_entry_throu
     await w.look()
     assert await states(w, poor) == ["booked"]
     await w.run(minutes=81)
-    assert "It had room, but could not be booked. This costs 1.20" in (await shown(w, too_late)).reason
+    assert "It could not be booked. This costs 1.20" in (await shown(w, too_late)).reason
 
 
 async def test_money_that_gateways_hold_idle_is_recalled_before_the_next_entry_is_tried(paths):

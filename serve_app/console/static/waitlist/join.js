@@ -1,6 +1,6 @@
 // This dialog puts a booking that has no room on the waitlist.
 
-import { addressOf, titleOf } from "../bookings/describe.js";
+import { addressOf } from "../bookings/describe.js";
 import { priced, showQuote } from "../bookings/quote.js";
 import { api } from "../lib/api.js";
 import { confirmDialog } from "../lib/confirm.js";
@@ -20,7 +20,7 @@ export function openWaitlistForm(booking) {
   });
   const deadline = timeInput("deadline", booking.start ? null : new Date(+now() + DAY));
   confirmDialog("Join the waitlist", {
-    about: `${titleOf(booking)} is booked as soon as there is room, in order of arrival. Waiting costs nothing.`,
+    about: "It is booked as soon as there is room, in order of arrival. Waiting costs nothing.",
     fields: [
       labelled("Deadline", deadline, "Any window that ends by then will do. Leave it blank for this window only"),
       pair(

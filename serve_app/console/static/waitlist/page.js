@@ -31,7 +31,7 @@ export function waitlistPage(query) {
 }
 
 function state({ state, reason, hindrance }) {
-  return twoLines(badge(state), localize(hindrance ? `It has room. ${hindrance.message}` : reason));
+  return twoLines(badge(state), localize(hindrance ? `It cannot be booked now. ${hindrance.message}` : reason));
 }
 
 function next({ id, state, booking, owner_keys }) {
