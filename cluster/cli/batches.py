@@ -181,8 +181,11 @@ def _collect(client: Client, found: Any, target: Path) -> Any:
 
 def _wait(client: Client, found: Any) -> Any:
     """Shows progress, and outlasts a restart of Slotbook. A log gets a line now and then instead of every change."""
-    shown_s, outage = 0.0, ""
+    shown_s, outage, told = 0.0, "", None
     while True:
+        if (problem := found["model_problem"]) not in (None, told):
+            note("\n" * sys.stderr.isatty() + f"The batch waits, since {found['model']} is unavailable. {problem}")
+            told = problem
         text, has_ended = _progress(found) + outage, found["status"] in _ENDED
         if sys.stderr.isatty():
             print(f"\r{text}\x1b[K", end="\n" * has_ended, file=sys.stderr, flush=True)

@@ -58,6 +58,7 @@ class BatchView(BaseModel):
     completion_window: Literal["24h"] = "24h"
     status: BatchStatus
     errors: BatchErrors | None = Field(description="The file's first bad lines, or why the batch stopped early")
+    model_problem: str | None = Field(default=None, description="Why its model is down. Only retrieving it gives this")
     output_file_id: str | None
     error_file_id: str | None
     created_at: int

@@ -1,6 +1,7 @@
 """Serves /v1/files and /v1/batches."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -10,7 +11,7 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from cluster.common.errors import Forbidden, UnsupportedEncoding
+from cluster.common.errors import Forbidden, Refusal, UnsupportedEncoding
 from cluster.control.batches.records import BatchCreated
 from cluster.control.batches.service import new_ordered_id
 from cluster.control.batches.views import BatchPage, BatchView, DeletedFile, FilePage, FileView, file_view
@@ -185,8 +186,14 @@ async def list_batches(
 
 
 @router.get("/batches/{id}")
-async def get_batch(id: str, services: TheServices, caller: AnyCaller) -> BatchView:
-    return await services.batches.get(caller, id)
+async def get_batch(id: str, gateway: TheGateway, services: TheServices, caller: AnyCaller) -> BatchView:
+    batch = await services.batches.get(caller, id)
+    if batch.status == "in_progress" and batch.model:
+        with suppress(Refusal):  # A model that has gone soon stops the batch, which then says so.
+            route = gateway.router.route(batch.model, caller)
+            is_served = any(replica.state == "ready" for replica in route.replicas)
+            batch.model_problem = (route.lora and route.lora.problem) or (None if is_served else route.problem)
+    return batch
 
 
 @router.post("/batches/{id}/cancel")

@@ -21,6 +21,7 @@ NAMES = [f"q{number}" for number in range(12, 0, -1)]
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder, models = tmp_path_factory.mktemp("batch"), [model(args=["--step-ms", "0"]), model("held", min_replicas=0)]
+    models.append(model("huge", gib=100))
     with Standalone(Paths(folder, folder / "cache"), [gpu("a")], models=models) as server:
         yield server
 
@@ -94,3 +95,18 @@ def test_the_operator_cancels_a_batch_and_its_tenant_gets_a_line_for_each_reques
     run(f"batch {batch} --cancel", key=OPERATOR_KEY)
     assert "Cancelled: " in run("batch long.jsonl --cancel")
     assert [one["custom_id"] for one in results("long.results.jsonl")] == NAMES
+
+
+def test_a_batch_that_waits_for_a_model_that_cannot_load_says_why(server, run, monkeypatch):
+    def note(text, note=batches.note):
+        note(text)
+        if "unavailable" in text:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(batches, "note", note)
+    Path("evals.jsonl").write_bytes(jsonl([request_line("a", model="huge")]))
+    said = run("batch evals.jsonl", 130)
+    problem = said.partition("huge is unavailable. ")[2].splitlines()[0]
+    assert problem
+    assert problem in server.tenant().chat("huge").json()["error"]["message"]
+    assert "Cancelled: 0 of 1 answered" in run("batch evals.jsonl --cancel")
