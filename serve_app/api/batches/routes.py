@@ -33,6 +33,12 @@ _COMPLETION_WINDOW = timedelta(hours=24)
 _FORM = {"required": True, "content": {"multipart/form-data": {"schema": UploadForm.model_json_schema()}}}
 _CONTENT: dict[int | str, dict[str, Any]] = {200: {"content": {_BYTES: {}}}}
 
+_PLACED_S = 60
+_NO_ENGINE = (
+    "It has no engine yet: no device has idle room for it, or its files are not there. A batch waits for both, so ask "
+    "the operator whether the model fits and can be fetched."
+)
+
 router = APIRouter(prefix="/v1", tags=["batches"])
 
 
@@ -193,6 +199,11 @@ async def get_batch(id: str, gateway: TheGateway, services: TheServices, caller:
             route = gateway.router.route(batch.model, caller)
             is_served = any(replica.state == "ready" for replica in route.replicas)
             batch.model_problem = (route.lora and route.lora.problem) or (None if is_served else route.problem)
+            if (
+                not (route.replicas or batch.model_problem)
+                and gateway.clock().timestamp() - batch.created_at > _PLACED_S
+            ):
+                batch.model_problem = _NO_ENGINE
     return batch
 
 

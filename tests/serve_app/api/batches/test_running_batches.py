@@ -220,3 +220,11 @@ def test_a_shuffled_file_finds_its_shared_prefixes_in_a_cache_that_holds_few(ser
     lines = [request_line(str(number), text, "cached", max_tokens=1) for number, text in enumerate(texts)]
     usage = results(client, submit(client, jsonl(lines)))[0].usage
     assert usage.input_tokens_details.cached_tokens / usage.input_tokens > 0.7
+
+
+def test_a_batch_whose_model_gets_no_engine_says_so_after_a_minute(paths):
+    with Standalone(paths, [gpu("a")], models=[model(gib=500, min_replicas=0)]) as server:
+        batches = (client := server.tenant().openai).batches
+        batch = submit(client, jsonl([request_line("a", model="m")]))
+        server.clock_offset = timedelta(seconds=61)
+        assert "no device has idle room" in until(lambda: batches.retrieve(batch.id).model_problem)
