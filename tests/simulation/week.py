@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
+from cluster.booking.calendar import Calendar
 from cluster.common.paths import Paths
 from cluster.perf.step_model import StepModel
 from loadtest.fake_clock.clock import Clock
@@ -32,6 +33,7 @@ _STEPS = StepModel.fit(PROFILE)
 _CHAT_EVERY_S = {"chat": 10, "coder": 60}
 _WORKING_HOURS, _WORKING_DAYS = range(9, 18), 5
 _BACKLOGS = ("chat", "judge")
+_QUIET_STEP_S = 30
 _WAITING = 2
 """Each batch keeps this many requests waiting."""
 
@@ -72,7 +74,7 @@ class Week:
         while clock.now_s < until_s:
             was_changing = bool(world.steps) or self._is_changing()
             world.steps.clear()
-            clock.after(step_s := 1 if was_changing else 30, lambda: None)
+            clock.after(step_s := 1 if was_changing else _QUIET_STEP_S, lambda: None)
             look_s = clock.now_s + step_s
             clock.run_until(lambda: clock.now_s >= look_s or (not was_changing and self._lacks_engine()))  # noqa: B023
             world.clock.now = NOW + timedelta(seconds=self._now_s)
@@ -111,7 +113,8 @@ class Week:
 
     def _is_changing(self):
         engines = self.world.engines.values()
-        is_due = any(not one.is_active for one in self.world.ledger.plane.target_state().bookings)
+        soon = self.world.clock() + timedelta(seconds=_QUIET_STEP_S)
+        is_due = any(not one.is_active for one in self.world.state[Calendar].due(soon))
         return is_due or self._lacks_engine() or any(one.state not in ("ready", "sleeping") for one in engines)
 
     def _lacks_engine(self):
