@@ -87,6 +87,13 @@ def test_the_examples_of_the_client_commands_run(paths):
             if name.startswith("invoice"):
                 ids.setdefault("2030-01", f"{utc_now():%Y-%m}")
                 server.clock_offset = timedelta(days=32 * (name == "invoice close"))
+            if name == "withdraw":  # Only an entry that has found no room can be withdrawn.
+                window = {"start": (utc_now() + timedelta(days=80)).isoformat(), "duration": "1h"}
+                server.api.post(
+                    "/api/v1/maintenance", json={"devices": ["GPU-1234", "GPU-5678"], **window}
+                ).raise_for_status()
+                entry = server.api.post("/api/v1/waitlist", json={"model": "smol", "tenant": "search", **window})
+                ids["wait_0123456789abcdef"] = entry.raise_for_status().json()["id"]
             if name == "request":  # Even a request that is refused has a record.
                 server.api.post("/v1/completions", headers={"x-request-id": examples(help_of(name))[0][-1]})
             for arguments in examples(help_of(name)):
