@@ -126,7 +126,7 @@ def _complete_record(run: RunContext, meter: Meter, last: ScheduledRequest, nano
     record, first, ending, error = run.options.record, meter.first_request or last, _ending_of(run), run.error
     record.model, record.max_tokens, record.charged_nanos = run.route.model, run.demand.max_tokens or None, nanos
     record.outcome = "refused" if ending == "busy" else ending
-    record.overflow = run.overflow and run.overflow.reason
+    record.overflow = run.overflow.reason if run.overflow and not last.booking else None
     if run.fell_back_from:
         record.fallbacks = [{"model": model, "error": code} for model, code in run.fell_back_from]
     if first.replica:
@@ -232,7 +232,7 @@ def _terms_record(
     return TermsRecord(
         booking=name,
         overflow=overflow and overflow.reason,
-        waited_for=request.overflow.reason if request.booking and request.overflow else None,
+        waited_for=exceeded.reason if request.booking and (exceeded := request.overflow or run.overflow) else None,
         miss=miss,
         first_token_ms=round(1000 * (progress.first_s - request.arrived_s)) if count and progress.first_s else None,
         streams=request.slots,
@@ -263,8 +263,9 @@ def _overflow_of(run: RunContext, request: ScheduledRequest) -> SeatOverflow | N
 
 
 def overflow_header(run: RunContext, request: ScheduledRequest) -> dict[str, str]:
-    """Also remembers the reason, so that the statement gives it too if the booking ends before a later attempt."""
-    run.overflow = overflow = _overflow_of(run, request)
+    """Also remembers the reason, so that the statement gives it too, whatever becomes of a later attempt."""
+    overflow = _overflow_of(run, request)
+    run.overflow = run.overflow if request.booking else overflow
     return {"x-slotbook-overflow": overflow.reason} if overflow else {}
 
 

@@ -84,9 +84,10 @@ class Audit:
         return self._runs[run_id].tier
 
     def note_overflow(self, run_id, reason):
-        """The statement must say of an answer what its header said."""
+        """The statement must say of an answer what its header said, even if a later attempt got the seat."""
         run = self._runs[run_id]
-        require(run.overflow == reason, f"miscounted: an answer that overflowed for {reason} was journalled as {run}")
+        counted = run.overflow or (run.terms and run.terms.waited_for if reason else None)
+        require(counted == reason, f"miscounted: an answer that overflowed for {reason} was journalled as {run}")
 
     def was_booked(self, run):
         """If its tenant had a booking meanwhile, a later attempt of the run may have been free."""

@@ -50,7 +50,7 @@ _EarlyEnds = frozenset[tuple[str, datetime]]
 """These bookings were cancelled or failed, at these times."""
 
 
-class _Attempt(NamedTuple):
+class _TriedEntry(NamedTuple):
     at: datetime
     last_end: str | None
     """This booking had ended last."""
@@ -66,7 +66,7 @@ class _Round:
 
     basis: object = None
     early_ends: _EarlyEnds = frozenset()
-    attempts: dict[str, _Attempt] = field(default_factory=dict)
+    attempts: dict[str, _TriedEntry] = field(default_factory=dict)
     has_begun: bool = False
     short: str | None = None
     """The next entry has room, and its tenant, named here, can pay once the gateways give back their leases."""
@@ -172,7 +172,7 @@ class WaitlistSeller:
                     current.short = entry.terms.tenant
                     return
                 hindrance = None if lacks_room(refusal) else refusal.with_headers({})  # The copy has no traceback.
-                current.attempts[entry.id] = _Attempt(now, self._last_end(), hindrance, self._means(entry))
+                current.attempts[entry.id] = _TriedEntry(now, self._last_end(), hindrance, self._means(entry))
 
     def _untried(self, current: _Round, now: datetime, *, or_lately: bool = False) -> Iterator[Entry]:
         """Yields the entries that may have room now, in order, and with `or_lately` those that are due another try."""
@@ -222,7 +222,7 @@ class WaitlistSeller:
         return next(reversed(self._state[ENDED_BOOKINGS]), None)
 
 
-def _is_old(attempt: _Attempt, now: datetime) -> bool:
+def _is_old(attempt: _TriedEntry, now: datetime) -> bool:
     """The periods are the same for all entries, so that they become due together and keep their order."""
     period_s = _HINDERED_EVERY_S if attempt.hindrance else _ALL_EVERY_S
     return attempt.at.timestamp() // period_s != now.timestamp() // period_s

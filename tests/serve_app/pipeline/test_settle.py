@@ -93,3 +93,8 @@ def test_a_statement_takes_the_predicted_cache_hit_where_the_replica_reports_non
 def test_an_overflow_that_the_client_was_told_of_counts_although_a_later_attempt_knows_nothing_of_it():
     record = recorded(tokens_at=[1], replica=replica(), told=SeatOverflow("b", "unavailable"))
     assert record.overflow == "unavailable"
+
+
+def test_an_overflow_that_the_client_was_told_of_is_a_wait_if_a_later_attempt_got_the_seat():
+    terms = recorded(tokens_at=(1, 1.1), told=SeatOverflow("b", "streams"), **ON_SEAT).terms
+    assert (terms.overflow, terms.waited_for) == (None, "streams")
