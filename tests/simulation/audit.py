@@ -93,7 +93,9 @@ class Audit:
         """If its tenant had a booking meanwhile, a later attempt of the run may have been free."""
         self.read_on()
         theirs = (b for b in (*self.state[LIVE_BOOKINGS].values(), *self._ended.values()) if b.tenant == run.tenant)
-        return any(b.model == run.model and b.start <= ledger_time() and run.at < b.end for b in theirs)
+        # A gateway that has not heard of the end honours a booking for its lease. Other runs then name that booking.
+        at = run.at - timedelta(seconds=LEASE_S * (run.tier == "batch"))
+        return any(b.model == run.model and b.start <= ledger_time() and at < b.end for b in theirs)
 
     def note_lost(self, node):
         """Usage is forgiven only with its disk."""
