@@ -265,7 +265,8 @@ def _overflow_of(run: RunContext, request: ScheduledRequest) -> SeatOverflow | N
 def overflow_header(run: RunContext, request: ScheduledRequest) -> dict[str, str]:
     """Also remembers the reason, so that the statement gives it too, whatever becomes of a later attempt."""
     overflow = _overflow_of(run, request)
-    run.overflow = run.overflow if request.booking else overflow
+    if not (request.booking or run.handler.reply.has_delivered):  # A stream that has begun gets no more headers.
+        run.overflow = overflow
     return {"x-slotbook-overflow": overflow.reason} if overflow else {}
 
 

@@ -10,7 +10,7 @@ from cluster.protocol.snapshot import PublishedBooking, Route, RouteOutage
 from serve_app.common.request_record import RequestRecord
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.context import RunOptions
-from serve_app.pipeline.settle import Meter, _usage_record
+from serve_app.pipeline.settle import Meter, _usage_record, overflow_header
 from serve_app.scheduler.request import ScheduledRequest, SeatOverflow
 from tests.support.builders import NOW
 from tests.support.pools import replica
@@ -98,3 +98,10 @@ def test_an_overflow_that_the_client_was_told_of_counts_although_a_later_attempt
 def test_an_overflow_that_the_client_was_told_of_is_a_wait_if_a_later_attempt_got_the_seat():
     terms = recorded(tokens_at=(1, 1.1), told=SeatOverflow("b", "streams"), **ON_SEAT).terms
     assert (terms.overflow, terms.waited_for) == (None, "streams")
+
+
+@pytest.mark.parametrize(("has_delivered", "told"), [(False, TOO_LONG["overflow"]), (True, None)])
+def test_an_overflow_is_remembered_only_while_the_client_can_still_be_told(has_delivered, told):
+    run = SimpleNamespace(overflow=None, handler=SimpleNamespace(reply=SimpleNamespace(has_delivered=has_delivered)))
+    overflow_header(run, ScheduledRequest("acme", 1, 0, **TOO_LONG))
+    assert run.overflow == told
