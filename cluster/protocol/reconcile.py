@@ -16,6 +16,7 @@ from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.engines import DeviceStatus, EngineStatus
+from cluster.protocol.hosts import HostTerms
 from cluster.protocol.models import CacheStatus, ModelMetadata, cache_key
 from cluster.protocol.verification import CheckResults, provider_device, provider_replica
 from cluster.protocol.workspaces import WorkspaceSpec
@@ -92,6 +93,8 @@ class TargetState:
     """These workspaces are to be started. Their owners stop them, by asking the ledger."""
     batch_backlog_s: Mapping[str, float] = field(default_factory=dict)
     """Maps each model that has batch work to how long some of that has waited for slots, without a break."""
+    hosts: Mapping[str, HostTerms] = field(default_factory=dict)
+    """Maps each node that is a host to its terms."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         """Returns the engine's load, unless the last report was of an earlier generation."""

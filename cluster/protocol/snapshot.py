@@ -19,6 +19,7 @@ from cluster.protocol.batches import PublishedBatch
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import Caller, SignIn
 from cluster.protocol.engines import EngineState
+from cluster.protocol.hosts import HostTerms
 from cluster.protocol.verification import Profile, VerificationSpec
 
 ANY_WEIGHTS = "any"
@@ -150,6 +151,8 @@ class Replica:
     """Batches may use it without a booking. A provider that charges takes them only if the model has nothing else."""
     is_batch_only: bool = False
     """The engine is beyond `max_replicas`. It takes no spot work, so that its device can be given up at any moment."""
+    host: HostTerms | None = None
+    """The engine runs on this host, and is reached through its tunnel."""
 
     @property
     def charges(self) -> bool:

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f configs/kuberay/Dockerfile -t slotbook:0.4.0 .
+# From the repository's root: docker build -f configs/kuberay/Dockerfile -t slotbook:0.5.0 .
 # The slim image will not do: vLLM compiles kernels as it starts, and needs a C compiler. CUDA comes with its wheels.
 FROM python:3.11-bookworm
 

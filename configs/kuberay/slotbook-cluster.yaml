@@ -74,7 +74,7 @@ spec:
           # Ray's container must come first. It keeps KubeRay's probes, since workers must find it before Slotbook is
           # ready.
           - name: ray
-            image: slotbook:0.4.0
+            image: slotbook:0.5.0
             envFrom:
               - configMapRef: {name: slotbook-ray}
               - secretRef: {name: slotbook-nodes}
@@ -85,7 +85,7 @@ spec:
             volumeMounts:
               - {name: config, mountPath: /etc/slotbook, readOnly: true}
           - name: driver
-            image: slotbook:0.4.0
+            image: slotbook:0.5.0
             command: [sidecar.sh, /etc/slotbook/slotbook.yaml]
             env:
               - {name: RAY_AUTH_MODE, value: token}
@@ -116,7 +116,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: ray
-              image: slotbook:0.4.0
+              image: slotbook:0.5.0
               envFrom:
                 - configMapRef: {name: slotbook-ray}
                 - secretRef: {name: slotbook-nodes}
