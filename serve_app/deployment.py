@@ -40,6 +40,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
     async def build_app(self) -> Any:
         """Waits until this node may have a gateway, and builds it. Only replicas need the imports below."""
         from serve_app.api.app import App
+        from serve_app.api.tls_listener import TlsListener
         from serve_app.gateway.gateway import Gateway
         from serve_app.gateway.node_lock import NodeLock
 
@@ -55,6 +56,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
         app = App(self._gateway, actors.NodeActors(), SharedStores.open(self._config.ledger, identity.paths))
+        self._tls = TlsListener(self._gateway, app)
         if self._has_peers:
             self._yielding = asyncio.create_task(self._lock.yield_to_successors(self._gateway, self._change_log_file))
         freeze_loaded_objects()
@@ -89,7 +91,8 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         # A gateway that has failed may never ship its journal, so it leaves that to the next.
         while gateway and not (self._failure or gateway.fault):
             # Serve may stop an outdated gateway before it starts one on the same node, whose engines still need it.
-            if not (gateway.unfinished or (gateway.is_outdated and not gateway.directory.is_retired)):
+            is_needed = gateway.is_outdated and not gateway.directory.is_retired
+            if not is_needed and self._tls.stop() and not gateway.unfinished:
                 await gateway.leave()
                 break
             if time.monotonic() > until_s and not (gateway.is_outdated or gateway.directory.is_retired):

@@ -13,6 +13,11 @@ from cluster.cli.local_server import LocalServer, local_servers
 from cluster.cli.output import say
 from cluster.common.errors import SlotbookError
 
+_TRUST = (
+    "If Slotbook made its certificate, set SSL_CERT_FILE to a file with what `slotbook certificate` prints for its "
+    "operator, and use a name or address of the server, or one in its tls.names."
+)
+
 
 class ApiError(SlotbookError):
     """The server answered with one of the API's errors."""
@@ -125,9 +130,8 @@ class Client:
         try:
             yield
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            raise SlotbookError(
-                f"Cannot reach Slotbook at {self.url}: {error}. Check that it runs, and SLOTBOOK_URL."
-            ) from None
+            cure = _TRUST if "CERTIFICATE_VERIFY_FAILED" in str(error) else "Check that it runs, and SLOTBOOK_URL."
+            raise SlotbookError(f"Cannot reach Slotbook at {self.url}: {error}. {cure}") from None
 
     def _content_of(self, response: httpx.Response) -> Any:
         """Returns the JSON of a success, and raises the error of any other response."""

@@ -1,4 +1,4 @@
-"""The commands `reload` and `provider-key`, which change the configuration and its secrets while Slotbook runs."""
+"""The commands `reload`, `certificate` and `provider-key`, for the configuration and its secrets."""
 
 import getpass
 import json
@@ -29,6 +29,15 @@ def reload(dry_run: DryRun = False, confirm: Confirm = None, as_json: AsJson = F
     done = preview_and_apply(partial(post, "preview"), _describe_reload, post, dry_run, confirm, as_json)
     waiting = ", ".join(change["key"] for change in done["needs_restart"])
     show_json(done) if as_json else say(f"Reloaded{f', except for {waiting}' if waiting else ''}.")
+
+
+def certificate(as_json: AsJson = False) -> None:
+    """Print the TLS certificate that Slotbook made, for clients to trust. It holds no secret.
+
+    $ slotbook certificate > slotbook.pem
+    """
+    tls = Client().get("tls")
+    show_json(tls) if as_json else say(tls["certificate"].rstrip())
 
 
 @provider_key.callback(invoke_without_command=True)

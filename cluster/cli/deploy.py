@@ -8,6 +8,7 @@ from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.errors import Superseded
 from cluster.common.paths import expand_user
+from cluster.common.ports import PortClaims
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.config.secrets import require_secrets
@@ -48,6 +49,9 @@ async def _deploy(config: Config, config_file: str, dashboard: str | None) -> No
             note("Warning: Ray Serve already runs, so Slotbook cannot limit how long its proxies wait for a request.")
         else:
             preflight.require_free_port(host, port, "cluster.host", "cluster.port")
+        if config.tls:
+            with PortClaims() as claims:
+                preflight.claim_tls_port(config.tls, claims, port)
         state = open_for_serving(config, paths)
         require_secrets(config, config.models, state[PROVIDER_KEYS])
         has_key = state.status.operator_key is not None

@@ -38,6 +38,9 @@ from cluster.common.errors import SlotbookError, explain
 DeployedConfig = Annotated[Path, typer.Option(help="A YAML file, on the head or in the job's working directory.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
+TlsPort = Annotated[
+    int | None, typer.Option(min=1, max=65535, help="Also serve HTTPS on this port, to other machines too.")
+]
 Simulate = Annotated[int, typer.Option(min=0, max=64, help="Use this many simulated 24 GiB GPUs.")]
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -61,6 +64,7 @@ def up(
     state_dir: StateDir = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
+    tls_port: TlsPort = None,
     simulate: Simulate = 0,
     read_only: Annotated[bool, typer.Option("--read-only", help="Serve reports from the ledger, without Ray.")] = False,
 ) -> None:
@@ -70,14 +74,17 @@ def up(
 
     $ slotbook up
     $ slotbook up --config slotbook.yaml --port 9000
+    $ slotbook up --tls-port 8443
     $ slotbook up --simulate 4 --state-dir /tmp/try
     """
     from cluster.cli.up import run, serve_read_only
 
+    if read_only and tls_port:
+        raise SlotbookError("--read-only serves no TLS. Leave out --tls-port.")
     if read_only:
         serve_read_only(config, state_dir, host, port)
     else:
-        run(config, state_dir, host, port, simulate)
+        run(config, state_dir, host, port, simulate, tls_port)
 
 
 @app.command()
@@ -171,7 +178,7 @@ for command in (
     *(reports.statement, reports.usage, reports.earnings, reports.accounts, reports.audit),
     *(batches.batch, batches.batches, batches.files),
     *(requests.request, requests.requests),
-    *(status.status, drain.drain, configuration.reload),
+    *(status.status, drain.drain, configuration.reload, configuration.certificate),
 ):
     app.command()(command)
 _move_examples_to_epilog(app)

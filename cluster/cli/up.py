@@ -26,11 +26,13 @@ from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import require_secrets
+from cluster.config.tls import with_port
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.control.models.catalog import Catalog
+from cluster.control.plane.certificates import tls_url
 from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.deploy import preflight, state_dir
 from cluster.deploy.ray_head import EmbeddedHead, embedded_head
@@ -54,7 +56,14 @@ _APPLICATION = "serve_app.read_only"
 """This module is imported by name, because `cluster` must not depend on `serve_app`."""
 
 
-def run(config_file: Path | None, state_folder: Path | None, host: str, port: int, simulate: int) -> None:
+def run(
+    config_file: Path | None,
+    state_folder: Path | None,
+    host: str,
+    port: int,
+    simulate: int,
+    tls_port: int | None = None,
+) -> None:
     """Locks the state directory and the port, prepares, starts Ray, and serves until a stop signal."""
     for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, signal.default_int_handler)
@@ -65,6 +74,8 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
     )  # Starting Ray changes the working directory.
     host = preflight.listening_address(host)
     with state_dir.claim(paths), state_dir.run_folder(paths), preflight.claim_port(host, port) as claims:
+        if tls := with_port(config.tls, tls_port):
+            preflight.claim_tls_port(tls, claims, port)
         preflight.require_free_disk(paths.run)
         state = open_for_serving(config, paths)
         operator_key, key_place = state_dir.operator_key(paths, make=state.status.operator_key is None)
@@ -90,9 +101,17 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
             from cluster.deploy.driver import EmbeddedDriver
 
             boot = server.register(
-                paths.run, operator_key, node=devices[0].node, dashboard=head.dashboard, config_file=file
+                paths.run,
+                operator_key,
+                node=devices[0].node,
+                dashboard=head.dashboard,
+                config_file=file,
+                tls_port=tls_port,
             )
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
+            if tls:
+                greeting += f"  Over TLS        {tls_url(tls, config.gateway.public_url)}"
+                greeting += "\n" if tls.certificate else f" (clients must trust what `{command} certificate` prints)\n"
             greeting += _next_commands(command, server, models, has_no_tenants)
             driver = EmbeddedDriver(config, paths, devices, boot, host)
             asyncio.run(_serve(driver, head, host, port, lambda: say(greeting)))

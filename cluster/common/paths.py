@@ -39,6 +39,8 @@ class Paths:
         self.webhooks = self.state / "webhooks"
         self.operator_key = self.state / "operator.key"
         self.sealing_key = self.state / "sealing.key"
+        self.tls = self.state / "tls"
+        """The folder of the certificate that Slotbook makes, unless the log is in a bucket."""
         self.ray_token = self.state / "ray.token"
 
         self._node_state = self.state / "nodes" / self.node if self.node else self.state

@@ -16,6 +16,7 @@ from cluster.common.units import GIB, MIB, Amount, Duration, Zone, format_durati
 from cluster.config.models import ModelConfig
 from cluster.config.names import name_problems
 from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url
+from cluster.config.tls import TlsConfig
 from cluster.config.workspaces import WorkspaceConfig
 
 ANY_GPU_TYPE = "default"
@@ -316,6 +317,7 @@ class Config(Section):
     gateway: GatewayConfig = GatewayConfig()
     cache: CacheConfig = CacheConfig()
     cluster: ClusterConfig = ClusterConfig()
+    tls: TlsConfig | None = None
     oidc: OidcConfig | None = None
     webhooks: tuple[WebhookConfig, ...] = Field(default=(), max_length=16)
     workspaces: tuple[WorkspaceConfig, ...] = Field(default=(), max_length=256)

@@ -4,6 +4,7 @@ import base64
 import os
 from collections.abc import Container, Iterable
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
@@ -14,9 +15,11 @@ _MIN_BYTES = 24
 
 
 def require_secrets(config: Config, models: Iterable[ModelConfig], stored_keys: Container[str]) -> None:
-    """Raises unless the environment holds every secret that is named, so that the operator hears of it at the start."""
+    """Raises unless every secret that is named is there and usable, so that the operator hears of it at the start."""
     require_provider_keys(models, stored_keys)
     require_oidc_secret(config.oidc)
+    if config.tls:
+        config.tls.read_certificate(datetime.now(UTC))
     for webhook in config.webhooks:
         read_secret(webhook)
 

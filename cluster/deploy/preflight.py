@@ -10,6 +10,7 @@ from pathlib import Path
 from cluster.common.errors import SlotbookError
 from cluster.common.ports import PortClaims
 from cluster.common.units import MIB, format_size
+from cluster.config.tls import TlsConfig
 
 _LEAST_FREE_BYTES = 16 * MIB
 
@@ -41,6 +42,13 @@ def claim_port(host: str, port: int) -> Iterator[PortClaims]:
         if not claims.claim(host, port):
             raise SlotbookError(f"Another Slotbook is starting on port {port}. Stop it, or choose another with --port.")
         yield claims
+
+
+def claim_tls_port(tls: TlsConfig, claims: PortClaims, plain_port: int) -> None:
+    """Gateways share this port with their successors, and so would not notice that another Slotbook has it."""
+    require_free_port(tls.host, tls.port, "tls.host", "--tls-port or tls.port")
+    if tls.port == plain_port or not claims.claim(tls.host, tls.port):
+        raise SlotbookError(f"TLS needs a port of its own, and {tls.port} is taken. Change --tls-port or tls.port.")
 
 
 def require_free_disk(folder: Path) -> int:

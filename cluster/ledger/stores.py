@@ -40,6 +40,11 @@ def open_store(config: LedgerConfig, folder: Path) -> "Store":
     return Bucket(config) if config.url else Folder(folder)
 
 
+def open_beside_log(config: LedgerConfig, folder: Path) -> "Store":
+    """In a bucket the store's prefix sorts before every record, so that a search for later records never lists it."""
+    return open_store(config.model_copy(update={"url": config.url and f"{config.url}/.{folder.name}"}), folder)
+
+
 class SharedStores(NamedTuple):
     """The stores that all gateways share, which hold prompts and answers."""
 
@@ -50,12 +55,7 @@ class SharedStores(NamedTuple):
 
     @classmethod
     def open(cls, config: LedgerConfig, paths: Paths) -> "SharedStores":
-        """In a bucket their prefixes sort before every record, so that a search for later records never lists them."""
-
-        def beside_log(folder: Path) -> Store:
-            return open_store(config.model_copy(update={"url": config.url and f"{config.url}/.{folder.name}"}), folder)
-
-        return cls(beside_log(paths.background_runs), beside_log(paths.files))
+        return cls(open_beside_log(config, paths.background_runs), open_beside_log(config, paths.files))
 
 
 def require_no_overwrites(store: "Store") -> None:

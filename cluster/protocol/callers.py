@@ -260,6 +260,8 @@ class BootInfo:
     """The URL of Ray's dashboard, as the head node reaches it."""
     config_file: str | None = None
     """A reload reads this file, on the ledger's node."""
+    tls_port: int | None = None
+    """The port of `--tls-port`, which outlasts a reload."""
 
 
 @dataclass(frozen=True)

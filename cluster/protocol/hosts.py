@@ -10,6 +10,8 @@ from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import CacheStatus
 
 TUNNEL_PATH = "/api/v1/tunnel"
+PINNED_NAME = "hosts.slotbook.invalid"
+"""A client that asks TLS for this name is shown the certificate whose hash is in hosts' tokens."""
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,7 @@ class Gateway:
         self.tracer = Tracer(self.directory.node)
         self.request_log = RequestLog(paths.requests, self.clock, self.tracer.add)
         self.runs_in_flight = 0
+        self.tls_fault: str | None = None
 
         # These serve the other gateways.
         self.peer_methods: dict[str, PeerMethod] = {
@@ -421,7 +422,7 @@ class Gateway:
             provider_contexts=dict(self.prober.provider_contexts),
             unfinished=self.unfinished,
             ready=self.is_ready,
-            faults=(*self.journal.faults(), *filter(None, [self.fault])),
+            faults=(*self.journal.faults(), *filter(None, [self.fault, self.tls_fault])),
         )
 
     def _as_peer(self) -> Peer:

@@ -26,6 +26,7 @@ from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
 from cluster.runtime.workspace import WorkspaceContext
 from serve_app.api.app import App
+from serve_app.api.tls_listener import TlsListener
 from serve_app.gateway.gateway import Gateway
 from tests.support.server import Server
 from tests.support.waiting import PATIENCE_S, eventually
@@ -143,6 +144,7 @@ class Standalone:
         self._reconcile()
         gateway = gateways[0]
         app, *_ = [build_app(one, self, paths) for one in gateways]  # Each App adds its peer methods.
+        self.tls = TlsListener(gateway, app)
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
         serving = asyncio.create_task(server.serve([listener]))
         try:
@@ -150,6 +152,7 @@ class Standalone:
             yield
         finally:
             server.should_exit = True
+            self.tls.stop()
             await serving
             self._reconciling.cancel()
             await asyncio.gather(*(one.close() for one in gateways))

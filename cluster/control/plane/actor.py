@@ -64,6 +64,7 @@ class Ledger(Fenced):
         self.plane = plane = self._plane_class(config, paths, self._read(config, paths), boot, clock)
         self._timekeeper = Timekeeper(plane)
         self.services = plane.services
+        self.certificates = plane.certificates
         self.session = DriverSession(plane, paths, self._begin_term)
         self.reloader = Reloader(plane, self.session.save_reloaded)
         self._started_at = clock()

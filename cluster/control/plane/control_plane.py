@@ -33,6 +33,7 @@ from cluster.control.keys.decisions import adopt_operator_key
 from cluster.control.keys.records import toward_parents
 from cluster.control.models.catalog import Catalog
 from cluster.control.models.records import ENGINE_LOADS, MODEL_CHANGES, PROFILES
+from cluster.control.plane.certificates import Certificates
 from cluster.control.plane.publisher import LeaseManager, Publisher
 from cluster.control.plane.routes import RouteBuilder
 from cluster.control.plane.timekeeper import keep_time
@@ -74,6 +75,7 @@ class ControlPlane:
             self.leases.known.set()
         self.notifier = Notifier(paths.webhooks, clock)
         self.sealer, self._provider_keys = Sealer(paths.sealing_key), Cached[dict[str, str]]()
+        self.certificates = Certificates(self, paths)
         self.waitlist = WaitlistSeller(self)
         self.services = Services(self)
 
@@ -181,6 +183,7 @@ class ControlPlane:
         faults = (
             self.writer.fault,
             self.damage,
+            self.certificates.fault,
             *self.gateways.provider_faults(now).values(),
             *self.gateways.faults(now),
             *self.notifier.faults,

@@ -8,6 +8,7 @@ from fastapi import APIRouter
 from pydantic import AfterValidator, Field
 
 from cluster.common.errors import Invalid
+from cluster.control.plane.certificates import TlsView
 from cluster.control.provider_keys import ProviderKeyPreview, ProviderKeyView
 from cluster.control.reloads import ConfigView, ReloadPreview
 from serve_app.api.control.dependencies import (
@@ -30,6 +31,11 @@ router = APIRouter(tags=["configuration"], dependencies=STAFF_ONLY)
 @router.get("/config")
 async def get_config(gateway: TheGateway) -> ConfigView:
     return await gateway.ledger.reloader.view()
+
+
+@router.get("/tls")
+async def get_tls(gateway: TheGateway) -> TlsView:
+    return await gateway.ledger.certificates.view()
 
 
 @router.post("/config/reload/preview")

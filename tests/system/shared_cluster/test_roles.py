@@ -103,6 +103,7 @@ WHO = {
     "POST /api/v1/maintenance": STAFF,
     "DELETE /api/v1/maintenance/{id}": STAFF,
     "GET /api/v1/config": STAFF,
+    "GET /api/v1/tls": STAFF,
     "POST /api/v1/config/reload": STAFF,
     "POST /api/v1/config/reload/preview": STAFF,
     "GET /api/v1/provider-keys": STAFF,

@@ -1,0 +1,102 @@
+"""Serves a gateway's application over TLS, on a port of its own.
+
+Ray Serve's HAProxy has no TLS, and its other proxy cannot serve both schemes, change a certificate, or choose one by
+name. So each gateway listens itself, which also costs plain requests nothing.
+"""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Iterator
+
+import psutil
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.server import ServerState
+from yarl import URL
+
+from cluster.common.clock import utc_now
+from cluster.common.errors import Refusal, explain
+from cluster.control.plane.certificates import TlsSettings
+from cluster.deploy.proxy_limits import HEADERS_WITHIN_S, IDLE_WITHIN_S
+from cluster.protocol.hosts import PINNED_NAME
+from serve_app.api.header_deadline import HeaderDeadlineProtocol
+from serve_app.gateway.gateway import Gateway
+
+ASK_EVERY_S = 5.0
+_BACKLOG = 2048
+
+
+class TlsListener:
+    """Follows the ledger's settings, so that a reload or a renewed certificate takes effect and cuts no connection."""
+
+    def __init__(self, gateway: Gateway, app: ASGIApp) -> None:
+        self._gateway, self._state = gateway, ServerState()
+        self._uvicorn = uvicorn.Config(
+            app,
+            lifespan="off",
+            proxy_headers=False,
+            timeout_keep_alive=IDLE_WITHIN_S,
+            log_config=None,
+            access_log=False,
+        )
+        self._applied: tuple[TlsSettings, int] | None = None
+        self._address: tuple[str, int] | None = None
+        self._server: asyncio.Server | None = None
+        self._is_stopped = False
+        gateway.run_housekeeping(self._follow)
+
+    def stop(self) -> bool:
+        """Takes no further requests, and says whether all that it took have been answered. WebSockets stay open."""
+        self._is_stopped = True
+        self._close()
+        connections = [one for one in self._state.connections if isinstance(one, HeaderDeadlineProtocol)]
+        for connection in connections:
+            connection.shutdown()
+        return all(one.transport.is_closing() and not one.transport.get_write_buffer_size() for one in connections)
+
+    async def _follow(self) -> None:
+        try:
+            await self._apply(await self._gateway.ledger.certificates.settings())
+            self._gateway.tls_fault = None
+        except (Refusal, OSError) as error:  # What listens already goes on, as all serving does without the ledger.
+            self._gateway.tls_fault = None if self._server else f"A gateway cannot serve TLS. {explain(error)}"
+        await asyncio.sleep(ASK_EVERY_S)
+
+    async def _apply(self, settings: TlsSettings | None) -> None:
+        if not settings or self._is_stopped:
+            return self._close()
+        if (wanted := (settings, utc_now().month)) != self._applied:  # An issued certificate is renewed monthly.
+            served = settings.operators or settings.made.issue(_own_names(settings), utc_now())
+            self._for_hosts, self._for_clients = settings.made.server_context(), served.server_context()
+            self._applied = wanted
+        if (address := (settings.config.host, settings.config.port)) != self._address:
+            self._close()
+            (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).sni_callback = self._choose_certificate
+            # A gateway shares the port with the one that replaces it, so that an upgrade refuses nobody.
+            self._server = await asyncio.get_running_loop().create_server(
+                lambda: HeaderDeadlineProtocol(self._uvicorn, self._state, {}),
+                *address,
+                ssl=context,
+                reuse_port=True,
+                backlog=_BACKLOG,
+                ssl_handshake_timeout=HEADERS_WITHIN_S,
+            )
+            self._address = address
+        return None
+
+    def _choose_certificate(self, connection: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> None:
+        connection.context = self._for_hosts if name == PINNED_NAME else self._for_clients
+
+    def _close(self) -> None:
+        if self._server:
+            self._server.close()
+        self._server = self._address = None
+
+
+def _own_names(settings: TlsSettings) -> Iterator[str]:
+    """Yields every name and address by which a client may know this node. None is looked up."""
+    yield from (*settings.config.names, "localhost", socket.gethostname())
+    yield from filter(None, [URL(settings.public_url or "").host])
+    for addresses in psutil.net_if_addrs().values():
+        yield from (one.address.partition("%")[0] for one in addresses if one.family.name.startswith("AF_INET"))
