@@ -37,6 +37,8 @@ class Paths:
         self.files = self.state / "files"
         """The folder of uploaded files and batches' results, unless the log is in a bucket."""
         self.webhooks = self.state / "webhooks"
+        self.host_engines = self.state / "host-engines"
+        """The folder in which the ledger notes the engines that it asked each host to start."""
         self.operator_key = self.state / "operator.key"
         self.sealing_key = self.state / "sealing.key"
         self.tls = self.state / "tls"

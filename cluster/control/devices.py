@@ -68,6 +68,8 @@ BLOCKS = TableSpec("blocks", str, DeviceBlock, index=Calendar)
 """A block for maintenance is kept under its id until it ends."""
 DRAINS = TableSpec("drains", str, DeviceBlock, index=Calendar)
 """A drain is a block on all of a node's devices that never ends. It is kept under the node's name."""
+FORMER_HOSTS = TableSpec("former_hosts", str, datetime, in_snapshot=False)
+"""These hosts were removed at these times. Their devices stay in the reports, but are not awaited back."""
 
 
 def _apply(state: LedgerState, event: DeviceEvent, at: datetime, author: str) -> None:
@@ -95,7 +97,7 @@ def _summarize(event: DeviceEvent, *_: object) -> Summary:
             return event.device, f"Saw {event.device} ready again after its quarantine"
 
 
-FEATURE = Feature(DeviceEvent, _apply, [DEVICES, QUARANTINES, BLOCKS, DRAINS], _summarize)
+FEATURE = Feature(DeviceEvent, _apply, [DEVICES, QUARANTINES, BLOCKS, DRAINS, FORMER_HOSTS], _summarize)
 
 # Decisions
 

@@ -21,7 +21,7 @@ from cluster.control.bookings.relocation import evacuate
 from cluster.control.common.confirmations import Planned, Preview, code_for, confirmed
 from cluster.control.common.indexes import grouped
 from cluster.control.common.service import Service
-from cluster.control.devices import DEVICES, DRAINS, DeviceSeen, devices_of
+from cluster.control.devices import DEVICES, DRAINS, FORMER_HOSTS, DeviceSeen, devices_of
 from cluster.control.maintenance import AffectedBooking, as_affected, confirmed_terms
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import LedgerState
@@ -72,13 +72,14 @@ FEATURE = Feature(DrainBegun | DrainUndone, _apply, [], _summarize, also_applies
 
 
 def _forecast(
-    state: LedgerState, catalog: OfferCatalog, node: str, now: datetime
+    state: LedgerState, catalog: OfferCatalog, node: str, now: datetime, *, is_gone: bool
 ) -> tuple[list[Booking], list[Booking]]:
     """Returns the bookings that will move off a drained node, as they will then be, and those that will stay."""
     devices, lost = devices_of(state, node), catalog.bookable.actual.out_of_service(state[DEVICES])
     there = state[Calendar].bookings_on(devices)
     with state.trial():
-        state.follow(evacuate(state, catalog, lost, now, thorough=True), now, author="")
+        state.follow([DrainBegun(node=node)], now, author="")
+        state.follow(evacuate(state, catalog, lost, now, thorough=True, is_urgent=is_gone), now, author="")
         live = state[LIVE_BOOKINGS]
         moved = [live[booking.id] for booking in there if live[booking.id].devices != booking.devices]
         return moved, state[Calendar].bookings_on(devices)
@@ -130,13 +131,22 @@ class DrainPreview(Preview):
     )
 
 
+def preview_of_drain(
+    state: LedgerState, catalog: OfferCatalog, node: str, now: datetime, *, is_gone: bool = False
+) -> DrainPreview:
+    """Shows what becomes of a node's bookings if it is drained, or if it `is_gone` at once."""
+    moved, staying = map(as_affected, _forecast(state, catalog, node, now, is_gone=is_gone))
+    code = code_for("removal" if is_gone else "drain", node, confirmed_terms(moved), confirmed_terms(staying))
+    return DrainPreview(moved=moved, affected=staying, confirmation=code)
+
+
 def node_views(state: LedgerState, actual: ActualState, *, autoscales: bool) -> list[NodeView]:
-    """Shows every node. In a cluster that `autoscales`, a node that is gone is shown only while it has bookings."""
+    """Shows every node. A removed host, or a gone node where the cluster `autoscales`, is shown only while booked."""
     statuses = grouped((status.device.node, status) for status in actual.devices)
     gone: dict[str, dict[str, str]] = defaultdict(dict)
     for device in state[DEVICES].keys() - {status.device.id for status in actual.devices}:
         seen = state[DEVICES][device].value
-        if not autoscales or state[Calendar].timelines[device].claims:
+        if not (autoscales or seen.node in state[FORMER_HOSTS]) or state[Calendar].bookings_on((device,)):
             gone[seen.node][device] = seen.device_type
     names = sorted({*statuses, *gone, *state[DRAINS]})
     return [_node(state, name, statuses[name], gone[name]) for name in names]
@@ -206,6 +216,4 @@ class NodeService(Service):
     def _drain(self, node: str, state: LedgerState, now: datetime) -> Planned[DrainPreview]:
         if not _is_drained(state, node):
             yield DrainBegun(node=node)
-        moved, staying = map(as_affected, _forecast(state, self.context.offers(), node, now))
-        code = code_for("drain", node, confirmed_terms(moved), confirmed_terms(staying))
-        return DrainPreview(moved=moved, affected=staying, confirmation=code)
+        return preview_of_drain(state, self.context.offers(), node, now)

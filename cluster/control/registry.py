@@ -26,6 +26,8 @@ from cluster.control.bookings import workspaces as workspace_choices
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import idempotency
 from cluster.control.common.service import ServiceContext
+from cluster.control.hosts import records as hosts
+from cluster.control.hosts.service import HostService
 from cluster.control.invoices import records as invoices
 from cluster.control.invoices.service import InvoiceService
 from cluster.control.keys import records as keys
@@ -55,6 +57,7 @@ SCHEMA = Schema(
     invoices.FEATURE,
     maintenance.FEATURE,
     nodes.FEATURE,
+    hosts.FEATURE,
     provider_keys.FEATURE,
     reloads.FEATURE,
     idempotency.FEATURE,
@@ -84,6 +87,7 @@ class Services:
         self.batches = BatchService(context)
         self.maintenance = maintenance.MaintenanceService(context)
         self.nodes = nodes.NodeService(context)
+        self.hosts = HostService(context)
         self.calendar = calendar.CalendarService(context)
         self.reports = ReportService(context, self.bookings)
         self.invoices = InvoiceService(context)

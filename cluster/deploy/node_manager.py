@@ -17,12 +17,11 @@ from cluster.deploy import actors, autoscaling, ray_nodes, requirements
 from cluster.deploy.node_agent import NodeAgent
 from cluster.deploy.ray_nodes import RayNode
 from cluster.protocol.demand import GpuDemand
+from cluster.protocol.reconcile import AWAITED_FOR_S
 from cluster.reconcile.clients import ActorClients
 
 logger = logging.getLogger(__name__)
 
-_AWAITED_S = 300
-"""A new cluster's nodes have this long to join before their bookings move or fail."""
 _JOIN_AGAIN_S = 30
 _UPGRADED_WITHIN_S = 150
 _SUPPLIED_WITHIN_S = 600
@@ -47,7 +46,7 @@ class NodeManager:
         self._autoscaler = autoscaling.Autoscaler()
         self._requested: list[int] | None = None
         self._requested_s = 0.0
-        self._awaited_until_s = time.monotonic() + _AWAITED_S
+        self._awaited_until_s = time.monotonic() + AWAITED_FOR_S
 
     @property
     def size(self) -> int:
@@ -70,6 +69,8 @@ class NodeManager:
         nodes = {node.id: node for node in await ray_nodes.alive_nodes()}
         existing = await asyncio.to_thread(actors.names)
         for status in self._handover.observed.devices:
+            if status.device.node in self._handover.observed.hosts:
+                continue
             if not status.owner:
                 self.clients.awaited[status.device.id] = status
             elif status.owner in existing and (node := nodes.get(actors.node_of(status.owner))):

@@ -25,7 +25,7 @@ from cluster.ledger.state import ChangedRows, LedgerState, Table
 
 logger = logging.getLogger(__name__)
 
-_FILE = "projection-11.sqlite"
+_FILE = "projection-12.sqlite"
 """Raise this number with any change to a table, or to what an event does to the state."""
 _SQL = """
     PRAGMA journal_mode = WAL;

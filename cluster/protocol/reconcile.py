@@ -16,6 +16,7 @@ from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.engines import DeviceStatus, EngineStatus
+from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostTerms
 from cluster.protocol.models import CacheStatus, ModelMetadata, cache_key
 from cluster.protocol.verification import CheckResults, provider_device, provider_replica
@@ -23,6 +24,8 @@ from cluster.protocol.workspaces import WorkspaceSpec
 
 SILENT_FOR_S = 30
 """An owner that has not answered for this many seconds is given up. One that restarts is back well before."""
+AWAITED_FOR_S = 300
+"""After a start, nodes and hosts have this long to join before their bookings move or fail."""
 
 
 @dataclass(frozen=True)
@@ -164,10 +167,21 @@ class ActualState:
     """Maps a node, and then a cache key, to the state of that model on that node."""
     silent_s: Mapping[str, float] = field(default_factory=dict)
     """Maps each `unreachable` device to the seconds for which its owner has not answered."""
+    hosts: Mapping[str, HostTerms] = field(default_factory=dict)
+    """Maps each node that is a host to its terms, whether or not it is connected."""
+    tunnels: Mapping[str, str] = field(default_factory=dict)
+    """Maps each host that is connected to the node whose gateway holds its tunnel."""
+    offers: Mapping[str, HostOffer] = field(default_factory=dict)
+    """Maps each host whose devices are listed to what its owner offers."""
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves the cached properties out of the pickle, since the receiver can work them out."""
         return {part.name: getattr(self, part.name) for part in fields(self)}
+
+    @cached_property
+    def nodes(self) -> frozenset[str]:
+        """Returns the cluster's own nodes, each of which has a gateway."""
+        return frozenset(self.caches.keys() - self.hosts.keys())
 
     @cached_property
     def engines(self) -> list[EngineStatus]:
@@ -209,6 +223,14 @@ class ActualState:
     @cached_property
     def _not_lost(self) -> set[str]:
         return {status.device.id for status in self.devices if status.state in ("ready", "unreachable")}
+
+    def refusal(self, model: ModelConfig, node: str) -> str | None:
+        """Says why the node may not read, fetch or run the model. Only a host has such reasons."""
+        if node not in self.hosts:
+            return None
+        if any(one.source and one.source.startswith("/") for one in (model, *model.adapters.values())):
+            return f"{model.name} is read from a local path, which hosts do not have. Give it a source on the hub."
+        return self.offers[node].refusal(model) if node in self.offers else None
 
     def cached(self, node: str, model: ModelConfig) -> CacheStatus:
         """Returns the model's state in that node's cache, which is an empty one if the cache does not know it."""

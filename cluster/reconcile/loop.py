@@ -9,18 +9,22 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 from cluster.common.clock import LedgerClock
 from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.common.event_loop import collect_rarely
 from cluster.common.metrics import WORK_BOUNDS_S, Histogram, MetricSample
+from cluster.models.actor import ModelCache
+from cluster.protocol.devices import Device
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile import steps
 from cluster.reconcile.clients import ANSWER_WITHIN_S, ActorClients
+from cluster.reconcile.hosts import HostClients, TunnelsClient
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
+from cluster.runtime.owner import RuntimeOwner
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +35,9 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
 
 class LedgerClient(Protocol):
     """The calls that the reconciler makes to the ledger."""
+
+    @property
+    def tunnels(self) -> TunnelsClient: ...
 
     async def target_state(self) -> TargetState: ...
 
@@ -59,6 +66,7 @@ class Reconciler:
     def __init__(self, ledger: LedgerClient, clients: ActorClients, actual: ActualState | None = None) -> None:
         self._ledger = ledger
         self._clients = clients
+        self._hosts = HostClients(ledger.tunnels)
         self._clock = LedgerClock()
         self._running: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, _Backoff] = {}
@@ -97,7 +105,9 @@ class Reconciler:
     async def step(self) -> None:
         """Reconciles once. The plan's steps go on in the background, so that a slow one delays no other."""
         earlier = self.actual
-        self.actual = await self._clients.observe(earlier, self.target.now and self._clock())
+        own = await self._clients.observe(earlier, self.target.now and self._clock())
+        may_have_hosts = self.target.now is None or self.target.hosts or earlier.hosts
+        self.actual = await self._hosts.added_to(own, earlier) if may_have_hosts else own
         _log_changes(earlier, self.actual)
         asked_s, target = time.monotonic(), await self._ledger.target_state()
         self._clock.follow(target.now, time.monotonic() - asked_s)
@@ -140,37 +150,44 @@ class Reconciler:
         finally:
             del self._running[name]
 
+    def _cache(self, node: str) -> ModelCache:
+        return cast(ModelCache, self._hosts.proxy(node)) if node in self.actual.hosts else self._clients.caches[node]
+
+    def _owner(self, device: Device) -> RuntimeOwner:
+        if device.node in self.actual.hosts:
+            return cast(RuntimeOwner, self._hosts.proxy(device.node, device.id))
+        return self._clients.owners[device]
+
     async def _apply(self, step: steps.Step) -> None:
-        caches, owners = self._clients.caches, self._clients.owners
         if isinstance(step, steps.EngineStep):
             logger.info("%s %s: %s", type(step).__name__, step.spec.id, step.reason)
         match step:
             case steps.Inspect():
-                await caches[step.node].inspect(step.model)
+                await self._cache(step.node).inspect(step.model)
             case steps.Fetch():
-                await caches[step.node].fetch(step.model)
+                await self._cache(step.node).fetch(step.model)
             case steps.Retain():
-                await caches[step.node].retain(step.in_use, step.known)
+                await self._cache(step.node).retain(step.in_use, step.known)
             case steps.NoteBooking():
-                await owners[step.device].note_booking(step.booked)
+                await self._owner(step.device).note_booking(step.booked)
             case steps.Allocate():
-                await owners[step.device].allocate(step.booking)
+                await self._owner(step.device).allocate(step.booking)
             case steps.Deallocate():
-                await owners[step.device].deallocate(step.booking_id, step.has_workspace)
+                await self._owner(step.device).deallocate(step.booking_id, step.has_workspace)
             case steps.StartWorkspace():
-                await owners[step.spec.devices[0]].start_workspace(step.spec)
+                await self._owner(step.spec.devices[0]).start_workspace(step.spec)
             case steps.Start(spec):
-                await owners[spec.devices[0]].start(spec)
+                await self._owner(spec.devices[0]).start(spec)
             case steps.Drain(spec):
-                await owners[spec.devices[0]].drain(spec.id, step.by)
+                await self._owner(spec.devices[0]).drain(spec.id, step.by)
             case steps.Restart(spec):
-                await owners[spec.devices[0]].restart(spec.id, step.generation)
+                await self._owner(spec.devices[0]).restart(spec.id, step.generation)
             case steps.SetLoras(spec):
-                await owners[spec.devices[0]].set_loras(spec.id, step.model)
+                await self._owner(spec.devices[0]).set_loras(spec.id, step.model)
             case steps.Sleep(spec):
-                await owners[spec.devices[0]].sleep(spec.id)
+                await self._owner(spec.devices[0]).sleep(spec.id)
             case steps.Stop(spec):
-                await owners[spec.devices[0]].stop(spec.id)
+                await self._owner(spec.devices[0]).stop(spec.id)
 
 
 def _log_failure(what: str, error: Exception, pause_s: float) -> None:

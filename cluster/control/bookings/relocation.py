@@ -70,7 +70,13 @@ class Relocator:
 
 
 def evacuate(
-    state: LedgerState, catalog: OfferCatalog, lost: frozenset[str], now: datetime, *, thorough: bool
+    state: LedgerState,
+    catalog: OfferCatalog,
+    lost: frozenset[str],
+    now: datetime,
+    *,
+    thorough: bool,
+    is_urgent: bool = False,
 ) -> Events:
     """Moves bookings that have not begun off devices that will not serve them, and active ones off drained nodes."""
     # These choose first, since an active booking on a drained node can stay and they cannot.
@@ -80,7 +86,7 @@ def evacuate(
     else:
         yield from relocate(state, catalog, waiting[:_SOONEST], now, thorough=3)
     for count, booking in enumerate(_active_on(state, drained_devices(state), now)):
-        is_worth_it = booking.end - now > booking.lead  # Otherwise it would end before its model had loaded.
+        is_worth_it = is_urgent or booking.end - now > booking.lead  # Or it would end before its model had loaded.
         if is_worth_it and (events := _move(state, catalog, booking, now, thorough=thorough or count < 3)):
             yield from interrupt(booking, now, "it was moved off a node that was being drained")
             yield from events

@@ -1,7 +1,7 @@
 """The Ledger actor is the only writer of tenants, keys, bookings and money.
 
-It is a thin shell. The API's routes call its `services`, a deployed driver calls its `session`, and its own methods are
-for the gateways and the reconciler.
+It is a thin shell. The API's routes call its `services`, a deployed driver calls its `session`, hosts are reached
+through its `tunnels`, and its own methods are for the gateways and the reconciler.
 """
 
 import asyncio
@@ -63,8 +63,8 @@ class Ledger(Fenced):
             config, boot = checkpoint.config, checkpoint.boot
         self.plane = plane = self._plane_class(config, paths, self._read(config, paths), boot, clock)
         self._timekeeper = Timekeeper(plane)
-        self.services = plane.services
         self.certificates = plane.certificates
+        self.services, self.tunnels = plane.services, plane.tunnels
         self.session = DriverSession(plane, paths, self._begin_term)
         self.reloader = Reloader(plane, self.session.save_reloaded)
         self._started_at = clock()
@@ -95,7 +95,7 @@ class Ledger(Fenced):
         plane, gateways, leases = self.plane, self.plane.gateways, self.plane.leases
         if not gateways.record_heartbeat(heartbeat, plane.clock()):
             return HeartbeatReply(False, {}, is_stalled=True, now=plane.clock())
-        if gateways.nodes >= set(plane.cluster.actual.caches if plane.is_deployed and plane.cluster.actual else ()):
+        if gateways.nodes >= set(plane.cluster.actual.nodes if plane.is_deployed and plane.cluster.actual else ()):
             leases.known.set()
         plane.publisher.note_heartbeat()
 

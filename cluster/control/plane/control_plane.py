@@ -29,6 +29,8 @@ from cluster.control.common import idempotency
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.common.service import LEDGER, Cached, ClusterState
 from cluster.control.devices import DEVICES, blocked_devices, drained_devices
+from cluster.control.hosts.records import HOSTS
+from cluster.control.hosts.tunnels import Tunnels
 from cluster.control.keys.decisions import adopt_operator_key
 from cluster.control.keys.records import toward_parents
 from cluster.control.models.catalog import Catalog
@@ -46,6 +48,7 @@ from cluster.ledger.records import Change
 from cluster.ledger.state import Decide, Events, LedgerState
 from cluster.ledger.writer import Writer
 from cluster.protocol.callers import BootInfo, ChangeContext
+from cluster.protocol.hosts import HostTerms
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.records import EngineLoaded
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion
@@ -77,6 +80,7 @@ class ControlPlane:
         self.sealer, self._provider_keys = Sealer(paths.sealing_key), Cached[dict[str, str]]()
         self.certificates = Certificates(self, paths)
         self.waitlist = WaitlistSeller(self)
+        self.tunnels = Tunnels(self, paths.host_engines)
         self.services = Services(self)
 
         self.is_deployed = False
@@ -93,6 +97,7 @@ class ControlPlane:
         """The last snapshot was built at this time, and from this basis."""
         self._activated_in: dict[str, SnapshotVersion] = {}
         """Each active booking has the version of the first snapshot that showed it as active."""
+        self._hosts = Cached[dict[str, HostTerms]]()
         self._catalog, self._bookable = Cached[Catalog](), Cached[BookableDevices]()
         self._device_types, self._loads = Cached[dict[str, str]](), Cached[list[EngineLoaded]]()
 
@@ -130,6 +135,7 @@ class ControlPlane:
     def _on_applied(self, changes: Sequence[Change]) -> None:
         """Publishes a snapshot if a record calls for one. Most hold only usage or later bookings, which none shows."""
         self.services.metrics.count_changes(changes)
+        self.tunnels.follow_records()
         now = self.clock()
         if not self._published or now - self._published[0] > _CURRENT_FOR or self._published[1] != self._basis(now):
             self.publish()
@@ -162,7 +168,7 @@ class ControlPlane:
             config=limits,
             secret=self.boot.secret,
             ledger_node=self.boot.node,
-            nodes=frozenset(actual.caches),
+            nodes=actual.nodes,
             handovers=self.gateways.handovers,
             recalled=frozenset(+self.leases.recalls),
             settled=self.cluster.status.settled,
@@ -178,7 +184,7 @@ class ControlPlane:
 
     def target_state(self) -> TargetState:
         now, state, cluster = self.clock(), self.state, self.cluster
-        lately = now - _ENDED_WITHIN
+        lately, hosts = now - _ENDED_WITHIN, state[HOSTS]
         loading = sum(engine.state == "loading" for engine in cluster.actual.engines) if cluster.actual else 0
         faults = (
             self.writer.fault,
@@ -187,6 +193,7 @@ class ControlPlane:
             *self.gateways.provider_faults(now).values(),
             *self.gateways.faults(now),
             *self.notifier.faults,
+            *self.tunnels.faults,
             *unopened_faults(state, self.provider_keys),
             *([_NO_DRIVER] if self.is_driverless else self.driver_faults),
         )
@@ -212,6 +219,7 @@ class ControlPlane:
             drain_timeout=self.config.gateway.drain_timeout,
             now=now,
             sleep_memory=self.config.cache.sleep_memory,
+            hosts=self._hosts.get((hosts.version,), lambda: {name: host.terms for name, host in hosts.items()}),
         )
 
     @property

@@ -19,6 +19,7 @@ from cluster.config.schema import Config
 from cluster.config.secrets import require_secrets
 from cluster.control.common.service import LEDGER
 from cluster.control.devices import DEVICES, drained_devices
+from cluster.control.hosts.records import is_host
 from cluster.control.plane.control_plane import ControlPlane, adopt_configuration
 from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.ledger.state import Events, LedgerState
@@ -162,7 +163,8 @@ class DriverSession:
 
 
 def _booked_devices(state: LedgerState) -> ActualState:
-    seen = (stamp.value for name, stamp in state[DEVICES].items() if state[Calendar].timelines[name].claims)
+    booked = (stamp.value for name, stamp in state[DEVICES].items() if state[Calendar].timelines[name].claims)
+    seen = (one for one in booked if not is_host(state, one.node))
     devices = (Device(one.device, one.node, "gpu", one.device_type, 0, one.bookable) for one in seen)
     return ActualState(tuple(DeviceStatus(device, "unreachable", "Its node has not joined yet.") for device in devices))
 

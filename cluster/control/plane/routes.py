@@ -1,10 +1,9 @@
 """A route tells the gateways where a model's requests may go. It follows from what is booked and what is running."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
-from operator import attrgetter
 from typing import NamedTuple
 
 from cluster.booking import preemption
@@ -116,7 +115,7 @@ class RouteBuilder:
         booked = _DueBookings(target, state, limits.drain_timeout, now)
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
         models = {engine.spec.model.name: engine.spec.model for engine in actual.engines} | dict(target.models)
-        replicas = self._engines(actual.engines, models, booked, state)
+        replicas = self._engines(target, actual, models, booked, state)
         for name, model in models.items():
             if target.most_batch_engines(model) > model.max_replicas:
                 replicas[name] = _marking_batch_only(replicas[name], model.max_replicas)
@@ -146,7 +145,8 @@ class RouteBuilder:
 
     def _engines(
         self,
-        engines: Iterable[EngineStatus],
+        target: TargetState,
+        actual: ActualState,
         models: Mapping[str, ModelConfig],
         booked: _DueBookings,
         state: LedgerState,
@@ -155,8 +155,11 @@ class RouteBuilder:
         earlier, self._built, self._basis = self._built if basis == self._basis else {}, {}, basis
         replicas: dict[str, list[Replica]] = defaultdict(list)
         # A light load goes to the first replicas, so with the oldest first the newest engines fall idle and stop.
-        for engine in sorted(engines, key=attrgetter("created_at")):
-            spec, model = engine.spec, models[engine.spec.model.name]
+        # Hosts' come last, since they are further away and take a share of what they earn.
+        for engine in sorted(actual.engines, key=lambda e: (e.spec.devices[0].node in actual.hosts, e.created_at)):
+            spec, model, node = engine.spec, models[engine.spec.model.name], engine.spec.devices[0].node
+            if node in actual.hosts and not (node in actual.tunnels and node in target.hosts):
+                continue
             bookings = [] if is_cpu_embedder(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
             if not (built := earlier.get(spec.id)) or (built.engine, built.bookings) != (engine, bookings):
                 terms = booked.terms(model.name, spec.device_ids) if bookings else _BookingTerms()
@@ -164,7 +167,10 @@ class RouteBuilder:
             # Any other replica changes as time passes, and cannot be kept.
             if len(built.replica.bookings) == len(bookings) and not built.replica.is_changing:
                 self._built[spec.id] = built
-            replicas[model.name].append(built.replica)
+            replica = built.replica
+            if node in actual.hosts:
+                replica = replace(replica, node=actual.tunnels[node], host=target.hosts[node])
+            replicas[model.name].append(replica)
         return replicas
 
 

@@ -93,12 +93,12 @@ def test_a_stored_projection_of_this_version_is_what_its_log_gives_today():
         return {table: set(db.execute(f"SELECT * FROM {table}")) for table in tables}
 
     with closing(sqlite3.connect(":memory:")) as stored:
-        stored.executescript((FIXTURES / "projection-11" / "of-ledger-format-1-calendar.sql").read_text())
+        stored.executescript((FIXTURES / "projection-12" / "of-ledger-format-1-calendar.sql").read_text())
         fresh = rows(Reader(Folder(FIXTURES / "ledger-format-1-calendar"), Projection(SCHEMA)).projection.db)
         assert rows(stored).items() <= fresh.items()
 
 
-@pytest.mark.parametrize("name", ["projection-9", "projection-10"])
+@pytest.mark.parametrize("name", ["projection-9", "projection-10", "projection-11"])
 def test_a_projection_of_an_earlier_release_is_made_again(paths, name):
     usage = "SELECT tenant, day, key, model, tier, requests, input_tokens, output_tokens, charged_nanos FROM usage"
     shutil.copytree(FIXTURES / "ledger-format-1-calendar", paths.ledger, dirs_exist_ok=True)

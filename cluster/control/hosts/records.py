@@ -1,0 +1,114 @@
+"""The ledger records each host with its terms. Only the SHA-256 of its token is ever stored."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Literal
+
+from cluster.control.devices import FORMER_HOSTS
+from cluster.ledger.schema import AuditedValues, Feature, Summary
+from cluster.ledger.state import LedgerState, TableSpec
+from cluster.protocol.hosts import HostTerms
+from cluster.protocol.records import Stored
+
+
+class HostAdded(Stored):
+    type: Literal["host_added"] = "host_added"
+    host: str
+    id: str
+    sha256: str
+    trusted: bool
+    share_percent: int
+    is_single_use: bool = False
+
+
+class HostChanged(Stored):
+    """Both terms are given each time."""
+
+    type: Literal["host_changed"] = "host_changed"
+    host: str
+    trusted: bool
+    share_percent: int
+
+
+class HostTokenSet(Stored):
+    """The host's earlier token opens nothing from now on."""
+
+    type: Literal["host_token_set"] = "host_token_set"
+    host: str
+    sha256: str
+    is_exchange: bool = False
+    """A machine has used a single-use token. The hash is of that token together with the machine's own secret."""
+
+
+class HostRemoved(Stored):
+    type: Literal["host_removed"] = "host_removed"
+    host: str
+    has_left: bool = False
+    """Its owner removed it."""
+
+
+HostEvent = HostAdded | HostChanged | HostTokenSet | HostRemoved
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    id: str
+    """A name can be added again once it is removed, but with another id."""
+    sha256: str
+    trusted: bool
+    share_percent: int
+    is_single_use: bool
+    added_at: datetime
+
+    @property
+    def terms(self) -> HostTerms:
+        return HostTerms(self.name, self.trusted)
+
+
+HOSTS = TableSpec("hosts", str, Host)
+
+
+def is_host(state: LedgerState, node: str) -> bool:
+    """Says whether the node is a host, or was one."""
+    return node in state[HOSTS] or node in state[FORMER_HOSTS]
+
+
+def _apply(state: LedgerState, event: HostEvent, at: datetime, author: str) -> None:
+    hosts, name = state[HOSTS], event.host
+    match event:
+        case HostAdded():
+            terms = event.trusted, event.share_percent, event.is_single_use
+            hosts.put(name, Host(name, event.id, event.sha256, *terms, at))
+            state[FORMER_HOSTS].put(name, None)
+        case HostChanged():
+            hosts.put(name, replace(hosts[name], trusted=event.trusted, share_percent=event.share_percent))
+        case HostTokenSet():
+            hosts.put(name, replace(hosts[name], sha256=event.sha256, is_single_use=False))
+        case HostRemoved():
+            hosts.put(name, None)
+            state[FORMER_HOSTS].put(name, at)
+
+
+def _summarize(event: HostEvent, *_: object) -> Summary:
+    name = event.host
+    match event:
+        case HostAdded():
+            return name, f"Added the {'trusted' if event.trusted else 'untrusted'} host {name}"
+        case HostChanged():
+            return name, f"Changed the host {name}"
+        case HostTokenSet() if event.is_exchange:
+            return name, f"Bound the token of the host {name} to the machine that used it"
+        case HostTokenSet():
+            return name, f"Replaced the token of the host {name}"
+        case HostRemoved():
+            return name, f"Removed the host {name}{', which its owner took away' * event.has_left}"
+
+
+def _audited_values(event: HostEvent) -> AuditedValues | None:
+    if not isinstance(event, HostAdded | HostChanged):
+        return None
+    return AuditedValues(f"host {event.host}", {"trusted": event.trusted, "share_percent": event.share_percent})
+
+
+FEATURE = Feature(HostEvent, _apply, [HOSTS], _summarize, audited_values=_audited_values)

@@ -1,0 +1,72 @@
+"""The views show the operator each host's terms, whether it is connected, and what its owner offers."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from cluster.control.devices import DRAINS
+from cluster.control.hosts.records import Host
+from cluster.ledger.state import LedgerState
+from cluster.protocol.engines import DeviceState
+from cluster.protocol.host_offer import HostOffer
+from cluster.protocol.hours import Hours
+from cluster.protocol.reconcile import ActualState
+
+HostState = Literal["new", "connected", "paused", "leaving", "unreachable", "lost"]
+
+
+class HostDevice(BaseModel):
+    id: str
+    type: str
+    state: DeviceState
+    offered: bool = Field(description="Whether its owner offers it")
+
+
+class HostView(BaseModel):
+    name: str
+    trusted: bool = Field(description="Whether it may serve every tenant, and not only those that have opted in")
+    share_percent: int = Field(description="It earns this share of what its devices are paid")
+    state: HostState = Field(
+        description="`new` until it first joins, and `lost` once its bookings no longer wait for it"
+    )
+    drained: bool = Field(description="The operator has taken it off sale")
+    gateway: str | None = Field(description="The node at which its tunnel ends")
+    devices: list[HostDevice]
+    engines: list[str]
+    hours: Hours | None = Field(description="When its owner offers it; null for always, or while it is lost")
+    allows: list[str] = Field(description="What its owner allows beyond Slotbook's own engines and flags")
+    added_at: datetime
+
+
+class HostWithToken(HostView):
+    token: str | None = Field(description="It is shown only once, so a repeated request gets null")
+
+
+def host_view(state: LedgerState, host: Host, actual: ActualState, seen: dict[str, str]) -> HostView:
+    """Shows a host. `seen` maps each device that it has ever had to its type."""
+    name, offer = host.name, actual.offers.get(host.name) or HostOffer()
+    statuses = [actual.by_id[device] for device in seen if device in actual.by_id]
+    devices = [
+        HostDevice(id=s.device.id, type=s.device.type, state=s.state, offered=offer.offers(s.device.id))
+        for s in statuses
+    ]
+    return HostView(
+        **vars(host),
+        state=host_state(name, actual, has_joined=bool(seen)),
+        drained=name in state[DRAINS],
+        gateway=actual.tunnels.get(name),
+        devices=devices or [HostDevice(id=d, type=kind, state="lost", offered=False) for d, kind in seen.items()],
+        engines=[engine.spec.id for status in statuses for engine in status.engines],
+        hours=offer.hours,
+        allows=sorted(offer.allows),
+    )
+
+
+def host_state(name: str, actual: ActualState, *, has_joined: bool) -> HostState:
+    if name not in actual.offers:
+        return "lost" if has_joined else "new"
+    if name not in actual.tunnels:
+        return "unreachable"
+    offered = actual.offers[name].state
+    return "connected" if offered == "offering" else offered

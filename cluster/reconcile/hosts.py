@@ -1,0 +1,109 @@
+"""The reconciler's clients of hosts' owners and caches.
+
+Their calls and reports all travel in one call to the ledger at each step, so no host can hold up a step.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from cluster.common.errors import Unavailable
+from cluster.common.ids import new_id
+from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.host_news import FleetNews, HostNews
+from cluster.protocol.hosts import HostCall, HostReport
+from cluster.protocol.reconcile import ActualState
+
+_CUT_OFF = "Its host is cut off."
+
+
+class TunnelsClient(Protocol):
+    async def exchange(self, calls: Sequence[HostCall], seen: tuple[str, int] | None, /) -> FleetNews: ...
+
+
+class _Proxy:
+    """Makes a host's owner or cache look like the actor."""
+
+    def __init__(self, call: Callable[..., Coroutine[Any, Any, None]]) -> None:
+        self._call = call
+
+    def __getattr__(self, method: str) -> Callable[..., Coroutine[Any, Any, None]]:
+        return partial(self._call, method)
+
+
+class HostClients:
+    def __init__(self, tunnels: TunnelsClient) -> None:
+        self._tunnels = tunnels
+        self._news = FleetNews(("", 0))
+        self._reports: dict[str, HostReport] = {}
+        self._unsent: list[HostCall] = []
+        self._unanswered: dict[str, asyncio.Future[str | None]] = {}
+
+    def proxy(self, host: str, device: str | None = None) -> object:
+        """Returns the owner of a host's device, or else the host's cache."""
+        return _Proxy(partial(self._call, host, device))
+
+    async def added_to(self, own: ActualState, earlier: ActualState) -> ActualState:
+        """Sends the calls that wait, and returns the state of the cluster's `own` nodes together with the hosts'.
+
+        A host that is cut off keeps its last report, with its devices unreachable, until the ledger gives it up.
+        """
+        await self._exchange()
+        devices, caches, silent_s = list(own.devices), dict(own.caches), dict(own.silent_s)
+        offers, tunnels, hosts = {}, {}, self._news.hosts
+        self._reports = {name: report for name, report in self._reports.items() if name in hosts}
+        for name, news in sorted(hosts.items()):
+            report = news.report or self._reports.get(name) or _left_in(earlier, name) or HostReport(news.awaited)
+            self._reports[name] = report
+            if news.state == "lost" or not report.devices or name in own.caches:
+                continue
+            devices += _statuses(report, news)
+            caches[name], offers[name] = report.cache, report.offer
+            if news.state != "open":
+                silent_s |= {status.device.id: news.silent_s for status in report.devices}
+            if node := news.node or (earlier.tunnels.get(name) if news.state == "silent" else None):
+                tunnels[name] = node
+        terms = {name: news.terms for name, news in hosts.items() if name not in own.caches}
+        return ActualState(tuple(devices), caches, silent_s, terms, tunnels, offers) if hosts else own
+
+    async def _exchange(self) -> None:
+        calls, self._unsent, seen = self._unsent, [], self._news.version
+        try:
+            self._news = await self._tunnels.exchange(calls, seen)
+        except BaseException:  # The calls may have arrived, and the answers that were on their way are lost.
+            self._fail_all_but(())
+            raise
+        if self._news.version[0] != seen[0]:
+            self._fail_all_but(calls)
+        for call_id, error in self._news.answers.items():
+            if (answered := self._unanswered.pop(call_id, None)) and not answered.done():
+                answered.set_result(error)
+
+    def _fail_all_but(self, calls: Sequence[HostCall]) -> None:
+        for call_id in self._unanswered.keys() - {call.id for call in (*calls, *self._unsent)}:
+            if not (answered := self._unanswered.pop(call_id)).done():
+                answered.set_result("The ledger did not pass the host's answer on.")
+
+    async def _call(self, host: str, device: str | None, method: str, *arguments: object) -> None:
+        self._unsent.append(call := HostCall(new_id("call"), host, device, method, arguments))
+        if method == "start":  # The next poll shows the engine, as loading or as failed, whatever the host does.
+            return
+        self._unanswered[call.id] = asyncio.get_running_loop().create_future()
+        if error := await self._unanswered[call.id]:
+            raise Unavailable("node_unreachable", error)
+
+
+def _left_in(earlier: ActualState, name: str) -> HostReport | None:
+    """Returns a host's report as an earlier driver last saw it."""
+    if name not in earlier.offers:
+        return None
+    devices = tuple(status for status in earlier.devices if status.device.node == name)
+    return HostReport(devices, earlier.caches[name], earlier.offers[name])
+
+
+def _statuses(report: HostReport, news: HostNews) -> Sequence[DeviceStatus]:
+    if news.state == "open":
+        return report.devices
+    return [replace(status, state="unreachable", cause=_CUT_OFF) for status in report.devices]
