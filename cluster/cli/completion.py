@@ -54,6 +54,7 @@ recent_bookings = _field_completer("bookings", "id", newest_first=True)
 waiting_entries = _field_completer("waitlist", "id", waiting=True)
 keys = _field_completer("keys", "id")
 nodes = _field_completer("nodes", "name")
+hosts = _field_completer("hosts", "name")
 devices = _field_completer("devices", "id")
 maintenance = _field_completer("maintenance", "id")
 

@@ -16,6 +16,7 @@ from serve_app.api.control import (
     configuration,
     feeds,
     fleet,
+    hosts,
     imports,
     invoices,
     litellm,
@@ -49,7 +50,7 @@ def build_api(
     for router in (scrape.router, console.router, sign_in.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
     of_tenants = (tenants, members, imports, litellm, feeds, bookings, waitlist, workspaces, reports, requests)
-    for part in (*of_tenants, invoices, audit, configuration, fleet):
+    for part in (*of_tenants, invoices, audit, configuration, fleet, hosts):
         api.include_router(part.router, prefix="/api/v1")
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer_error)

@@ -72,6 +72,11 @@ class WaitlistControl(Protocol):
         """Returns why a waiting entry was last refused, unless that was for a lack of room."""
 
 
+class CertificateSource(Protocol):
+    async def sha256(self) -> str:
+        """Returns the hash of the certificate by which hosts know Slotbook."""
+
+
 class ServiceContext(Protocol):
     """The context lists everything that a service may use."""
 
@@ -82,6 +87,9 @@ class ServiceContext(Protocol):
     cluster: ClusterState
     gateways: GatewayRegistry
     sealer: Sealer
+
+    @property
+    def certificates(self) -> CertificateSource: ...
 
     @property
     def leases(self) -> LeaseControl: ...

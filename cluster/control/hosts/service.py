@@ -21,7 +21,7 @@ from cluster.protocol.reconcile import ActualState
 class HostService(Service):
     async def token_for(self, name: str) -> HostToken:
         """Makes a token, which opens nothing until its hash is recorded."""
-        return HostToken.new(name)
+        return HostToken.new(name, await self.context.certificates.sha256())
 
     async def add(
         self, origin: ChangeContext, name: str, *, trusted: bool = False, share_percent: int = DEFAULT_SHARE_PERCENT

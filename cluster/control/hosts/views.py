@@ -10,7 +10,6 @@ from cluster.control.hosts.records import Host
 from cluster.ledger.state import LedgerState
 from cluster.protocol.engines import DeviceState
 from cluster.protocol.host_offer import HostOffer
-from cluster.protocol.hours import Hours
 from cluster.protocol.reconcile import ActualState
 
 HostState = Literal["new", "connected", "paused", "leaving", "unreachable", "lost"]
@@ -19,6 +18,7 @@ HostState = Literal["new", "connected", "paused", "leaving", "unreachable", "los
 class HostDevice(BaseModel):
     id: str
     type: str
+    bookable: bool
     state: DeviceState
     offered: bool = Field(description="Whether its owner offers it")
 
@@ -34,7 +34,7 @@ class HostView(BaseModel):
     gateway: str | None = Field(description="The node at which its tunnel ends")
     devices: list[HostDevice]
     engines: list[str]
-    hours: Hours | None = Field(description="When its owner offers it; null for always, or while it is lost")
+    hours: str | None = Field(description="When its owner offers it; null for always, or while it is lost")
     allows: list[str] = Field(description="What its owner allows beyond Slotbook's own engines and flags")
     added_at: datetime
 
@@ -48,7 +48,13 @@ def host_view(state: LedgerState, host: Host, actual: ActualState, seen: dict[st
     name, offer = host.name, actual.offers.get(host.name) or HostOffer()
     statuses = [actual.by_id[device] for device in seen if device in actual.by_id]
     devices = [
-        HostDevice(id=s.device.id, type=s.device.type, state=s.state, offered=offer.offers(s.device.id))
+        HostDevice(
+            id=s.device.id,
+            type=s.device.type,
+            bookable=s.device.bookable,
+            state=s.state,
+            offered=offer.offers(s.device.id),
+        )
         for s in statuses
     ]
     return HostView(
@@ -56,9 +62,10 @@ def host_view(state: LedgerState, host: Host, actual: ActualState, seen: dict[st
         state=host_state(name, actual, has_joined=bool(seen)),
         drained=name in state[DRAINS],
         gateway=actual.tunnels.get(name),
-        devices=devices or [HostDevice(id=d, type=kind, state="lost", offered=False) for d, kind in seen.items()],
+        devices=devices
+        or [HostDevice(id=d, type=kind, bookable=False, state="lost", offered=False) for d, kind in seen.items()],
         engines=[engine.spec.id for status in statuses for engine in status.engines],
-        hours=offer.hours,
+        hours=str(offer.hours) if offer.hours else None,
         allows=sorted(offer.allows),
     )
 

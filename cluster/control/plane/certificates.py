@@ -63,6 +63,9 @@ class Certificates:
         url = tls_url(with_port(config.tls, self._plane.boot.tls_port), config.gateway.public_url)
         return TlsView(url=url, certificate=made.chain.decode(), sha256=made.sha256)
 
+    async def sha256(self) -> str:
+        return (await self._kept()).sha256
+
     async def settings(self) -> TlsSettings | None:
         """Reads the operator's files again, to find a renewal. While they are unusable, the last good ones serve."""
         if not (config := with_port(self._plane.config.tls, self._plane.boot.tls_port)):
