@@ -10,9 +10,12 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
+from serve_app.common.upstream_response import UpstreamResponse
 
 CONNECTION_ERRORS = (aiohttp.ClientError, OSError)
 """A connection raises these when it cannot be made or breaks."""
+UNSENT_ERRORS = (aiohttp.ClientConnectorError, ConnectionRefusedError)
+"""These are the ones that it raises before anything was sent."""
 FORMAT_ERRORS = (ValueError, TypeError, LookupError, AttributeError)
 """Reading an answer raises these when it is not in OpenAI's form."""
 
@@ -60,10 +63,10 @@ def broken_off() -> ReplicaFailed:
     return ReplicaFailed("replica_failed", "The replica broke off its answer. Send the request again.")
 
 
-async def read_refusal(answer: aiohttp.ClientResponse, replica: Replica) -> Refusal:
+async def read_refusal(answer: UpstreamResponse, replica: Replica) -> Refusal:
     """Reads the body of an answer whose status is not 200, and returns the refusal that it stands for."""
     content, error = b"", None
-    while len(content) < _LONGEST_ERROR_BYTES and (data := await answer.content.readany()):
+    while len(content) < _LONGEST_ERROR_BYTES and (data := await answer.read()):
         content += data
     with suppress(*FORMAT_ERRORS):
         body = orjson.loads(content)

@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import NamedTuple
 
-import aiohttp
 import orjson
 
 from cluster.common.chunks import Json
@@ -20,6 +19,7 @@ from cluster.protocol.snapshot import Replica
 from serve_app.common.errors import unsupported
 from serve_app.common.prompts import estimate_tokens
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off, read_refusal, refusal_for
+from serve_app.common.upstream_response import UpstreamResponse
 
 LONGEST_EVENT_BYTES = 16 * MIB
 _BYTES_PER_TURN = 64 * 1024
@@ -193,8 +193,8 @@ class TokenCounter:
 class EventReader:
     """Reads a stream of server-sent events, and knows when nothing more is worth waiting for."""
 
-    def __init__(self, answer: aiohttp.ClientResponse) -> None:
-        self._content = answer.content
+    def __init__(self, answer: UpstreamResponse) -> None:
+        self._answer = answer
         self._backlog = b""
         self._unfinished_line = bytearray()
         self._usage_by: float | None = None
@@ -206,7 +206,7 @@ class EventReader:
         if data := self._backlog:
             await asyncio.sleep(0)
         else:
-            data = await (self._read_tail() if is_finished or self.is_done else self._read())
+            data = await (self._read_tail() if is_finished or self.is_done else self._answer.read())
         self._backlog = data[_BYTES_PER_TURN:]
         return data[:_BYTES_PER_TURN]
 
@@ -227,31 +227,19 @@ class EventReader:
 
     async def _read_tail(self) -> bytes:
         """Reads what follows the last token. The answer is whole by then, so a failure only ends the stream."""
-        if self._content.at_eof():
-            return b""
+        if self._answer.is_whole:
+            return b"" if self.is_done else await self._answer.read()
         now = asyncio.get_running_loop().time()
         self._usage_by = self._usage_by or now + _USAGE_WITHIN_S
         with suppress(*CONNECTION_ERRORS):
             async with asyncio.timeout_at(now + _CLOSE_WITHIN_S if self.is_done else self._usage_by):
-                data = await self._read()
+                data = await self._answer.read()
             return b"" if self.is_done else data
         return b""
 
-    async def _read(self) -> bytes:
-        try:
-            return await self._content.readany()
-        except aiohttp.ClientPayloadError as error:
-            # aiohttp reports a dropped connection ahead of the bytes that came before it, which may end the answer.
-            self._content.set_exception(None)  # type: ignore[arg-type]
-            data = self._content.read_nowait()
-            self._content.set_exception(error)
-            if not data:
-                raise
-            return data
-
 
 async def read_chunks(
-    answer: aiohttp.ClientResponse, replica: Replica, counter: TokenCounter
+    answer: UpstreamResponse, replica: Replica, counter: TokenCounter
 ) -> AsyncGenerator[list[Json], None]:
     """Yields together the chunks that arrived together, so that they cost the client one write.
 

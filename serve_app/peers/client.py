@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 import aiohttp
 
@@ -12,7 +13,6 @@ from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.protocol.heartbeat import Peer
 from serve_app.common.replica_errors import CONNECTION_ERRORS
 from serve_app.peers.messages import PING_AFTER_S, PeerChannel, PeerMessage, PeerRefusal, peer_password
-from serve_app.routing.upstreams import PendingResponse
 from serve_app.scheduler.node_directory import NodeDirectory
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class PeerClient:
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_connect=_ANSWER_WITHIN_S)
         )
 
-    def post(self, peer: Peer, path: str, body: bytes) -> PendingResponse:
+    def post(self, peer: Peer, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         return self._session.post(f"{peer.url}/{path}", data=body, headers=self._headers(peer))
 
     async def call(self, peer: Peer, method: str, body: bytes = b"", within_s: float = _ANSWER_WITHIN_S) -> bytes:

@@ -10,12 +10,12 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import aiohttp
 from aiohttp import web
 
 from cluster.common.errors import Moved, Refusal
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
 from serve_app.common.streams import EventReader, TokenBounds, TokenCounter
+from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.peers import messages
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.router import LocalSlotLease
@@ -143,12 +143,12 @@ async def _admit(
 
 
 async def _copy_answer(
-    answer: aiohttp.ClientResponse, request: ScheduledRequest, http: web.Request, response: web.StreamResponse
+    answer: UpstreamResponse, request: ScheduledRequest, http: web.Request, response: web.StreamResponse
 ) -> web.StreamResponse:
     """Passes the bytes on unchanged. It also counts their tokens, since the scheduler must know how fast they come."""
     bounds = TokenBounds(request.slots, request.slots, request.input_tokens, max_tokens=request.max_tokens)
     events, counter, progress = EventReader(answer), TokenCounter(bounds, request.granted_replica), request.progress
-    is_stream = answer.content_type == "text/event-stream"
+    is_stream = answer.headers.get("content-type", "").startswith("text/event-stream")
     progress.writing_since_s = time.monotonic()
     await response.prepare(http)
     progress.written(time.monotonic())

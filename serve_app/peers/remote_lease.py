@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from cluster.common.errors import Moved, Refusal
 from cluster.protocol.heartbeat import Peer
+from serve_app.common.upstream_response import AiohttpResponse, PendingResponse
 from serve_app.peers import messages
 from serve_app.peers.client import PeerClient, PeerSession
 from serve_app.routing.request_handle import Interrupt
-from serve_app.routing.upstreams import CancelHandle, PendingResponse
+from serve_app.routing.upstreams import CancelHandle
 from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
 
 
@@ -48,7 +49,8 @@ class RemoteSlotLease:
             raise self.request.refusal
 
     def post(self, path: str, body: bytes) -> PendingResponse:
-        return self._cancel_handle.attach(self._client.post(self._peer, f"slots/{self._lease_id}/{path}", body))
+        posting = self._client.post(self._peer, f"slots/{self._lease_id}/{path}", body)
+        return self._cancel_handle.attach(AiohttpResponse.of(posting))
 
     def withdraw(self) -> None:
         self._send(messages.LeaseEvent(type="withdraw"))

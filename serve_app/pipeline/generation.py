@@ -12,8 +12,6 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import partial
 
-import aiohttp
-
 from cluster.common.chunks import FINISH_REASONS, Json, mend_choice
 from cluster.common.errors import Invalid, ReplicaFailed
 from cluster.engines.dialects.adapter import Endpoint
@@ -25,6 +23,7 @@ from serve_app.common.prompts import PromptCount, fixed_estimate
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off
 from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount, TokenCounter, read_chunks
+from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.continuation import CONTENT, REASONING, AnswerSoFar, Checkpoint, Continuation
 from serve_app.pipeline.handler import Attempt, Demand
@@ -97,7 +96,7 @@ class GenerationHandler:
         self._earlier = self._earlier and self._earlier._replace(output_tokens=transcript.so_far.tokens)
         return endpoint, dump(body | lora)
 
-    async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
+    async def relay(self, answer: UpstreamResponse, attempt: Attempt) -> None:
         if not self._earlier:
             self.reply.headers = attempt.headers
         write, seat = partial(self._write, attempt), attempt.request.seat
@@ -167,7 +166,7 @@ class GenerationHandler:
             return True
         return continuation is not None and continuation.begin_again()
 
-    async def _read_attempt(self, answer: aiohttp.ClientResponse, attempt: Attempt, write: WriteChunks) -> None:
+    async def _read_attempt(self, answer: UpstreamResponse, attempt: Attempt, write: WriteChunks) -> None:
         """Returns if the answer is whole, which it may be although the connection broke, and raises otherwise."""
         scheduled, transcript = attempt.request, self._transcript
         bounds = self._request.token_bounds(self._context, self._earlier.output_tokens if self._earlier else 0)
@@ -199,7 +198,7 @@ class GenerationHandler:
         scheduled.progress.finish(counter.count(delivered=self.reply.has_delivered).output_tokens // scheduled.slots)
 
     async def _read_stream(
-        self, answer: aiohttp.ClientResponse, attempt: Attempt, counter: TokenCounter, write: WriteChunks
+        self, answer: UpstreamResponse, attempt: Attempt, counter: TokenCounter, write: WriteChunks
     ) -> None:
         """Passes the chunks on and tells the scheduler of their progress. This loop runs for every token."""
         scheduled, transcript = attempt.request, self._transcript

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-import aiohttp
-
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
 from cluster.protocol.snapshot import Route
@@ -12,6 +10,7 @@ from serve_app.common.labels import Labels
 from serve_app.common.prompts import PromptCount
 from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount
+from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.gateway.gateway import Gateway
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -71,7 +70,7 @@ class Handler(Protocol):
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         """Returns the path and the body to send in the next attempt. `cap` stands in for a missing max_tokens."""
 
-    async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
+    async def relay(self, answer: UpstreamResponse, attempt: Attempt) -> None:
         """Reads the replica's answer into the reply, without finishing that."""
 
     async def revise(self, body: bytes, refusal: Invalid) -> bytes | None:

@@ -6,8 +6,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-import aiohttp
-
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
 from cluster.config.models import Task
@@ -19,6 +17,7 @@ from serve_app.common.prompts import PromptCount
 from serve_app.common.replica_errors import read_refusal
 from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount, as_count
+from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.handler import Attempt, Demand
 from serve_app.pipeline.request import DialectFields, require_task
@@ -100,7 +99,7 @@ class PoolingHandler(ABC):
             return None
         return dump(self._fields)
 
-    async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
+    async def relay(self, answer: UpstreamResponse, attempt: Attempt) -> None:
         if answer.status != 200:
             raise await read_refusal(answer, self._replica)
         results, rest = await self._read(_parts_of(answer, attempt.request))
@@ -129,9 +128,9 @@ class PoolingHandler(ABC):
         return dict.fromkeys(("prompt_tokens", "total_tokens"), self._count.input_tokens) if self._count else {}
 
 
-async def _parts_of(answer: aiohttp.ClientResponse, scheduled: ScheduledRequest) -> AsyncIterator[bytes]:
+async def _parts_of(answer: UpstreamResponse, scheduled: ScheduledRequest) -> AsyncIterator[bytes]:
     """Takes each part for a sign of life. Slotbook's embedder sends a space for each batch of a long job."""
-    async for part in answer.content.iter_any():
+    while part := await answer.read():
         scheduled.stall_detector.note_output(scheduled, now_s := time.monotonic())
         scheduled.stall_detector.expect_output(scheduled, now_s)
         yield part

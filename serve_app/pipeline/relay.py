@@ -8,12 +8,11 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 
-import aiohttp
-
 from cluster.common.errors import Busy, Invalid, OutOfFunds, Refusal, ReplicaFailed
 from cluster.protocol.snapshot import Replica
 from serve_app.common.refused_fields import refused_field
-from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS, ReplicaNotReady, broken_off
+from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS, UNSENT_ERRORS, ReplicaNotReady, broken_off
+from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.pipeline.authorise import poisoned
 from serve_app.pipeline.context import RunContext
 from serve_app.pipeline.handler import Attempt
@@ -100,7 +99,7 @@ class Relay:
         try:
             await self._relay_with_revisions(lease, cap)
         except CONNECTION_ERRORS as error:
-            await self._after_lost_connection(lease, was_sent=not isinstance(error, aiohttp.ClientConnectorError))
+            await self._after_lost_connection(lease, was_sent=not isinstance(error, UNSENT_ERRORS))
         except Invalid as refusal:
             if lease.request.weights_id:  # It is the continuation that was refused, not what the client sent.
                 raise broken_off() from refusal
@@ -187,17 +186,17 @@ class Relay:
         run.last_replica = request.granted_replica.id
         async with lease.post(path, body) as answer:
             self._answered = request
-            if not answer.ok:  # A refusal is a sign of life too.
+            if answer.status != 200:  # A refusal is a sign of life too.
                 request.stall_detector.note_output(request, time.monotonic())
             after_write = partial(self._after_write, request, answer)
             attempt = Attempt(request, self.headers(), run.route.pace_seats, after_write, lease.note_cannot_continue)
             try:
                 await run.handler.relay(answer, attempt)
             finally:
-                if answer.ok and request.granted_replica.cost:
+                if answer.status == 200 and request.granted_replica.cost:
                     self._meter.add_cost(request.granted_replica, run.handler.attempt_count())
 
-    def _after_write(self, request: ScheduledRequest, answer: aiohttp.ClientResponse) -> None:
+    def _after_write(self, request: ScheduledRequest, answer: UpstreamResponse) -> None:
         gateway, progress = self._run.gateway, request.progress
         self.end_pause()
         # Reads are not batched where tokens are promised or timed, nor for a short answer, which would hold its slot.

@@ -15,9 +15,10 @@ from cluster.common.errors import Abandoned, NotFound
 from cluster.protocol.callers import Caller
 from cluster.protocol.heartbeat import Peer
 from cluster.protocol.snapshot import Replica, Route
+from serve_app.common.upstream_response import PendingResponse
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.request_handle import Interrupt, RequestHandle
-from serve_app.routing.upstreams import CancelHandle, PendingResponse, Upstreams
+from serve_app.routing.upstreams import CancelHandle, Upstreams
 from serve_app.scheduler.node_directory import NodeDirectory
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.queues import SPOT_QUEUE, is_open_to

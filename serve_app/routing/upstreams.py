@@ -1,26 +1,17 @@
-"""The HTTP connections to engines and providers: how they are opened, aborted and read in batches."""
+"""The HTTP connections to replicas: how they are opened, aborted and read in batches."""
 
 import asyncio
-import os
-from collections import Counter
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    asynccontextmanager,
-    nullcontext,
-    suppress,
-)
-from functools import cache
-from io import BytesIO
-from typing import Any
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from typing import cast
 
-import aiohttp
+import httptools
 import orjson
 
 from cluster.common.errors import Invalid
 from cluster.common.logs import TRACEPARENT
-from cluster.common.proxies import proxy_for
 from cluster.common.units import MIB
 from cluster.config.models import AZURE_DEPLOYMENTS
 from cluster.engines.dialects.kv_metrics import KvReading, parse_kv_metrics
@@ -29,58 +20,47 @@ from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
+from serve_app.common.upstream_response import PendingResponse, UpstreamResponse
+from serve_app.routing.providers import KEEP_ALIVE_S, ProviderClient
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
-PendingResponse = AbstractAsyncContextManager[aiohttp.ClientResponse]
-"""Entering this sends a request and waits for its status."""
-
-_KEEP_ALIVE_S = 2
-"""An idle connection is closed well within the 5 s after which vLLM would close it."""
-_CONNECT_WITHIN_S = 5
 _PROBE_WITHIN_S = 5
 _METRICS_WITHIN_S = 2
 _KEY_REFUSED = (401, 403)
-_LARGE_BODY_BYTES = MIB
+_MOST_UNREAD_BYTES = MIB // 4
 _MOST_READ_BYTES = 4 * MIB
 _MOST_PROBED_BYTES = 64 * 1024
 """A probe needs only the status, and some providers list hundreds of models."""
 
 
 class Upstreams:
-    """Keeps a client session for each engine's socket, and one, under None, for all providers.
+    """Keeps the connections to this node's engines, and to providers.
 
     An engine's socket has its generation in its name, so nothing meant for an earlier engine can reach it.
     """
 
     def __init__(self) -> None:
-        self._sessions: dict[str | None, aiohttp.ClientSession] = {}
-        self._in_flight: Counter[str | None] = Counter()
+        self._providers = ProviderClient()
+        self._idle: defaultdict[str, list[EngineConnection]] = defaultdict(list)
         self._prompt_caches: dict[str | None, PromptCaches] = {}
-        self._proxy_for = cache(proxy_for)
         self.refusals: dict[tuple[str, str], dict[str, Invalid]] = {}
         """For each replica's `address`, the fields that it is known to refuse, and how it does. The latest is last."""
 
     @asynccontextmanager
     async def post(
         self, replica: Replica, path: str, body: bytes, request: ScheduledRequest | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[UpstreamResponse]:
         """Sends a JSON body to the replica. Without a `request`, it is one of Slotbook's own."""
         headers = {"content-type": "application/json", **DIALECT_ADAPTERS[replica.dialect].headers}
         if (traceparent := TRACEPARENT.get()) and not replica.is_outside:
             headers["traceparent"] = traceparent
-        self._in_flight[replica.socket] += 1
-        try:
-            with self._place(replica, request) as placement:
-                priority = {"priority": engine_priority(request)} if request and replica.has_priorities else {}
-                if fields := {**placement.fields, **priority}:
-                    body = b"%b,%b" % (body[:-1], orjson.dumps(fields)[1:])
-                # aiohttp writes a file in parts, but bytes all at once, which would stall other streams.
-                data = BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body
-                async with self._request(replica, "POST", f"{replica.url}/{path}", headers, data=data) as answer:
-                    placement.is_answered = answer.ok
-                    yield answer
-        finally:
-            self._in_flight[replica.socket] -= 1
+        with self._place(replica, request) as placement:
+            priority = {"priority": engine_priority(request)} if request and replica.has_priorities else {}
+            if fields := {**placement.fields, **priority}:
+                body = b",".join((memoryview(body)[:-1], orjson.dumps(fields)[1:]))
+            async with self._request(replica, "POST", f"{replica.url}/{path}", headers, body) as answer:
+                placement.is_answered = answer.status == 200
+                yield answer
 
     def note_refusal(self, replica: Replica, field: str, refusal: Invalid) -> None:
         """Remembers that the replica refuses the field, so that only one request has to be sent twice."""
@@ -93,7 +73,8 @@ class Upstreams:
         try:
             status, _ = await self._get(replica, url, _PROBE_WITHIN_S, _MOST_PROBED_BYTES)
         except CONNECTION_ERRORS as error:
-            proxy = ", and the proxy that the environment sets" if self._proxy_for(url) and not replica.socket else ""
+            has_proxy = self._providers.proxy_for(url) and not replica.socket
+            proxy = ", and the proxy that the environment sets" if has_proxy else ""
             return f"{replica.url} does not answer ({type(error).__name__}). Check that it runs, and its url{proxy}."
         if status == 200:
             return None
@@ -129,17 +110,16 @@ class Upstreams:
         return KvReading()
 
     async def keep_only(self, replicas: Iterable[Replica]) -> None:
-        """Closes the sessions of engines that have gone."""
-        for socket in self._sessions.keys() - {None, *(replica.socket for replica in replicas)}:
-            # aiohttp would not tell the readers of answers that are in flight, and they would wait for ever.
-            if not self._in_flight[socket]:
-                del self._in_flight[socket]
-                self._prompt_caches.pop(socket, None)
-                await self._sessions.pop(socket).close()
+        """Forgets the engines that have gone. Whoever still reads an answer of one will hear of its end."""
+        sockets = {replica.socket for replica in replicas}
+        self._prompt_caches = {socket: one for socket, one in self._prompt_caches.items() if socket in sockets}
+        for socket in self._idle.keys() - sockets:
+            for connection in self._idle.pop(socket):
+                connection.abort()
 
     async def close(self) -> None:
-        while self._sessions:
-            await self._sessions.popitem()[1].close()
+        await self.keep_only(())
+        await self._providers.close()
 
     def _place(self, replica: Replica, request: ScheduledRequest | None) -> AbstractContextManager[SlotPlacement]:
         """Picks the engine's own slot, for a dialect that keeps tenants' prompt caches apart in that way.
@@ -160,33 +140,149 @@ class Upstreams:
     ) -> tuple[int, bytes]:
         """Returns the status and, unless that is an error, the start of the body."""
         body = bytearray()
-        async with self._request(replica, "GET", url, {}, timeout=aiohttp.ClientTimeout(within_s)) as answer:
-            while answer.ok and len(body) < most_bytes and (data := await answer.content.readany()):
+        async with asyncio.timeout(within_s), self._request(replica, "GET", url, {}) as answer:
+            while answer.status == 200 and len(body) < most_bytes and (data := await answer.read()):
                 body += data
-        return answer.status, bytes(body)
+            return answer.status, bytes(body)
 
     def _request(
-        self, replica: Replica, method: str, url: str, headers: dict[str, str], **options: Any
+        self, replica: Replica, method: str, url: str, headers: dict[str, str], body: bytes = b""
     ) -> PendingResponse:
-        if not replica.socket:
-            headers, options["proxy"] = headers | _credentials(replica), self._proxy_for(replica.url)
-            url += f"?api-version={replica.api_version}" if replica.api_version else ""
-        return self._session(replica).request(method, url, headers=headers, allow_redirects=False, **options)
+        if replica.socket:
+            return EngineRequest(replica.socket, self._idle[replica.socket], method, url, headers, body)
+        return self._providers.request(replica, method, url, headers, body)
 
-    def _session(self, replica: Replica) -> aiohttp.ClientSession:
-        if replica.socket not in self._sessions:
-            connector = (
-                aiohttp.UnixConnector(replica.socket, limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-                if replica.socket
-                else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-            )
-            self._sessions[replica.socket] = aiohttp.ClientSession(
-                connector=connector,
-                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_WITHIN_S),
-                cookie_jar=aiohttp.DummyCookieJar(),  # Tenants share these connections, so no cookie may be kept.
-                skip_auto_headers=["Accept-Encoding"],
-            )
-        return self._sessions[replica.socket]
+
+class EngineRequest:
+    """A `PendingResponse` from an engine, on one of its `idle` connections or else a new one."""
+
+    def __init__(
+        self, socket: str, idle: list["EngineConnection"], method: str, url: str, headers: dict[str, str], body: bytes
+    ) -> None:
+        self._socket, self._idle, self._body = socket, idle, body
+        self._is_last = headers.get("connection") == "close"
+        _, _, host, path = url.split("/", 3)
+        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        self._head = f"{method} /{path} HTTP/1.1\r\nhost: {host}\r\ncontent-length: {len(body)}\r\n{lines}\r\n"
+
+    async def __aenter__(self) -> UpstreamResponse:
+        while self._idle and not self._idle[-1].is_reusable:
+            self._idle.pop().abort()
+        self._connection = connection = self._idle.pop() if self._idle else await self._connect()
+        try:
+            await connection.send(self._head.encode(), self._body)
+        except BaseException:
+            connection.abort()
+            raise
+        return connection
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._connection.is_reusable and not self._is_last:
+            self._idle.append(self._connection)
+        else:
+            self._connection.abort()  # This is what stops an engine from generating the rest.
+
+    async def _connect(self) -> "EngineConnection":
+        try:
+            return (await asyncio.get_running_loop().create_unix_connection(EngineConnection, self._socket))[1]
+        except OSError as error:
+            raise ConnectionRefusedError(str(error)) from error
+
+
+class EngineConnection(asyncio.Protocol):
+    """A connection to an engine's socket, which is also the `UpstreamResponse` to the last request on it.
+
+    An engine needs no TLS, proxy, redirect or compression, and a full client would take a fifth of a request's time.
+    """
+
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.status, self.is_whole = 0, False
+        self.headers: dict[str, str] = {}
+        self._unread: list[bytes] = []
+        self._unread_bytes = 0
+        self.on_body = self._unread.append  # The parser calls this for each token, and so runs no Python for one.
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._keeps_alive, self._ended_s = False, 0.0
+        self._arrival: asyncio.Future[None] | None = None
+
+    @property
+    def is_reusable(self) -> bool:
+        is_open = self._keeps_alive and not (self.transport.is_closing() or self.transport.get_write_buffer_size())
+        return self.is_whole and is_open and time.monotonic() - self._ended_s < KEEP_ALIVE_S
+
+    async def send(self, head: bytes, body: bytes) -> None:
+        """Sends a request, and waits for its status."""
+        self.status, self.headers, self.is_whole = 0, {}, False
+        self._take_unread()
+        if not self.transport.is_closing():
+            self.transport.resume_reading()  # A `ReadBatcher` may have paused the last answer.
+            self.transport.writelines((head, body))
+        while not self.status:
+            await self._next_arrival()
+
+    async def read(self) -> bytes:
+        while not (self._unread or self.is_whole):
+            await self._next_arrival()
+        return self._take_unread()
+
+    def abort(self) -> None:
+        self.transport.abort()
+        self._unread.clear()  # A request that has lost its slots is given no more tokens.
+
+    def _take_unread(self) -> bytes:
+        if self._unread_bytes > _MOST_UNREAD_BYTES and not self.transport.is_closing():
+            self.transport.resume_reading()
+        data, self._unread_bytes = b"".join(self._unread), 0
+        self._unread.clear()
+        return data
+
+    def _next_arrival(self) -> asyncio.Future[None]:
+        if not self._parser:
+            raise ConnectionResetError("The connection to the engine was closed.")
+        self._arrival = asyncio.get_running_loop().create_future()
+        return self._arrival
+
+    def _wake_reader(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    # The event loop calls these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        assert self._parser is not None
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.transport.abort()
+        self._unread_bytes += len(data)
+        if self._unread_bytes > _MOST_UNREAD_BYTES and self._unread and not self.transport.is_closing():
+            self.transport.pause_reading()
+        self._wake_reader()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._parser = None
+        self._wake_reader()
+
+    # The parser calls these.
+
+    def on_message_begin(self) -> None:
+        if self.status:
+            raise ValueError("Nobody asked for a second response.")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        self.status, self._keeps_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
+
+    def on_message_complete(self) -> None:
+        self.is_whole, self._ended_s = True, time.monotonic()
 
 
 def engine_priority(request: ScheduledRequest) -> int:
@@ -203,19 +299,6 @@ def _beside_api(replica: Replica, path: str) -> str:
     return f"{replica.url.removesuffix('/v1')}/{path}"
 
 
-def _credentials(provider: Replica) -> dict[str, str]:
-    """Azure has a header of its own. Its newer API takes either, and has the same path as Groq's, so it gets both."""
-    if provider.api_key_env is None:
-        return {}
-    key = provider.api_key or os.environ.get(provider.api_key_env, "").strip()
-    if AZURE_DEPLOYMENTS in provider.url:
-        return {"api-key": key}
-    if provider.url.startswith("https://api.anthropic.com/"):  # Its list of models, which is probed, is in its own API.
-        return {"x-api-key": key, "anthropic-version": "2023-06-01", "authorization": f"Bearer {key}"}
-    is_like_azure = provider.api_version or provider.url.endswith("/openai/v1")
-    return {"authorization": f"Bearer {key}"} | ({"api-key": key} if is_like_azure else {})
-
-
 class CancelHandle:
     """Aborts an upstream request, whether it has yet to be sent, is waiting for its status, or is being read.
 
@@ -225,13 +308,13 @@ class CancelHandle:
     def __init__(self) -> None:
         self._is_aborted = False
         self._opening: asyncio.Timeout | None = None
-        self._answer: aiohttp.ClientResponse | None = None
+        self._answer: UpstreamResponse | None = None
 
     @asynccontextmanager
-    async def attach(self, posting: PendingResponse) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def attach(self, posting: PendingResponse) -> AsyncIterator[UpstreamResponse]:
         """Enters `posting` in such a way that `abort` can end it."""
         if self._is_aborted:  # Its slots may be a booking's by now, and sending begins before any timeout could fire.
-            raise aiohttp.ClientConnectionError
+            raise ConnectionAbortedError
         try:
             async with asyncio.timeout(None) as self._opening, posting as self._answer:
                 opening, self._opening = self._opening, None
@@ -240,15 +323,15 @@ class CancelHandle:
                     self.abort()
                 yield self._answer
         finally:
-            self._opening = None
+            self._opening = self._answer = None  # The connection may be another request's next.
 
     def abort(self) -> None:
         """Gives the reader a connection error, unless the whole answer has already come."""
         self._is_aborted = True
         if self._opening and not self._opening.expired():
             self._opening.reschedule(0)
-        elif self._answer and not self._answer.content.is_eof():
-            self._answer.close()
+        elif self._answer and not self._answer.is_whole:
+            self._answer.abort()
 
 
 class ReadBatcher:
@@ -257,10 +340,10 @@ class ReadBatcher:
     def __init__(self) -> None:
         self._paused: list[asyncio.Transport] = []
 
-    def pause(self, answer: aiohttp.ClientResponse, at_most_s: float) -> None:
+    def pause(self, answer: UpstreamResponse, at_most_s: float) -> None:
         """Stops reading the answer until one timer resumes all the paused streams together."""
-        transport = answer.connection and answer.connection.transport
-        if transport and transport.is_reading():  # Otherwise aiohttp has paused it, for a client that reads slowly.
+        transport = None if answer.is_whole else answer.transport
+        if transport and transport.is_reading():  # Otherwise it has been paused for a client that reads slowly.
             if not self._paused:
                 asyncio.get_running_loop().call_later(at_most_s, self._resume)
             transport.pause_reading()

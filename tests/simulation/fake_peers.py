@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import aiohttp
 
@@ -106,29 +106,18 @@ class Session:
 
 
 class Answer:
-    """Has as much of aiohttp's response as the gateway reads."""
+    """Is both an `UpstreamResponse`, and as much of aiohttp's response as the gateway reads."""
 
-    content_type, connection = "text/event-stream", None
+    headers = MappingProxyType({"content-type": "text/event-stream"})
+    is_whole, connection, transport = False, None, None
 
-    def __init__(self, status, readany, close):
-        self.status, self.ok, self.readany, self.content, self.close = status, status == 200, readany, self, close
+    def __init__(self, status, read, abort):
+        self.status, self.read, self.abort = status, read, abort
+        self.content, self.close = SimpleNamespace(readany=read, is_eof=lambda: False), abort
 
     def raise_for_status(self):
-        if not self.ok:
+        if self.status != 200:
             raise aiohttp.ClientError(self.status)
-
-    async def read(self):
-        return await self.readany()
-
-    def at_eof(self):
-        return False
-
-    def is_eof(self):
-        return False
-
-    async def iter_any(self):
-        while data := await self.readany():
-            yield data
 
 
 class _WebSocket:

@@ -37,21 +37,15 @@ class RecordedReply(Reply):
 
 
 class CannedAnswer:
-    """Stands in for aiohttp's response, and gives one event for each read."""
+    """Stands in for an `UpstreamResponse`, and gives one event for each read."""
 
     def __init__(self, status, events):
-        self.status, self.content, self.headers = status, self, {}
+        self.status, self.headers, self.is_whole = status, {}, True
         form = b"data: %b\n\n" if status == 200 else b"%b"
         self._unread = [form % json.dumps(event).encode() for event in events]
 
-    async def readany(self):
+    async def read(self):
         return self._unread.pop(0) if self._unread else b""
-
-    async def read(self, _):
-        return await self.readany()
-
-    def at_eof(self):
-        return not self._unread
 
 
 class CutChat:

@@ -31,10 +31,10 @@ def request(**fields):
 class Script:
     """A generation whose replicas say what they are told to: a token is its text, or that and its ids."""
 
-    status = 200
+    status, is_whole = 200, True
 
     def __init__(self, **fields):
-        self.sent, self.content, self.asked = b"", self, []
+        self.sent, self.asked = b"", []
         reply = StreamedReply(self._send, OpenAiForm(parsed := request(**fields)), wants_usage=False)
         self.handler = GenerationHandler(parsed, "salt", reply)
         self.handler.demand(route())
@@ -60,11 +60,8 @@ class Script:
             return False
         return True
 
-    async def readany(self):
+    async def read(self):
         return b"data: %b\n\n" % json.dumps(self._events.pop(0)).encode() if self._events else b""
-
-    def at_eof(self):
-        return not self._events
 
     async def _send(self, message):
         self.sent += message.get("body", b"")

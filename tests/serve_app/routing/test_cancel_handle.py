@@ -26,7 +26,7 @@ async def test_a_request_that_was_preempted_on_its_way_never_reaches_the_replica
 
 
 async def test_an_abort_that_comes_with_the_status_closes_the_answer_and_cancels_nothing():
-    handle, answer = CancelHandle(), Mock(**{"content.is_eof.return_value": False})
+    handle, answer = CancelHandle(), Mock(is_whole=False)
 
     @asynccontextmanager
     async def posting():
@@ -35,4 +35,4 @@ async def test_an_abort_that_comes_with_the_status_closes_the_answer_and_cancels
 
     async with handle.attach(posting()):
         await asyncio.sleep(0.001)
-    answer.close.assert_called_once()
+    answer.abort.assert_called_once()

@@ -1,36 +1,131 @@
 import asyncio
-from types import SimpleNamespace
+import re
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
-import aiohttp
 import pytest
 
 from cluster.protocol.snapshot import Replica
-from serve_app.routing.upstreams import Upstreams
-from tests.support.waiting import PATIENCE_S
+from serve_app.common.replica_errors import CONNECTION_ERRORS, UNSENT_ERRORS
+from serve_app.routing.upstreams import CancelHandle, ReadBatcher, Upstreams
+from tests.support.waiting import PATIENCE_S, eventually
+
+STREAM = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n"
+WHOLE = b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\na"
 
 
-async def test_a_reader_hears_of_an_engines_death_even_if_the_snapshot_told_of_it_first(paths):
-    async def answer_until_killed(reader, writer):
-        await reader.readuntil(b"{}")
-        writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n")
-        await killed.wait()
+class Engine:
+    """Answers each request on its socket with the next of `answers`, and keeps its connections open."""
+
+    def __init__(self, paths, answers):
+        paths.run.mkdir()
+        self.replica = Replica("e", 1, "vllm", "m", url="http://e/v1", socket=str(paths.run / "e.sock"))
+        self.upstreams, self.answers, self.writers, self.bodies, self.closed = Upstreams(), list(answers), [], [], 0
+
+    def post(self, body=b"{}", **changes):
+        return self.upstreams.post(replace(self.replica, **changes), "completions", body)
+
+    async def ask(self, body=b"{}", **changes):
+        async with self.post(body, **changes) as answer:
+            return await whole(answer)
+
+    async def serve(self, reader, writer):
+        self.writers.append(writer)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while head := await reader.readuntil(b"\r\n\r\n"):
+                self.bodies.append(await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1])))
+                writer.write(self.answers.pop(0))
+        self.closed += 1
         writer.close()
 
-    paths.run.mkdir()
-    killed, upstreams = asyncio.Event(), Upstreams()
-    engine = SimpleNamespace(
-        socket=str(paths.run / "e.sock"), url="http://e/v1", dialect="vllm", api_key_env=None, is_provider=False
-    )
-    async with asyncio.timeout(PATIENCE_S), await asyncio.start_unix_server(answer_until_killed, engine.socket):
-        async with upstreams.post(engine, "completions", b"{}") as answer:
-            assert await answer.content.readany() == b"a"
-            reading = asyncio.create_task(answer.content.readany())
-            await upstreams.keep_only([])
-            killed.set()
-            with pytest.raises(aiohttp.ClientPayloadError):
-                await reading
-        await upstreams.keep_only([])
-    assert upstreams._sessions == {}
+
+@asynccontextmanager
+async def engine_that_says(paths, *answers):
+    engine = Engine(paths, answers)
+    async with asyncio.timeout(PATIENCE_S), await asyncio.start_unix_server(engine.serve, engine.replica.socket):
+        yield engine
+        await engine.upstreams.close()
+        await eventually(lambda: engine.closed == len(engine.writers))
+
+
+async def whole(answer):
+    parts = []
+    while part := await answer.read():
+        parts.append(part)
+    return b"".join(parts)
+
+
+async def test_a_reader_hears_of_an_engines_death_after_its_last_bytes_even_if_a_snapshot_told_of_it_first(paths):
+    async with engine_that_says(paths, STREAM) as engine, engine.post() as answer:
+        await engine.upstreams.keep_only([])
+        engine.writers[0].close()
+        await eventually(answer.transport.is_closing)
+        assert await answer.read() == b"a"
+        with pytest.raises(CONNECTION_ERRORS):
+            await answer.read()
+
+
+async def test_a_request_to_an_engine_that_has_gone_is_known_not_to_have_been_sent(paths):
+    with pytest.raises(UNSENT_ERRORS):
+        await Engine(paths, []).ask()
+
+
+@pytest.mark.parametrize(
+    ("first", "dialect", "connections"),
+    [
+        (WHOLE, "vllm", 1),
+        (STREAM + b"0\r\n\r\n", "vllm", 1),
+        (WHOLE, "llamacpp", 2),
+        (WHOLE.replace(b"OK", b"OK\r\nconnection: close"), "vllm", 2),
+        (STREAM, "vllm", 2),
+        (WHOLE + WHOLE, "vllm", 2),
+        (WHOLE + b"more", "vllm", 2),
+    ],
+)
+async def test_a_connection_is_used_again_only_after_a_whole_answer_of_which_the_next_gets_nothing(
+    paths, first, dialect, connections
+):
+    async with engine_that_says(paths, first, WHOLE[:-1] + b"b") as engine:
+        async with engine.post(dialect=dialect):
+            pass
+        assert (await engine.ask(dialect=dialect), len(engine.writers)) == (b"b", connections)
+
+
+async def test_a_connection_that_has_long_been_idle_is_not_used_again(paths, monkeypatch):
+    async with engine_that_says(paths, WHOLE, WHOLE) as engine:
+        await engine.ask()
+        monkeypatch.setattr("serve_app.routing.upstreams.KEEP_ALIVE_S", 0)
+        assert (await engine.ask(), len(engine.writers)) == (b"a", 2)
+
+
+async def test_an_answer_that_is_not_http_is_a_connection_error(paths):
+    async with engine_that_says(paths, b"nonsense\r\n\r\n") as engine:
+        with pytest.raises(CONNECTION_ERRORS):
+            await engine.ask()
+
+
+async def test_large_bodies_pass_whole_and_an_answer_that_is_not_read_stays_with_its_engine(paths):
+    large = bytes(range(256)) * 32_768
+    said = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(large), large)
+    async with engine_that_says(paths, said) as engine, engine.post(large) as answer:
+        await eventually(lambda: not answer.transport.is_reading())
+        assert engine.writers[0].transport.get_write_buffer_size() > len(large) // 2
+        assert (await whole(answer), engine.bodies) == (large, [large])
+
+
+async def test_an_abort_closes_its_own_request_even_while_paused_and_never_a_later_one(paths):
+    ended, running = CancelHandle(), CancelHandle()
+    async with engine_that_says(paths, WHOLE, STREAM) as engine:
+        async with ended.attach(engine.post()):
+            pass
+        async with running.attach(engine.post()) as answer:
+            ended.abort()
+            assert not answer.transport.is_closing()
+            ReadBatcher().pause(answer, PATIENCE_S)
+            running.abort()
+            with pytest.raises(CONNECTION_ERRORS):
+                await answer.read()
+            await eventually(lambda: engine.closed)
 
 
 @pytest.mark.parametrize(
