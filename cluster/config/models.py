@@ -15,7 +15,7 @@ from cluster.common.units import Amount, Duration
 from cluster.config.engine_args import flag_name, flag_value, to_arguments
 from cluster.config.engines import ENGINES, RESERVED_FLAGS, Dialect, EngineName
 from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url, lowered
-from cluster.config.source import normalize_source
+from cluster.config.source import normalize_source, parse_source
 
 Task = Literal["generate", "embed", "rerank"]
 AZURE_DEPLOYMENTS = "/openai/deployments/"
@@ -41,7 +41,10 @@ def _check_model_name(name: str) -> str:
 
 
 def _check_source(source: str, info: ValidationInfo) -> str:
-    return normalize_source(source, relative_to=(info.context or {}).get("folder"))
+    if (context := info.context or {}).get("is_remote"):  # A path that another machine names is never looked up here.
+        parse_source(source)
+        return source
+    return normalize_source(source, relative_to=context.get("folder"))
 
 
 ModelName = Annotated[str, AfterValidator(_check_model_name)]

@@ -24,6 +24,7 @@ from cluster.common.units import MIB, parse_duration
 from cluster.control.batches.files import UPLOAD_WITHIN
 from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
+from cluster.protocol.hosts import TUNNEL_PATH
 from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
 from serve_app.api.batches.routes import BatchesProtocol
@@ -40,6 +41,7 @@ from serve_app.common.errors import error_response, invalid_value, status_of, un
 from serve_app.common.labels import LABEL_HEADERS, as_label, labels_in_headers
 from serve_app.common.request_record import USABLE_ID, RequestRecord, request_id_for
 from serve_app.gateway.gateway import Gateway
+from serve_app.hosts.endpoint import TunnelEndpoint
 from serve_app.pipeline.authorise import authenticate, keys_in, require_payer
 from serve_app.pipeline.context import RunOptions
 
@@ -66,6 +68,7 @@ class App:
         self._gateway = gateway
         self._protocols = {protocol: protocol(gateway, stores) for protocol in PROTOCOLS}
         self._body_limiter = BodyLimiter()
+        self._tunnels = TunnelEndpoint(gateway)
         self._api = build_api(gateway, nodes, self._protocols)
         self._answer_with_cors = CORSMiddleware(
             self._answer, ["*"], ["GET", "POST", "DELETE"], ["*"], expose_headers=["*"], max_age=7200
@@ -74,6 +77,8 @@ class App:
         BatchRunner(gateway, cast(BatchesProtocol, self._protocols[BatchesProtocol]).store, self._serve_for_batch)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket" and scope["path"] == TUNNEL_PATH:
+            return await self._tunnels(scope, receive, send)
         if scope["type"] != "http" or not scope["path"].startswith((*_MODEL_PATHS, "/api/", scrape.PATH)):
             return await self._api(scope, receive, send)
         if scope["path"].startswith(_MODEL_PATHS) and _may_cross_origins(dict(scope["headers"])):

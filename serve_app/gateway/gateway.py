@@ -137,6 +137,8 @@ class Gateway:
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
         self._is_leaving = False
+        self.is_stopping = False
+        """Serve waits for the gateway's connections to end, and will then stop it."""
 
         self._heartbeat_now.set()
         self.loops = LoopSupervisor()
@@ -250,6 +252,10 @@ class Gateway:
         """Says why the gateway must be replaced, if it must. An absent ledger is no reason."""
         node = f" on {self.directory.node}" if self.directory.node else ""
         return self.loops.fault and f"The gateway{node} {self.loops.fault}. Its gateway.jsonl has the cause."
+
+    @property
+    def is_draining(self) -> bool:
+        return self._snapshot is not None and self._snapshot.draining
 
     @property
     def is_node_released(self) -> bool:
@@ -369,7 +375,7 @@ class Gateway:
         with suppress(TimeoutError):
             await within(_HEARTBEAT_EVERY_S, self._heartbeat_now.wait())
         self._heartbeat_now.clear()
-        if self._snapshot and self._snapshot.draining:  # Once a heartbeat says that all is done, it may be killed.
+        if self.is_draining:  # Once a heartbeat says that all is done, it may be killed.
             await self.flush_requests()
         flushes, self._flushes = self._flushes, []
         heartbeat, sent_s = self._compose_heartbeat(flush=bool(flushes)), time.monotonic()

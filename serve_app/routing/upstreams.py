@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Hashable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from typing import cast
 
@@ -21,6 +21,7 @@ from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
 from serve_app.common.upstream_response import PendingResponse, UpstreamResponse
+from serve_app.routing.host_engines import HostEngines
 from serve_app.routing.providers import KEEP_ALIVE_S, ProviderClient
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
@@ -42,7 +43,8 @@ class Upstreams:
     def __init__(self) -> None:
         self._providers = ProviderClient()
         self._idle: defaultdict[str, list[EngineConnection]] = defaultdict(list)
-        self._prompt_caches: dict[str | None, PromptCaches] = {}
+        self._prompt_caches: dict[Hashable, PromptCaches] = {}
+        self.hosts = HostEngines()
         self.refusals: dict[tuple[str, str], dict[str, Invalid]] = {}
         """For each replica's `address`, the fields that it is known to refuse, and how it does. The latest is last."""
 
@@ -73,7 +75,7 @@ class Upstreams:
         try:
             status, _ = await self._get(replica, url, _PROBE_WITHIN_S, _MOST_PROBED_BYTES)
         except CONNECTION_ERRORS as error:
-            has_proxy = self._providers.proxy_for(url) and not replica.socket
+            has_proxy = self._providers.proxy_for(url) and replica.is_provider
             proxy = ", and the proxy that the environment sets" if has_proxy else ""
             return f"{replica.url} does not answer ({type(error).__name__}). Check that it runs, and its url{proxy}."
         if status == 200:
@@ -111,9 +113,9 @@ class Upstreams:
 
     async def keep_only(self, replicas: Iterable[Replica]) -> None:
         """Forgets the engines that have gone. Whoever still reads an answer of one will hear of its end."""
-        sockets = {replica.socket for replica in replicas}
-        self._prompt_caches = {socket: one for socket, one in self._prompt_caches.items() if socket in sockets}
-        for socket in self._idle.keys() - sockets:
+        engines = set(map(_engine_of, replicas))
+        self._prompt_caches = {engine: one for engine, one in self._prompt_caches.items() if engine in engines}
+        for socket in self._idle.keys() - engines:
             for connection in self._idle.pop(socket):
                 connection.abort()
 
@@ -128,7 +130,7 @@ class Upstreams:
         """
         if replica.is_provider or not (make_caches := DIALECT_ADAPTERS[replica.dialect].prompt_caches):
             return nullcontext(SlotPlacement({}))
-        caches = self._prompt_caches.setdefault(replica.socket, make_caches(replica.slots))
+        caches = self._prompt_caches.setdefault(_engine_of(replica), make_caches(replica.slots))
         if request:
             # llama.cpp would reuse for the base model a prompt that it had read with an adapter.
             owner = f"{request.tenant} {request.lora}" if request.lora else request.tenant
@@ -148,6 +150,8 @@ class Upstreams:
     def _request(
         self, replica: Replica, method: str, url: str, headers: dict[str, str], body: bytes = b""
     ) -> PendingResponse:
+        if replica.host:
+            return self.hosts.request(replica, f"/{url.split('/', 3)[3]}", body)
         if replica.socket:
             return EngineRequest(replica.socket, self._idle[replica.socket], method, url, headers, body)
         return self._providers.request(replica, method, url, headers, body)
@@ -288,6 +292,11 @@ class EngineConnection(asyncio.Protocol):
 def engine_priority(request: ScheduledRequest) -> int:
     """An engine takes a lower number first, and evicts it last: booked work, a seat's overflow, spot, and batches."""
     return 3 if request.is_batch else 0 if request.booking else 1 if request.overflow else 2
+
+
+def _engine_of(replica: Replica) -> Hashable:
+    """Names one generation of an engine. The gateway knows no socket of a host's."""
+    return (replica.id, replica.generation) if replica.host else replica.socket
 
 
 def _models_url(replica: Replica) -> str:

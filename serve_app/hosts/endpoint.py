@@ -1,0 +1,167 @@
+"""The WebSocket route at which hosts' tunnels end."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from cluster.common.errors import Invalid, Refusal, Unauthenticated, Unavailable
+from cluster.common.event_loop import within
+from cluster.protocol.callers import sha256
+from cluster.protocol.hosts import MACHINE_HEADER, Admission, HostToken
+from cluster.tunnel.messages import PROTOCOL_HEADER, VERSION_HEADER, encode_goodbye, require_same_protocol
+from cluster.tunnel.multiplexer import Multiplexer, ProtocolViolation
+from cluster.tunnel.values import MalformedValue
+from serve_app.gateway.gateway import Gateway
+from serve_app.hosts.control import ControlRelay
+
+logger = logging.getLogger(__name__)
+
+_MOST_ADMITTING = 64
+"""Anyone can ask for a tunnel, and each asking costs the ledger a call."""
+_ADMIT_WITHIN_S = 10
+_CLOSE_WITHIN_S = 1
+_BARRED_FOR_S = 10
+_LOOK_EVERY_S = 0.2
+_FINISH_WITHIN_S = 5
+"""A gateway that leaves gives a host's streams this long. The host's engines can take no others meanwhile."""
+
+
+class TunnelEndpoint:
+    """An ASGI application. A host's token is good here, and nowhere else."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._admitting = 0
+        self._barred_until_s: dict[str, float] = {}
+        """The tokens with these hashes have lately been used to send nonsense."""
+        self._leaving_since_s: float | None = None
+        gateway.run_housekeeping(self._close_when_leaving)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        multiplexer = Multiplexer(channel := _AsgiChannel(receive, send))
+        with suppress(ConnectionError):
+            try:
+                token, machine = self._read_hello(Headers(scope=scope))
+                admit = partial(self._gateway.ledger.tunnels.admit, token, machine, self._gateway.id)
+                relay = ControlRelay(self._gateway.ledger, await self._admit(admit), admit)
+            except Refusal as refusal:
+                # The refusal comes as a message, since neither Serve's proxy nor aiohttp passes on a handshake's body.
+                await channel.accept()
+                multiplexer.close(encode_goodbye(refusal))
+                await multiplexer.run()
+            else:
+                try:
+                    await channel.accept()
+                    await self._serve(multiplexer, relay, token)
+                finally:
+                    with suppress(Refusal, TimeoutError):
+                        await within(_CLOSE_WITHIN_S, self._gateway.ledger.tunnels.closed(relay.admission.tunnel))
+            await channel.close()
+
+    def _read_hello(self, headers: Headers) -> tuple[str, str]:
+        """Returns the hashes of the host's token and of its machine's secret."""
+        require_same_protocol(headers.get(PROTOCOL_HEADER, ""), headers.get(VERSION_HEADER, ""))
+        try:
+            token = sha256(HostToken.parse(headers.get("authorization", "").removeprefix("Bearer ")).secret)
+        except Invalid as refusal:
+            raise Unauthenticated("invalid_host_token", refusal.message) from None
+        if not (machine := headers.get(MACHINE_HEADER)):
+            raise Unauthenticated("invalid_host_token", f"A host must send {MACHINE_HEADER} with its token.")
+        if self._barred_until_s.get(token, 0) > time.monotonic():
+            raise Unavailable("tunnel_closed", "This host's last tunnel broke the protocol. Try again shortly.")
+        return token, sha256(machine)
+
+    async def _admit(self, admit: Callable[[], Awaitable[Admission]]) -> Admission:
+        if leaving := self._why_leaving():
+            raise leaving
+        if self._admitting >= _MOST_ADMITTING:
+            raise Unavailable("tunnel_closed", "Many hosts are connecting at once. Try again shortly.")
+        self._admitting += 1
+        try:
+            return await within(_ADMIT_WITHIN_S, admit())
+        except TimeoutError:
+            raise Unavailable("ledger_unavailable", "The ledger is not answering. Try again shortly.") from None
+        finally:
+            self._admitting -= 1
+
+    async def _serve(self, multiplexer: Multiplexer, relay: ControlRelay, token: str) -> None:
+        name, tunnels, control = relay.admission.terms.name, self._gateway.upstreams.hosts.tunnels, multiplexer.open()
+        if earlier := tunnels.get(name):
+            earlier.close(encode_goodbye(Unavailable("tunnel_closed", "A newer tunnel has replaced this one.")))
+        tunnels[name] = multiplexer
+        running = asyncio.create_task(multiplexer.run())
+        relaying = [asyncio.create_task(work(control)) for work in (relay.pass_calls_down, relay.pass_updates_up)]
+        try:
+            done, _ = await asyncio.wait([running, *relaying], return_when=asyncio.FIRST_COMPLETED)
+            failure = next((task.exception() for task in done if task is not running), None)
+            if failure and not isinstance(failure, Refusal | ConnectionError):
+                logger.error("The tunnel of the host %s failed", name, exc_info=failure)
+            multiplexer.close(encode_goodbye(failure) if isinstance(failure, Refusal) else b"")
+            ending = await running
+            logger.info("The tunnel of the host %s has ended. %s", name, failure or ending)
+            if isinstance(failure, MalformedValue) or isinstance(ending, ProtocolViolation):
+                self._barred_until_s[token] = time.monotonic() + _BARRED_FOR_S
+        finally:
+            if tunnels.get(name) is multiplexer:
+                del tunnels[name]
+            for task in (running, *relaying):
+                task.cancel()
+            await asyncio.gather(running, *relaying, return_exceptions=True)
+
+    def _why_leaving(self) -> Refusal | None:
+        gateway = self._gateway
+        if gateway.is_draining:
+            return Unavailable("draining", "The cluster is stopping.")
+        if gateway.is_stopping or gateway.directory.is_retired or gateway.fault:
+            return Unavailable("tunnel_moved", "This gateway is being replaced.")
+        return None
+
+    async def _close_when_leaving(self) -> None:
+        """Serve stops no gateway that has a connection open, and a tunnel would never end by itself."""
+        await asyncio.sleep(_LOOK_EVERY_S)
+        now_s = time.monotonic()
+        self._barred_until_s = {token: until_s for token, until_s in self._barred_until_s.items() if until_s > now_s}
+        if not (leaving := self._why_leaving()):
+            self._leaving_since_s = None
+            return
+        self._leaving_since_s = self._leaving_since_s or now_s
+        # A drain has its own deadline, and no other gateway would continue its streams.
+        is_overdue = now_s - self._leaving_since_s > _FINISH_WITHIN_S and not self._gateway.is_draining
+        for tunnel in list(self._gateway.upstreams.hosts.tunnels.values()):
+            if is_overdue or tunnel.stream_count <= 1:
+                tunnel.close(encode_goodbye(leaving))
+
+
+class _AsgiChannel:
+    """Servers differ in what they raise once the client has gone."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+
+    async def accept(self) -> None:
+        await self._tell(type="websocket.accept")
+
+    async def send(self, message: bytes) -> None:
+        await self._tell(type="websocket.send", bytes=message)
+
+    async def receive(self) -> bytes:
+        if not isinstance(message := (await self._receive()).get("bytes"), bytes):
+            raise ConnectionResetError("The connection has closed.")
+        return message
+
+    async def close(self) -> None:
+        with suppress(TimeoutError):
+            await within(_CLOSE_WITHIN_S, self._tell(type="websocket.close", code=1000))
+
+    async def _tell(self, **event: object) -> None:
+        try:
+            await self._send(event)
+        except (OSError, RuntimeError) as error:
+            raise ConnectionResetError("The connection has closed.") from error
