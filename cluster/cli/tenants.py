@@ -77,15 +77,16 @@ def set_tenant(
 ) -> None:
     """Change some of its settings; `none` lifts one.
 
-    The keys are monthly_budget, weight, models, keep_in_cluster, cost_centre, and the limits on its bookings:
-    furthest_start, longest_booking, gpus_at_once and gpu_hours_per_week.
+    The keys are monthly_budget, weight, models, keep_in_cluster, untrusted_hosts, cost_centre, and the limits on its
+    bookings: furthest_start, longest_booking, gpus_at_once and gpu_hours_per_week. A tenant's admin may set
+    untrusted_hosts, which lets hosts that are not trusted read its prompts.
 
     $ slotbook tenant set search models=smol keep_in_cluster=true cost_centre=4711
     """
     changes: dict[str, Any] = assigned(settings, "cost_centre=4711")
     if models := changes.get("models"):
         changes["models"] = listed([models])
-    for setting, kind in (("weight", float), ("keep_in_cluster", bool)):
+    for setting, kind in (("weight", float), ("keep_in_cluster", bool), ("untrusted_hosts", bool)):
         with suppress(KeyError, ValidationError):  # The server says what is wrong with any other text.
             changes[setting] = TypeAdapter(kind).validate_python(changes[setting])
     _show_tenant(Client().patch("tenants", name, **changes), as_json)
@@ -341,7 +342,7 @@ def _show_tenant(found: Any, as_json: bool) -> None:
     _show_tenants([found])
     settings = {
         "models": found["models"] and ", ".join(found["models"]),
-        "keep_in_cluster": "true" if found["keep_in_cluster"] else None,
+        **{name: "true" if found.get(name) else None for name in ("keep_in_cluster", "untrusted_hosts")},
         **{name: found[name] for name in ("cost_centre", "gpus_at_once", "gpu_hours_per_week")},
         **{
             name: found[name] and format_duration(timedelta(seconds=found[name]))

@@ -48,6 +48,7 @@ class TenantChanged(Stored):
     longest_booking: Duration | None = None
     gpus_at_once: int | None = None
     gpu_hours_per_week: Amount | None = None
+    untrusted_hosts: bool = False
 
 
 class TenantArchived(Stored):
@@ -145,7 +146,12 @@ def change_tenant(state: LedgerState, name: str, changes: Mapping[str, Any], mod
         if model not in models:
             raise NotFound.model(model, models)
     settings = {setting: getattr(tenant, setting) for setting in _settings_in(TenantChanged(tenant=name))}
-    if (changed := settings | dict(changes)) != settings:
+    if (changed := settings | dict(changes))["keep_in_cluster"]:
+        if changes.get("untrusted_hosts"):
+            message = f"The prompts of {name} must stay in the cluster. Only the operator can lift keep_in_cluster."
+            raise Conflict("outside_cluster", message, param="untrusted_hosts")
+        changed["untrusted_hosts"] = False
+    if changed != settings:
         yield TenantChanged(tenant=name, **changed)
 
 
@@ -168,6 +174,7 @@ class TenantView(BaseModel):
     weight: float = Field(description="Its share of the tokens when spot requests queue, beside other tenants' weights")
     models: list[str] | None = Field(description="The only models that it may use; null for all")
     keep_in_cluster: bool = Field(description="Whether its prompts are kept from outside providers")
+    untrusted_hosts: bool = Field(description="Whether it has opted in to hosts that are not trusted")
     cost_centre: str | None
     furthest_start: Duration | None = Field(description="This and the next three replace the capacity profile's")
     longest_booking: Duration | None

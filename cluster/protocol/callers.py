@@ -110,6 +110,8 @@ class Caller:
     may_book: bool = True
     acts_as_member: bool = False
     """The key is a member's and has no limit of its own, so it may do all that the member may."""
+    untrusted_hosts: bool = False
+    """The tenant has opted in to hosts that are not trusted."""
 
     @property
     def role(self) -> Role:

@@ -90,6 +90,9 @@ class Heartbeat:
     """Maps a provider's `address` to the context that it reports."""
     batch_backlog_s: Mapping[str, float] = field(default_factory=dict)
     """Maps each model that has batch work to how long some of that has waited for slots, without a break."""
+    opted_in_waiting_s: Mapping[str, float] = field(default_factory=dict)
+    opted_in_backlog_s: Mapping[str, float] = field(default_factory=dict)
+    """These two are like `waiting_s` and `batch_backlog_s`, but only of work that may go to untrusted hosts."""
 
 
 class HeartbeatReply(NamedTuple):

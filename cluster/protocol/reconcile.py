@@ -98,6 +98,13 @@ class TargetState:
     """Maps each model that has batch work to how long some of that has waited for slots, without a break."""
     hosts: Mapping[str, HostTerms] = field(default_factory=dict)
     """Maps each node that is a host to its terms."""
+    opted_in: frozenset[str] = frozenset()
+    """These tenants have opted in to untrusted hosts."""
+    opted_in_models: frozenset[str] = frozenset()
+    """Some of those tenants may use these models. Untrusted hosts are told of no other."""
+    opted_in_waiting_s: Mapping[str, float] = field(default_factory=dict)
+    opted_in_backlog_s: Mapping[str, float] = field(default_factory=dict)
+    """These two are like `waiting_s` and `batch_backlog_s`, but only of work that may go to untrusted hosts."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         """Returns the engine's load, unless the last report was of an earlier generation."""

@@ -4,6 +4,7 @@ A snapshot holds all that a gateway needs in order to serve a request without ca
 each model a `Route` with its replicas, prices and bookings. `heartbeat` defines what the gateways send back.
 """
 
+import hmac
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -93,6 +94,12 @@ class PublishedBooking:
     seat: Seat | None = None
     lends: bool = False
     """Spot requests that can be preempted may use the booking's capacity while it is idle."""
+    is_on_untrusted_host: bool = False
+
+    @property
+    def takes_loras(self) -> bool:
+        """A seat's speed was measured without an adapter, and an untrusted host is given none."""
+        return not (self.seat or self.is_on_untrusted_host)
 
     def is_for(self, tenant: str, key: str) -> bool:
         """Says whether a request made with this key runs under the booking."""
@@ -153,6 +160,17 @@ class Replica:
     """The engine is beyond `max_replicas`. It takes no spot work, so that its device can be given up at any moment."""
     host: HostTerms | None = None
     """The engine runs on this host, and is reached through its tunnel."""
+    tokenizer_node: str | None = None
+    """A host's files are never read, so its `tokenizer` lies on this node of the cluster."""
+
+    @property
+    def is_untrusted(self) -> bool:
+        """Says whether only tenants that have opted in may use the replica, and none of its claims is believed."""
+        return self.host is not None and not self.host.trusted
+
+    def own_salt(self, cache_salt: str) -> str:
+        """A host sees the salts that it is sent, so it gets ones that mean nothing to any other replica."""
+        return hmac.digest(cache_salt.encode(), self.host.name.encode(), "sha256").hex() if self.host else cache_salt
 
     @property
     def charges(self) -> bool:
@@ -246,6 +264,11 @@ class Route:
     lora: RouteLora | None = None
     """A route that `through` has made is for the requests to this adapter."""
     batch_prices: TokenPrices = TokenPrices()
+    untrusted_hosts_can_serve: bool = False
+    """The `problem` does not hold for tenants that have opted in."""
+
+    def problem_for(self, *, opted_in: bool) -> str | None:
+        return None if opted_in and self.untrusted_hosts_can_serve else self.problem
 
     def for_batches(self) -> "Route":
         """Returns the route for a batch's requests, which have time to wait for the model that they name."""
@@ -253,8 +276,8 @@ class Route:
 
     def through(self, lora: RouteLora) -> "Route":
         """Returns the route for an adapter's requests. Providers, fallbacks and seats are the base model's alone."""
-        engines = tuple(replica for replica in self.replicas if not replica.is_provider)
-        whole = tuple(booking for booking in self.bookings if not booking.seat)
+        engines = tuple(replica for replica in self.replicas if not (replica.is_provider or replica.is_untrusted))
+        whole = tuple(booking for booking in self.bookings if booking.takes_loras)
         priced = replace(self, prices=lora.prices, listed_prices=lora.listed_prices, batch_prices=lora.batch_prices)
         return replace(priced, lora=lora, replicas=engines, bookings=whole, fallbacks=())
 

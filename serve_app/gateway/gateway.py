@@ -424,6 +424,8 @@ class Gateway:
             },
             waiting_s=self.dispatcher.waiting_s(),
             batch_backlog_s=self.dispatcher.batch_backlog_s(),
+            opted_in_waiting_s=self.dispatcher.waiting_s(only_opted_in=True),
+            opted_in_backlog_s=self.dispatcher.batch_backlog_s(only_opted_in=True),
             provider_faults=dict(self.prober.provider_faults),
             provider_contexts=dict(self.prober.provider_contexts),
             unfinished=self.unfinished,

@@ -53,6 +53,7 @@ class PeerHandler:
         fields, now_s = {name: value for name, value in opening if name not in _NOT_OF_REQUEST}, time.monotonic()
         deadline_s = None if opening.deadline_in_s is None else now_s + opening.deadline_in_s
         request = ScheduledRequest(arrived_s=now_s - opening.waited_s, deadline_s=deadline_s, **fields)
+        request.untrusted_hosts &= self._dispatcher.has_opted_in(request.key)  # The peer's snapshot may be older.
         lease = LocalSlotLease(self._dispatcher, self._upstreams, self._dispatcher.pool(opening.model), request)
         held = self.leases[lease_id := secrets.token_hex(16)] = _PeerLease(lease)
         events = {

@@ -65,6 +65,7 @@ class AcquireSlots(BaseModel):
     overflow: SeatOverflow | None
     lora: str | None = None
     keep_in_cluster: bool = False
+    untrusted_hosts: bool = False
     deadline_in_s: float | None = None
     """This stands for `deadline_s`, as `waited_s` does for the time of arrival."""
 

@@ -79,7 +79,8 @@ class PoolingHandler(ABC):
 
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         self._replica, self._is_truncated = scheduled.granted_replica, False
-        salt = {"cache_salt": self._cache_salt} if DIALECT_ADAPTERS[self._replica.dialect].has_cache_salt else {}
+        has_salt = DIALECT_ADAPTERS[self._replica.dialect].has_cache_salt
+        salt = {"cache_salt": self._replica.own_salt(self._cache_salt)} if has_salt else {}
         self._fields = self._request.fields.for_replica(self._replica) | salt
         return self.endpoint, dump(self._fields)
 

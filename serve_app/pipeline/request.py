@@ -219,7 +219,7 @@ class GenerationRequest:
     def body_for(self, replica: Replica, cache_salt: str, cap: int | None = None) -> Json:
         """Returns the body that asks `replica` for the whole answer. `cap` stands in for a missing max_tokens."""
         adapter = DIALECT_ADAPTERS[replica.dialect]
-        body = self.fields.for_replica(replica) | adapter.metering_fields(cache_salt)
+        body = self.fields.for_replica(replica) | adapter.metering_fields(replica.own_salt(cache_salt))
         if adapter.reasoning_name != "reasoning_content" and self.prompt.parts.reasoning_bytes:
             # No text can hold these bytes, since its quotes are escaped.
             own_key = b',"%b":' % adapter.reasoning_name.encode()

@@ -77,6 +77,7 @@ class RunScheduler:
             can_continue=demand.can_continue and options.may_continue and not options.replica,
             lora=lora.key if (lora := self._run.route.lora) else None,
             keep_in_cluster=self._keeps_in_cluster,
+            untrusted_hosts=self._run.gateway.dispatcher.has_opted_in(caller.key),
             deadline_s=arrived_s + (deadline - self._run.admitted_at).total_seconds() if deadline else None,
         )
 
@@ -196,6 +197,7 @@ class RunScheduler:
         if releasing := self._close_lease():
             await asyncio.wait([releasing])
         self.request.keep_in_cluster = self._keeps_in_cluster
+        self.request.untrusted_hosts = self._run.gateway.dispatcher.has_opted_in(self.request.key)
 
     async def release(self) -> None:
         """Gives back the slots and the rate limits when the answer has ended, however it ended.

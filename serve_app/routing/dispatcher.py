@@ -87,6 +87,10 @@ class Dispatcher:
         """Returns the caller with the settings that it has now, since a run may wait or last for many minutes."""
         return self._callers.get(caller.key, caller)
 
+    def has_opted_in(self, key: str) -> bool:
+        """Tells whether the key's tenant lets untrusted hosts serve it, by this gateway's latest snapshot."""
+        return key in self._callers and self._callers[key].untrusted_hosts
+
     # These methods follow one request.
 
     async def enter(self, handle: RequestHandle) -> None:
@@ -261,13 +265,14 @@ class Dispatcher:
     def new_conversations(self, node: str) -> tuple[tuple[str, int], ...]:
         return tuple((model, one) for model, pool in self.pools.items() for one in pool.new_conversations(node))
 
-    def waiting_s(self) -> dict[str, float]:
+    def waiting_s(self, *, only_opted_in: bool = False) -> dict[str, float]:
         """Returns how long each model's oldest spot request has lacked an engine."""
-        waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
+        waits = {model: pool.spot_wait_s(time.monotonic(), only_opted_in) for model, pool in self.pools.items()}
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
 
-    def batch_backlog_s(self) -> dict[str, float]:
-        waits = {model: pool.batch_backlog_s(time.monotonic()) for model, pool in self.pools.items() if pool.batch}
+    def batch_backlog_s(self, *, only_opted_in: bool = False) -> dict[str, float]:
+        now_s = time.monotonic()
+        waits = {model: pool.batch_backlog_s(now_s, only_opted_in) for model, pool in self.pools.items() if pool.batch}
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
 
     def _has_busy_neighbour(self, pool: Pool, replica: Replica) -> bool:
@@ -295,9 +300,12 @@ class Dispatcher:
                     handle.interrupt(NotFound.model(model, ()))
                 elif caller and caller.may_use(model):
                     request.weight, request.keep_in_cluster = caller.weight, caller.keep_in_cluster
+                    if request.untrusted_hosts != caller.untrusted_hosts:  # Its run chooses a node anew.
+                        request.untrusted_hosts = False
+                        handle.refuse(Moved.away())
                 elif caller:
                     handle.interrupt(caller.wrong_model(model))
-                elif request.tenant != INTERNAL_TENANT:
+                elif request.key:
                     message = "This key was revoked while the request waited."
                     handle.interrupt(Unauthenticated("invalid_api_key", message))
 

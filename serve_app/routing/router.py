@@ -89,7 +89,13 @@ class LocalSlotLease:
 
     @property
     def is_current(self) -> bool:
-        return self.request.replica is not None and self._pool.replicas.is_current(self.request.replica)
+        request, replicas = self.request, self._pool.replicas
+        if request.replica is None or not replicas.is_current(request.replica):
+            return False
+        if request.replica.host and (latest := replicas.get(request.replica.id)) and latest.info.is_untrusted:
+            # Trust or the opt-in may have been withdrawn since the slots were granted.
+            return request.replica.is_untrusted and self._dispatcher.has_opted_in(request.key)
+        return True
 
     def post(self, path: str, body: bytes) -> PendingResponse:
         if not self.request.preempted_for:

@@ -14,7 +14,7 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from cluster.common.errors import Invalid, Refusal, Unavailable
+from cluster.common.errors import Forbidden, Invalid, Refusal, Unavailable
 from cluster.perf.seat_capacity import ANSWER_TOKENS, reserved_kv_tokens, stream_tokens
 from cluster.perf.step_model import DECODE_MARGIN
 from cluster.protocol.snapshot import PublishedBooking, Route
@@ -210,11 +210,14 @@ def refusal_if_unschedulable(
         replica = replicas.get(name)
         if not (replica and replica.can_answer):
             return Unavailable("model_unavailable", f"{name} is not answering.")
+        if request.tenant == OPERATOR_TENANT and replica.info.is_untrusted:
+            message = f"{name} is on an untrusted host, which gets only the prompts of tenants that have opted in."
+            return Forbidden("untrusted_host", message, param="x-slotbook-replica")
         is_booked = request.tenant == OPERATOR_TENANT and not replica.serves(SPOT_QUEUE)
         return Unavailable("device_booked", f"{name} is booked whole.") if is_booked else None
-    queue_id = bookings.queues_for(request)[0]
+    queue_id, problem = bookings.queues_for(request)[0], route.problem_for(opted_in=request.is_opted_in)
     if queue_id == SPOT_QUEUE:
-        expects_no_replica = bool(route.problem) and not bookings.upcoming(request)
+        expects_no_replica = bool(problem) and not bookings.upcoming(request)
     else:
         sizes = seat_streams(queue_id) or [replica.info.slots for replica in replicas if replica.serves(queue_id)]
         if sizes and request.slots > max(sizes):
@@ -228,5 +231,5 @@ def refusal_if_unschedulable(
         return None
     if any(r.serves(queue_id, request) and request.may_reach(r.info) for r in usable):
         return None
-    reasons = [*bookings.why_down(request), route.problem if queue_id == SPOT_QUEUE else None]
+    reasons = [*bookings.why_down(request), problem if queue_id == SPOT_QUEUE else None]
     return Unavailable("model_unavailable", " ".join(filter(None, reasons)))

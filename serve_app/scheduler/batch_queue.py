@@ -34,9 +34,10 @@ class BatchQueue:
     def is_spent(self, now_s: float) -> bool:
         return now_s - self._left_s > BATCH_KEEPS_PREFIX_S and not (self.waiting or self.running)
 
-    def backlog_s(self, bookings: BookingIndex, now_s: float) -> float | None:
+    def backlog_s(self, bookings: BookingIndex, now_s: float, only_opted_in: bool) -> float | None:
         """Returns for how long requests have waited without a break, if there are any for an engine with no booking."""
-        is_wanted = any(SPOT_QUEUE in bookings.queues_for(request) for request in chain(self.waiting, self.running))
+        requests = (one for one in chain(self.waiting, self.running) if one.is_opted_in or not only_opted_in)
+        is_wanted = any(SPOT_QUEUE in bookings.queues_for(request) for request in requests)
         return max(0, now_s - self._backlog_since_s) if is_wanted else None
 
     def add(self, request: ScheduledRequest, now_s: float) -> None:

@@ -20,7 +20,14 @@ from serve_app.scheduler.constants import (
     QUICK_S,
     REMEMBERED_PREFIXES,
 )
-from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, QueueId, batch_capacity_name, is_open_to
+from serve_app.scheduler.queues import (
+    SPOT_QUEUE,
+    BookingIndex,
+    QueueId,
+    batch_capacity_name,
+    is_open_to,
+    untrusted_capacity_name,
+)
 from serve_app.scheduler.request import ScheduledRequest
 
 Capacities = Mapping[str, SlotCapacity]
@@ -105,7 +112,8 @@ class NodeDirectory:
     def is_out_of_reach(self, request: ScheduledRequest, route: Route, now_s: float) -> bool:
         """Tells whether a replica for the request is on a node that does not answer, and no other is loading."""
         queue_ids, reachable = BookingIndex(route).queues_for(request), {self.node, *self._reachable_peers(now_s)}
-        usable = [r for r in route.replicas if any(is_open_to(r, queue_id, request) for queue_id in queue_ids)]
+        allowed = filter(request.may_reach, route.replicas)
+        usable = [r for r in allowed if any(is_open_to(r, queue_id, request) for queue_id in queue_ids)]
         near = [r for r in usable if not self.node or self._node_of(r) in reachable]
         return len(near) < len(usable) and not any(replica.state == "loading" for replica in near)
 
@@ -196,9 +204,10 @@ class NodeDirectory:
         self, node: str, model: str, replica: Replica, queue_id: QueueId, own: Capacities, request: ScheduledRequest
     ) -> SlotCapacity | None:
         reported = self.peers[node].capacities if node in self.peers else own
-        names = [booking.id for booking in queue_id if booking in replica.bookings] or [model]
-        if request.is_batch and batch_capacity_name(model) in reported:
-            names = [batch_capacity_name(model)]
+        name = untrusted_capacity_name(model) if replica.is_untrusted else model
+        names = [booking.id for booking in queue_id if booking in replica.bookings] or [name]
+        if request.is_batch and batch_capacity_name(name) in reported:
+            names = [batch_capacity_name(name)]
         capacity = max((reported[name] for name in names if name in reported), default=None)
         return capacity and capacity._replace(free=capacity.free - self._requested[node, model])
 

@@ -7,7 +7,7 @@ its run.
 """
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain
 
 from cluster.config.schema import GatewayConfig
@@ -28,6 +28,7 @@ from serve_app.scheduler.queues import (
     overflows_to_spot,
     queue_full,
     seat_streams,
+    untrusted_capacity_name,
 )
 from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
 from serve_app.scheduler.request import (
@@ -158,8 +159,9 @@ class Pool:
         queue_id = self.bookings.queues_for(request)[0]
         if not (replicas := self.replicas.open_to(queue_id, request)):
             # A provider that is down must not cut short the wait for an engine that will load.
-            awaits_engine = queue_id == SPOT_QUEUE and not self.route.problem
-            infos = (replica.info for replica in self.replicas if replica.serves(queue_id))
+            awaits_engine = queue_id == SPOT_QUEUE and not self.route.problem_for(opted_in=request.is_opted_in)
+            serving = (replica.info for replica in self.replicas if replica.serves(queue_id))
+            infos = (info for info in serving if request.is_opted_in or not info.is_untrusted)
             states = {info.state for info in infos if not (info.is_provider and awaits_engine)}
             return "restarting" if states & {"ready", "restarting"} else "loading"
         if request.is_batch:
@@ -230,17 +232,17 @@ class Pool:
             return None
         return min((now_s - replica.idle_since_s for replica in replicas), default=math.inf)
 
-    def spot_wait_s(self, now_s: float) -> float | None:
+    def spot_wait_s(self, now_s: float, only_opted_in: bool = False) -> float | None:
         """Returns how long the oldest spot request has lacked an engine, which is the demand for another one.
 
         A request on an `overflow_only` provider counts. One whose own booking is about to begin does not.
         """
         overflowed = (r for replica in self.replicas if replica.info.overflow_only for r in replica.spot_requests)
         wanting = (r for r in (*self._spot, *overflowed) if not r.only_replica and not self.bookings.upcoming(r))
-        return max((now_s - request.arrived_s for request in wanting), default=None)
+        return max((now_s - r.arrived_s for r in wanting if r.is_opted_in or not only_opted_in), default=None)
 
-    def batch_backlog_s(self, now_s: float) -> float | None:
-        return self.batch.backlog_s(self.bookings, now_s) if self.batch else None
+    def batch_backlog_s(self, now_s: float, only_opted_in: bool = False) -> float | None:
+        return self.batch.backlog_s(self.bookings, now_s, only_opted_in) if self.batch else None
 
     def loads(self, gateway: str, now_s: float) -> dict[str, ReplicaLoad]:
         return {replica.info.id: replica.load(gateway, self.route.covered, now_s) for replica in self.replicas}
@@ -252,12 +254,23 @@ class Pool:
         return [request.conversation for request in latest if request.conversation is not None]
 
     def capacities(self, now_s: float) -> dict[str, SlotCapacity]:
-        waiting_slots = {queue_id: sum(r.slots for r in queue) for queue_id, queue in self._booked.queues.items()}
-        waiting_slots[SPOT_QUEUE] = sum(request.slots for request in self._spot)
-        capacities = self.replicas.capacities(self.route.model, waiting_slots, now_s)
+        model = self.route.model
+        if not any(replica.host for replica in self.route.replicas):
+            return self._capacities(self.replicas, model, now_s)
+        trusted, untrusted = self.replicas.apart()
+        capacities = self._capacities(trusted, model, now_s)
+        return capacities | self._capacities(untrusted, untrusted_capacity_name(model), now_s, only_opted_in=True)
+
+    def _capacities(
+        self, replicas: ReplicaSet, name: str, now_s: float, only_opted_in: bool = False
+    ) -> dict[str, SlotCapacity]:
+        def slots_of(queue: Iterable[ScheduledRequest]) -> int:
+            return sum(request.slots for request in queue if request.is_opted_in or not only_opted_in)
+
+        waiting_slots = {queue_id: slots_of(queue) for queue_id, queue in self._booked.queues.items()}
+        capacities = replicas.capacities(name, waiting_slots | {SPOT_QUEUE: slots_of(self._spot)}, now_s)
         if self.batch or any(replica.is_batch_only for replica in self.route.replicas):
-            waiting = sum(request.slots for request in self.batch.waiting) if self.batch else 0
-            capacities |= self.replicas.batch_capacity(self.route.model, waiting)
+            capacities |= replicas.batch_capacity(name, slots_of(self.batch.waiting) if self.batch else 0)
         return capacities
 
     # These methods grant slots.

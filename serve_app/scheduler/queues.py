@@ -49,6 +49,11 @@ def batch_capacity_name(model: str) -> str:
     return f"{model} batch"
 
 
+def untrusted_capacity_name(name: str) -> str:
+    """A gateway reports the room on untrusted hosts apart, since only some tenants can use it."""
+    return f"{name} untrusted"
+
+
 def queue_full(model: str, cause: str) -> Busy:
     return Busy("queue_full", f"No slot of {model} is free, and {cause}. Try again shortly.")
 
@@ -105,8 +110,7 @@ class BookingIndex:
         own = (
             booking
             for booking in self._by_tenant.get(request.tenant, ())
-            # A seat's speed was measured without an adapter.
-            if booking.is_for(request.tenant, request.key) and not (request.lora and booking.seat)
+            if booking.is_for(request.tenant, request.key) and (not request.lora or booking.takes_loras)
         )
         return [booking for booking in own if request.only_booking in (None, booking.id)]
 

@@ -14,7 +14,7 @@ from serve_app.scheduler.prefix_cache import PrefixCachePredictor
 from serve_app.scheduler.queues import SPOT_QUEUE, QueueId, batch_capacity_name, is_open_to
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT, ScheduledRequest, StallDetector
 
-_ANY_BORROWER = ScheduledRequest("anyone", 1, 0, can_continue=True)
+_ANY_BORROWER = ScheduledRequest("anyone", 1, 0, can_continue=True, untrusted_hosts=True)
 
 
 class ReplicaState:
@@ -326,6 +326,13 @@ class ReplicaSet:
         is_operators = request is not None and request.tenant == OPERATOR_TENANT
         usable = (replica for replica in self if replica.can_answer and (is_operators or not replica.is_rejected))
         return [r for r in usable if r.serves(queue_id, request) and (request is None or request.may_use(r.info))]
+
+    def apart(self) -> tuple["ReplicaSet", "ReplicaSet"]:
+        """Returns the replicas that any tenant may use, and those of untrusted hosts."""
+        parts = ReplicaSet(), ReplicaSet()
+        for name, replica in self._by_id.items():
+            parts[replica.info.is_untrusted]._by_id[name] = replica
+        return parts
 
     def capacities(self, model: str, waiting_slots: Mapping[QueueId, int], now_s: float) -> dict[str, SlotCapacity]:
         """Returns what is free, for other gateways to route by: spot under the model's name, and each booking's."""

@@ -40,6 +40,7 @@ _COPIED_FIELDS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
     *("avoid", "only_booking", "can_continue", "weights_id", "is_resumed", "preemptions", "moves"),
     *("lora", "input_error", "prefix_hashes", "cache_key", "overflow", "keep_in_cluster", "deadline_s"),
+    "untrusted_hosts",
 )
 
 
@@ -202,6 +203,8 @@ class ScheduledRequest:
     preemptions: int = 0
     """The run has given back borrowed or idle capacity this many times."""
     keep_in_cluster: bool = False
+    untrusted_hosts: bool = False
+    """The tenant has opted in to them."""
     deadline_s: float | None = None
     """A request of the tier `batch` has its batch's deadline, and no other has one."""
 
@@ -320,7 +323,14 @@ class ScheduledRequest:
         """Records the refusal, unless there is an earlier one."""
         self.refusal = self.refusal or refusal
 
+    @property
+    def is_opted_in(self) -> bool:
+        """The request may go to an untrusted host. None of those is given an adapter."""
+        return self.untrusted_hosts and not self.lora
+
     def may_reach(self, replica: Replica) -> bool:
+        if replica.host and not replica.host.trusted:
+            return self.is_opted_in
         return not (self.keep_in_cluster and replica.is_outside)
 
     def may_use(self, replica: Replica) -> bool:

@@ -41,6 +41,7 @@ class Tenant:
     gpus_at_once: int | None = None
     gpu_hours_per_week: Decimal | None = None
     archived_at: datetime | None = None
+    untrusted_hosts: bool = False
 
 
 TENANT_BOOKING_LIMITS = ("furthest_start", "longest_booking", "gpus_at_once", "gpu_hours_per_week")
@@ -69,6 +70,19 @@ def open_tenant(state: LedgerState, name: str) -> Tenant:
     if (tenant := find_tenant(state, name)).archived_at:
         raise Conflict("tenant_archived", f"Tenant {name} is archived. `slotbook tenant restore` opens it again.")
     return tenant
+
+
+class OptIns(NamedTuple):
+    """The tenants that let untrusted hosts serve them, and the models that any of them may use."""
+
+    tenants: frozenset[str]
+    models: frozenset[str]
+
+
+def opt_ins(state: LedgerState, model_names: Mapping[str, str]) -> OptIns:
+    tenants = [tenant for tenant in state[TENANTS].values() if tenant.untrusted_hosts and not tenant.archived_at]
+    models = (model_names[name] for one in tenants for name in one.models or model_names if name in model_names)
+    return OptIns(frozenset(tenant.name for tenant in tenants), frozenset(models))
 
 
 def require_tenant(state: LedgerState, name: str | None) -> None:

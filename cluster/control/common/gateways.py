@@ -143,6 +143,12 @@ class GatewayRegistry:
     def batch_backlog_s(self, now: datetime) -> Mapping[str, float]:
         return _longest(heartbeat.batch_backlog_s for heartbeat in self.live(now))
 
+    def opted_in_waiting_s(self, now: datetime) -> Mapping[str, float]:
+        return _longest(heartbeat.opted_in_waiting_s for heartbeat in self.live(now))
+
+    def opted_in_backlog_s(self, now: datetime) -> Mapping[str, float]:
+        return _longest(heartbeat.opted_in_backlog_s for heartbeat in self.live(now))
+
     def _replace_rivals(self, heartbeat: Heartbeat, *, is_new: bool) -> bool:
         """Drops the gateways that this one has replaced on its node, or returns False if it was itself replaced.
 

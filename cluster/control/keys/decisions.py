@@ -179,6 +179,7 @@ def _caller(
         tenant_has_budget=bool(tenant and tenant.monthly_nanos is not None),
         has_budget=key.monthly_nanos is not None,
         weight=tenant.weight if tenant else 1,
+        untrusted_hosts=bool(tenant and tenant.untrusted_hosts),
         rate_limits={**(parent.rate_limits if parent else {}), **({key.id: own_limits} if any(own_limits) else {})},
         parent=parent,
         is_person=key.subject is not None,

@@ -26,6 +26,7 @@ from cluster.control import capacity, sign_ins
 from cluster.control.bookings import lifecycle, progress
 from cluster.control.capacity import current_capacity, starts_refusal
 from cluster.control.common import idempotency
+from cluster.control.common.accounts import TENANTS, OptIns, opt_ins
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.common.service import LEDGER, Cached, ClusterState
 from cluster.control.devices import DEVICES, blocked_devices, drained_devices
@@ -97,6 +98,7 @@ class ControlPlane:
         """The last snapshot was built at this time, and from this basis."""
         self._activated_in: dict[str, SnapshotVersion] = {}
         """Each active booking has the version of the first snapshot that showed it as active."""
+        self._opted_in = Cached[OptIns]()
         self._hosts = Cached[dict[str, HostTerms]]()
         self._catalog, self._bookable = Cached[Catalog](), Cached[BookableDevices]()
         self._device_types, self._loads = Cached[dict[str, str]](), Cached[list[EngineLoaded]]()
@@ -214,6 +216,10 @@ class ControlPlane:
             loads=self.gateways.loads(now),
             waiting_s=self.gateways.waiting_s(now),
             batch_backlog_s=self.gateways.batch_backlog_s(now),
+            opted_in=self._opt_ins.tenants,
+            opted_in_models=self._opt_ins.models,
+            opted_in_waiting_s=self.gateways.opted_in_waiting_s(now),
+            opted_in_backlog_s=self.gateways.opted_in_backlog_s(now),
             faults=tuple(filter(None, faults)),
             fatal=self.writer.fault if self.writer.is_fenced else None,
             drain_timeout=self.config.gateway.drain_timeout,
@@ -221,6 +227,11 @@ class ControlPlane:
             sleep_memory=self.config.cache.sleep_memory,
             hosts=self._hosts.get((hosts.version,), lambda: {name: host.terms for name, host in hosts.items()}),
         )
+
+    @property
+    def _opt_ins(self) -> OptIns:
+        basis = self.state[TENANTS].version, self.model_names
+        return self._opted_in.get(basis, lambda: opt_ins(self.state, self.model_names))
 
     @property
     def is_driverless(self) -> bool:

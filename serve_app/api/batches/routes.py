@@ -197,8 +197,10 @@ async def get_batch(id: str, gateway: TheGateway, services: TheServices, caller:
     if batch.status == "in_progress" and batch.model:
         with suppress(Refusal):  # A model that has gone soon stops the batch, which then says so.
             route = gateway.router.route(batch.model, caller)
-            is_served = any(replica.state == "ready" for replica in route.replicas)
-            batch.model_problem = (route.lora and route.lora.problem) or (None if is_served else route.problem)
+            opted_in = (caller.untrusted_hosts or not caller.tenant) and not route.lora
+            is_served = any(one.state == "ready" and (opted_in or not one.is_untrusted) for one in route.replicas)
+            problem = None if is_served else route.problem_for(opted_in=opted_in)
+            batch.model_problem = (route.lora and route.lora.problem) or problem
             if (
                 not (route.replicas or batch.model_problem)
                 and gateway.clock().timestamp() - batch.created_at > _PLACED_S

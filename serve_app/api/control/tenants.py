@@ -62,6 +62,7 @@ class _Terms(Body):
 class TenantSettings(_Terms):
     weight: float = Field(default=1, ge=0.01, le=100, strict=True)
     keep_in_cluster: bool = Field(default=False, strict=True, description="Its prompts go to no outside provider")
+    untrusted_hosts: bool = Field(default=False, strict=True, description="Untrusted hosts may read its prompts")
     cost_centre: Annotated[Label, Field(min_length=1, max_length=64)] | None = None
     furthest_start: Duration | None = Field(default=None, description="These four replace the capacity profile's")
     longest_booking: Duration | None = None
@@ -116,9 +117,13 @@ async def get_tenant(services: TheServices, caller: AnyCaller, name: str) -> Ten
     return await services.tenants.get(caller.acting_for(name, for_members=True), caller.only_member)
 
 
-@router.patch("/tenants/{name}", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
+@router.patch("/tenants/{name}", dependencies=[Depends(flush_usage)])
 async def change_tenant(services: TheServices, origin: Origin, name: str, body: TenantSettings) -> TenantView:
-    return await services.tenants.change(origin, name, **body.given())
+    """A tenant's admin may set `untrusted_hosts`, since that is the tenant's consent. The rest is the operator's."""
+    if origin.caller.tenant and body.model_fields_set != {"untrusted_hosts"}:
+        raise Forbidden("operator_key_required", "A tenant's key may change only untrusted_hosts.")
+    origin.caller.require_admin()
+    return await services.tenants.change(origin, origin.caller.acting_for(name), **body.given())
 
 
 @router.post("/tenants/{name}/archive/preview", dependencies=[*STAFF_ONLY, Depends(flush_usage)])

@@ -15,6 +15,7 @@ import { feed } from "./feed.js";
 import { expiryField, limitFields, limitTexts, limitsOf } from "./key-limits.js";
 import { revoke } from "./revoke.js";
 import { showOnce } from "./secret.js";
+import { untrustedHosts } from "./untrusted-hosts.js";
 
 const ROLES = { tenant: "Tenants", operator: "Operators", reader: "Readers" };
 
@@ -25,7 +26,7 @@ export function keysPage(query) {
     viewer.mayMakeKeys && action("New key", () => orToast(create(list.choices)), "primary"),
   ];
   const about = "A key is shown once, when it is made. Revoking one also ends its sign-ins.";
-  return page("Keys", { about, tools }, stack(list.element, viewer.tenant && feed()));
+  return page("Keys", { about, tools }, stack(list.element, viewer.tenant && feed(), viewer.tenant && untrustedHosts()));
 }
 
 function draw(keys, { role, tenant }) {

@@ -73,6 +73,7 @@ function settingFields(tenant) {
     ),
     pair(duration("Longest booking", "longest_booking"), duration("Furthest start", "furthest_start")),
     checkbox("Keep its prompts from outside providers", "keep_in_cluster", keep_in_cluster),
+    checkbox("It agrees that untrusted hosts may read its prompts", "untrusted_hosts", tenant.untrusted_hosts),
   ];
 }
 
