@@ -26,11 +26,12 @@ def bare_offers(catalog: OfferCatalog, gpus: int, max_nodes: int | None, gpu_typ
 def _refusal(catalog: OfferCatalog, gpus: int, max_nodes: int, gpu_type: str | None) -> Refusal:
     by_type: dict[str, dict[str, int]] = {}
     for device in (status.device for status in catalog.bookable.actual.devices):
-        if device.bookable and device.kind != "cpu":
+        if device.bookable and device.kind != "cpu" and device.node not in catalog.bookable.actual.hosts:
             nodes = by_type.setdefault(device.type, {})
             nodes[device.node] = nodes.get(device.node, 0) + 1
     if not by_type:
-        return Invalid("not_bookable", "A bare booking needs GPUs, and Slotbook sees none here.", param="gpus")
+        hosts = " Those of hosts are not lent bare." if catalog.bookable.actual.hosts else ""
+        return Invalid("not_bookable", f"A bare booking needs GPUs, and Slotbook sees none here.{hosts}", param="gpus")
     if not (matching := [nodes for name, nodes in by_type.items() if matches_device_type(gpu_type or "", name)]):
         message = f"There is no {gpu_type!r}. The GPUs here are: {', '.join(sorted(by_type))}."
         return Invalid("not_bookable", message, param="gpu_type")

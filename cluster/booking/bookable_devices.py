@@ -4,7 +4,7 @@ Identical devices are sorted into kinds, so that whether a model fits is worked 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Container, Sequence, Set
 from functools import cached_property
 from typing import NamedTuple
 
@@ -75,11 +75,12 @@ class BookableDevices:
 
     @cached_property
     def gpus_by_type(self) -> dict[str, tuple[DeviceSet, ...]]:
-        """Maps each type of GPU that is for sale to the ids of its devices, node by node."""
+        """Maps each type of GPU that is for sale bare to the ids of its devices, node by node. No host's is."""
         samples: dict[str, list[Device]] = defaultdict(list)
         for sample in (sample for sample in self._kinds if sample.bookable and sample.kind != "cpu"):
             samples[sample.type].append(sample)
-        return {gpu_type: tuple(self._by_node(tuple(of_type))) for gpu_type, of_type in samples.items()}
+        by_type = {gpu_type: self._besides(self.actual.hosts, of_type) for gpu_type, of_type in samples.items()}
+        return {gpu_type: tuple(nodes) for gpu_type, nodes in by_type.items() if nodes}
 
     @cached_property
     def used_by_others(self) -> frozenset[str]:
@@ -96,7 +97,7 @@ class BookableDevices:
     def eligible_for(self, model: ModelConfig) -> list[EligibleDevices]:
         """Returns the devices on which the model could run if nothing were booked, or raises why there are none."""
         is_inspected = any(cached.inspected for cached in self.actual.cached_by_node(model).values())
-        metadata = self.actual.metadata(model)
+        metadata, refusing = self.actual.metadata(model), self.actual.refusals(model)
         by_type: dict[str, list[Device]] = defaultdict(list)
         for sample in _bookable(model, devices_for(model, self._kinds, metadata)):
             if not is_inspected or self._placement_map.fits_alone(model, metadata, sample):
@@ -104,7 +105,7 @@ class BookableDevices:
         eligible = [
             EligibleDevices(min(samples, key=self._placement_map.capacity), nodes)
             for samples in by_type.values()
-            if (nodes := tuple(node for node in self._by_node(tuple(samples)) if len(node) >= devices_needed(model)))
+            if (nodes := tuple(node for node in self._besides(refusing, samples) if len(node) >= devices_needed(model)))
         ]
         if not eligible:
             raise self._refusal(model)
@@ -138,6 +139,10 @@ class BookableDevices:
     def _devices_of(self, nodes: Set[str]) -> frozenset[str]:
         return frozenset(device.id for device in self._ready if device.node in nodes)
 
+    def _besides(self, nodes: Container[str], samples: Sequence[Device]) -> list[DeviceSet]:
+        """Returns the devices like these samples, node by node, but for those of these nodes."""
+        return [ids for ids in self._by_node(tuple(samples)) if self.actual.by_id[ids[0]].device.node not in nodes]
+
     def _by_node(self, samples: tuple[Device, ...]) -> list[DeviceSet]:
         if samples not in self._nodes:
             nodes: dict[str, list[str]] = defaultdict(list)
@@ -150,9 +155,12 @@ class BookableDevices:
         """Explains why no device can serve the model: none suits it, none is in service, or it does not fit."""
         actual, needed = self.actual, devices_needed(model)
         if not device_groups(_bookable(model, actual.devices_for(model, in_service=False)), needed):
+            refused = min(actual.refusals(model).values(), default="")
             providers = "providers serve it, and only one marked `exclusive` has seats"
             why = "no bookable device can run it" if model.runs_engines else providers
-            return Invalid("not_bookable", f"Model {model.name} cannot be booked: {why}.", param="model")
+            return Invalid(
+                "not_bookable", f"Model {model.name} cannot be booked: {why}. {refused}".strip(), param="model"
+            )
         if not device_groups(usable := _bookable(model, actual.devices_for(model, in_service=True)), needed):
             return Unavailable("no_device_in_service", f"No device that can serve {model.name} is in service now.")
         engines = (engine.spec.id for engine in actual.engines)

@@ -55,6 +55,8 @@ def describe_progress(progress: Any) -> str:
 
 def device_state(device: Any) -> str:
     """Returns the state to show for a device. A drain or maintenance takes the place of its own state."""
+    if not device.get("offered", True):
+        return "not offered"
     return "drained" if device["drained"] else "maintenance" if device["maintenance"] else str(device["state"])
 
 

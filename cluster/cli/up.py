@@ -30,6 +30,7 @@ from cluster.config.tls import with_port
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import DEVICES
+from cluster.control.hosts.records import HOSTS, is_host
 from cluster.control.keys.records import KEYS
 from cluster.control.models.catalog import Catalog
 from cluster.control.plane.certificates import tls_url
@@ -79,13 +80,12 @@ def run(
         preflight.require_free_disk(paths.run)
         state = open_for_serving(config, paths)
         operator_key, key_place = state_dir.operator_key(paths, make=state.status.operator_key is None)
-        state_dir.keep_node_name(paths, {seen.value.node for seen in state[DEVICES].values()})
-        devices = find_devices(state_dir.node_name(paths), simulate)
-        models, has_no_tenants = _models_to_serve(config, state), not state[TENANTS]
+        devices = find_devices(_own_name(paths, state), simulate, book_cpu=config.cluster.book_cpus is not False)
+        models, has_no_tenants, has_hosts = _models_to_serve(config, state), not state[TENANTS], bool(state[HOSTS])
         _print_warnings(config, state, devices, operator_key)
         require_secrets(config, models, state[PROVIDER_KEYS])
         del state  # The state may be large, and the ledger's actor reads its own copy.
-        _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
+        _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices, has_hosts=has_hosts)
 
         server = LocalServer(client_url(host, port), str(paths.state), os.getpid())
         gpus = sum(device.kind != "cpu" for device in devices)
@@ -164,6 +164,14 @@ async def _run_until_signal(signalled: asyncio.Event, work: Coroutine[Any, Any, 
     return True
 
 
+def _own_name(paths: Paths, state: LedgerState) -> str:
+    nodes = {seen.value.node for seen in state[DEVICES].values()}
+    state_dir.keep_node_name(paths, {node for node in nodes if not is_host(state, node)})
+    if (name := state_dir.node_name(paths)) in state[HOSTS]:
+        raise SlotbookError(f"This node is named {name}, as a host is. Write another name into {paths.state / 'node'}.")
+    return name
+
+
 def _models_to_serve(config: Config, state: LedgerState) -> list[ModelConfig]:
     """Returns those of the file's models that no command has replaced or removed."""
     offered = Catalog(config.models, state).models
@@ -175,6 +183,7 @@ def _print_warnings(config: Config, state: LedgerState, devices: Sequence[Device
     models = Catalog(config.models, state).models
     providers = (provider_device(provider) for model in models.values() for provider in model.providers)
     present, now = {NO_MODEL, *models, *providers, *(device.id for device in devices)}, utc_now()
+    present |= {device for device, seen in state[DEVICES].items() if seen.value.node in state[HOSTS]}
     stranded = [
         b for b in state[LIVE_BOOKINGS].values() if b.end > now and not present.issuperset([b.model, *b.devices])
     ]
@@ -195,11 +204,16 @@ def _print_warnings(config: Config, state: LedgerState, devices: Sequence[Device
         note("Warning: the operator's key that this start was given has been revoked, and stays so.")
 
 
-def _fetch_required(models: Sequence[ModelConfig], store: ModelStore, paths: Paths, devices: Sequence[Device]) -> None:
+def _fetch_required(
+    models: Sequence[ModelConfig], store: ModelStore, paths: Paths, devices: Sequence[Device], *, has_hosts: bool
+) -> None:
     """Fetches the models that are always kept loaded.
 
-    All of them are checked before any is downloaded. One that does not fit is reported once serving starts.
+    All of them are checked before any is downloaded. One that does not fit is reported once serving starts, and so
+    is any fault where there are hosts, which may run what this machine cannot.
     """
+    if has_hosts:
+        return
     statuses = read_devices(devices, paths)
     required = [model for model in models if model.runs_engines and model.min_replicas]
     for model, fitting in [(model, check_fit(model, store, statuses)) for model in required]:

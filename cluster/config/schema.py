@@ -36,6 +36,7 @@ WebhookEvent = Literal[
     "waitlist.lapsed",
     "batch.ended",
     "device.quarantined",
+    "host.lost",
     "balance.low",
 ]
 _Label = Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$")]

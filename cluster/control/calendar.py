@@ -16,8 +16,9 @@ from cluster.common.units import MICROSECOND
 from cluster.config.models import ModelConfig
 from cluster.control.bookings.history import DeviceTime, ended_on
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.host_offers import OwnerBlock
 from cluster.control.common.service import Service
-from cluster.control.devices import DEVICES
+from cluster.control.devices import DEVICES, is_awaited_back
 from cluster.control.waitlist.views import UnmetDemand, unmet_demand
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER, NO_MODEL, Booking, BookingState, Claim, DeviceBlock
@@ -51,7 +52,7 @@ class _CalendarDevice(NamedTuple):
 class ClaimView(TypedDict):
     """`id`, `tenant`, `model` and `state` are absent from the bookings of others, and `reason` is the operator's."""
 
-    kind: Literal["gpu", "seat", "bare", "maintenance", "drain"]
+    kind: Literal["gpu", "seat", "bare", "maintenance", "drain", "not_offered"]
     start: datetime
     end: datetime
     share: NotRequired[float]
@@ -93,15 +94,12 @@ class CalendarView(BaseModel):
 def _bookable(
     state: LedgerState, actual: ActualState, models: Mapping[str, ModelConfig], *, autoscales: bool
 ) -> list[_CalendarDevice]:
-    """Returns all that can be booked.
-
-    If the cluster `autoscales`, a device that is gone is shown only for its bookings.
-    """
+    """Returns all that can be booked."""
     states = {status.device.id: status.state for status in actual.devices}
     found = [
         _CalendarDevice(seen.node, seen.device, seen.device_type, states.get(seen.device) == "ready")
         for seen in (stamp.value for stamp in state[DEVICES].values())
-        if seen.bookable and (seen.device in states or not autoscales or state[Calendar].timelines[seen.device].claims)
+        if seen.bookable and (seen.device in states or is_awaited_back(state, seen, autoscales=autoscales))
     ]
     providers = {provider_device(p) for model in models.values() for p in model.providers if p.exclusive}
     return [
@@ -180,6 +178,8 @@ def _of_entry(entry: DeviceTime, caller: Caller) -> ClaimView:
 
 
 def _of_block(block: DeviceBlock, caller: Caller, query: CalendarQuery) -> ClaimView:
+    if isinstance(block, OwnerBlock):
+        return ClaimView(kind="not_offered", start=block.start, end=query.end if block.end == NEVER else block.end)
     if block.end == NEVER:
         return ClaimView(kind="drain", start=block.start, end=query.end)
     claim = ClaimView(kind="maintenance", start=block.start, end=block.end)

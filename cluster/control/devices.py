@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 from cluster.booking.calendar import Calendar
 from cluster.common.errors import Unavailable
 from cluster.config.engines import DIALECTS, EngineName
+from cluster.control.common.host_offers import OwnerBlock, closed_devices, withheld_devices
 from cluster.control.common.indexes import by_device, grouped
 from cluster.control.common.service import Service
 from cluster.ledger.schema import Feature, Summary
@@ -106,15 +107,24 @@ def devices_of(state: LedgerState, node: str) -> DeviceSet:
     return tuple(sorted(device for device, seen in state[DEVICES].items() if seen.value.node == node))
 
 
+def is_awaited_back(state: LedgerState, gone: DeviceSeen, *, autoscales: bool) -> bool:
+    """Says whether a device that is gone is still shown. Some go for good, and are shown only for their bookings."""
+    is_for_good = gone.node in state[FORMER_HOSTS] or autoscales
+    return not is_for_good or any(
+        not isinstance(c, OwnerBlock) for c in state[Calendar].timelines[gone.device].claims.values()
+    )
+
+
 def drained_devices(state: LedgerState) -> frozenset[str]:
-    return frozenset(device for drain in state[DRAINS].values() for device in drain.devices)
+    return withheld_devices(state).union(*(drain.devices for drain in state[DRAINS].values()))
 
 
 def blocked_devices(state: LedgerState, now: datetime) -> frozenset[str]:
     """Returns the devices on which nothing may run. A drain spares those of active bookings until they move or end."""
     if drained := drained_devices(state):
         drained -= {device for booking in state[Calendar].due(now) if booking.is_active for device in booking.devices}
-    return drained.union(*(block.devices for block in state[BLOCKS].values() if block.start <= now < block.end))
+    maintenance = (block.devices for block in state[BLOCKS].values() if block.start <= now < block.end)
+    return drained.union(closed_devices(state, now), *maintenance)
 
 
 def record_devices(state: LedgerState, actual: ActualState) -> Events:
@@ -181,6 +191,7 @@ class DeviceView(BaseModel):
     changeover: bool = Field(description="It is being made ready for `bookings`, none of which is active yet")
     maintenance: bool = Field(description="Nothing may run on it, for maintenance or because it is `drained`")
     drained: bool = Field(description="It is off sale until further notice")
+    offered: bool = Field(description="False while its host's owner does not offer it")
     memory_bytes: int
     memory_used_bytes: Annotated[int | None, _ABSENT_IF_UNKNOWN] = None
     utilization_percent: Annotated[int | None, _ABSENT_IF_UNKNOWN] = None
@@ -212,6 +223,7 @@ class DeviceViews:
             changeover=bool(bookings) and not any(booking.is_active for booking in bookings),
             maintenance=device.id in self.target.blocked,
             drained=device.id in self.target.drained,
+            offered=device.id not in self.target.unoffered,
             memory_used_bytes=reading.used_bytes,
             warnings=list(status.warnings),
             engines=list(map(self.engine, self._engines_on[device.id])),

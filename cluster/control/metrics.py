@@ -12,6 +12,8 @@ from typing import get_args
 from cluster.common.metrics import MetricSample
 from cluster.control.bookings.records import BookingEnded, BookingStarted, recent_booking
 from cluster.control.common.service import Service, ServiceContext
+from cluster.control.devices import DEVICES
+from cluster.control.hosts.views import HostState, host_state
 from cluster.control.nodes import NodeState, node_views
 from cluster.ledger.records import Change
 from cluster.protocol.booking import NO_MODEL, Booking, ModelBookingKind
@@ -74,8 +76,11 @@ class MetricsService(Service):
         yield from _of_bookings("bookings", bookings, models, _PHASES)
         yield from _each("replicas", Counter(self._replicas(target, actual)), models, get_args(EngineState))
         yield from (MetricSample("min_replicas", (name,), model.min_replicas) for name, model in models.items())
-        nodes: _Counts = Counter((n.state,) for n in node_views(self.state, actual, autoscales=target.autoscales))
-        yield from _each("nodes", nodes, get_args(NodeState))
+        views = node_views(self.state, actual, autoscales=target.autoscales)
+        yield from _each("nodes", Counter((n.state,) for n in views if not n.is_host), get_args(NodeState))
+        joined = {seen.value.node for seen in self.state[DEVICES].values()}
+        hosts: _Counts = Counter((host_state(name, actual, has_joined=name in joined),) for name in target.hosts)
+        yield from _each("hosts", hosts, get_args(HostState))
         for status in actual.devices:
             yield from _of_device(status)
 

@@ -21,7 +21,7 @@ from cluster.control.bookings.relocation import evacuate
 from cluster.control.common.confirmations import Planned, Preview, code_for, confirmed
 from cluster.control.common.indexes import grouped
 from cluster.control.common.service import Service
-from cluster.control.devices import DEVICES, DRAINS, FORMER_HOSTS, DeviceSeen, devices_of
+from cluster.control.devices import DEVICES, DRAINS, DeviceSeen, devices_of, is_awaited_back
 from cluster.control.maintenance import AffectedBooking, as_affected, confirmed_terms
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import LedgerState
@@ -112,6 +112,7 @@ class NodeEngine(BaseModel):
 
 class NodeView(BaseModel):
     name: str
+    is_host: bool
     state: NodeState = Field(description="One that is drained stays so when it is switched off")
     devices: list[NodeDevice]
     engines: list[NodeEngine]
@@ -141,18 +142,20 @@ def preview_of_drain(
 
 
 def node_views(state: LedgerState, actual: ActualState, *, autoscales: bool) -> list[NodeView]:
-    """Shows every node. A removed host, or a gone node where the cluster `autoscales`, is shown only while booked."""
+    """Shows every node, and every host that has joined."""
     statuses = grouped((status.device.node, status) for status in actual.devices)
     gone: dict[str, dict[str, str]] = defaultdict(dict)
     for device in state[DEVICES].keys() - {status.device.id for status in actual.devices}:
         seen = state[DEVICES][device].value
-        if not (autoscales or seen.node in state[FORMER_HOSTS]) or state[Calendar].bookings_on((device,)):
+        if is_awaited_back(state, seen, autoscales=autoscales):
             gone[seen.node][device] = seen.device_type
     names = sorted({*statuses, *gone, *state[DRAINS]})
-    return [_node(state, name, statuses[name], gone[name]) for name in names]
+    return [_node(state, name, statuses[name], gone[name], is_host=name in actual.hosts) for name in names]
 
 
-def _node(state: LedgerState, name: str, statuses: Sequence[DeviceStatus], gone: Mapping[str, str]) -> NodeView:
+def _node(
+    state: LedgerState, name: str, statuses: Sequence[DeviceStatus], gone: Mapping[str, str], *, is_host: bool
+) -> NodeView:
     devices = [NodeDevice(id=s.device.id, type=s.device.type, state=s.state) for s in statuses]
     devices += [NodeDevice(id=device, type=gone[device], state="lost") for device in sorted(gone)]
     is_lost, is_silent = all(d.state == "lost" for d in devices), any(d.state == "unreachable" for d in devices)
@@ -167,6 +170,7 @@ def _node(state: LedgerState, name: str, statuses: Sequence[DeviceStatus], gone:
         node_state = "draining" if waiting_for else "drained"
     return NodeView(
         name=name,
+        is_host=is_host,
         state=node_state,
         devices=devices,
         engines=engines,

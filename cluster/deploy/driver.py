@@ -116,7 +116,8 @@ class EmbeddedDriver(Driver):
         # Only the file's models can fail the start, since a model that a command added can be removed only while
         # Slotbook serves.
         unstartable = {m.name for m in self._config.models if m.name in failed & problems.keys() and not m.providers}
-        if unstartable and unstartable == self.reconciler.target.models.keys():
+        target = self.reconciler.target
+        if unstartable and unstartable == target.models.keys() and not target.hosts:  # A host may yet run them.
             raise SlotbookError(f"No model could be started. {next(iter(problems.values()))}")
         for problem in problems.values():
             logger.warning("%s", problem.summary)

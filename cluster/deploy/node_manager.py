@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _JOIN_AGAIN_S = 30
 _UPGRADED_WITHIN_S = 150
 _SUPPLIED_WITHIN_S = 600
+_NAME_IT = "Start Ray there with a name of its own, as in `--labels slotbook/node=NAME`."
 _NOT_SUPPLIED = "Ray's autoscaler has not added the GPUs that were asked for ten minutes ago. See `ray status`."
 
 
@@ -140,7 +141,9 @@ class NodeManager:
                 report = await ray_nodes.inspect_node(agent.node, self._probe)
                 if reason := requirements.why_unusable(report, BUILD, self._config):
                     raise SlotbookError(reason)
-                self._claim_name(agent, await agent.register())
+                if (name := await agent.register()) in (await self._ledger.target_state()).hosts:
+                    raise SlotbookError(f"A host is named {name} too. {_NAME_IT}")
+                self._claim_name(agent, name)
                 await agent.open(book_cpu=book_cpu if chosen is None else chosen)
             except Exception as error:
                 agent.fault = f"The node {agent.node.address} is not used. {explain(error)}"
@@ -153,10 +156,7 @@ class NodeManager:
         """Gives the agent its node's name, which an earlier run of that same node may still have."""
         for other in [other for other in self._agents.values() if other.name == name and other is not agent]:
             if other.node.address != agent.node.address:
-                raise SlotbookError(
-                    f"{other.node.address} is named {name} too. Start Ray there with a name of its own, as in "
-                    "`--labels slotbook/node=NAME`."
-                )
+                raise SlotbookError(f"{other.node.address} is named {name} too. {_NAME_IT}")
             self._close(other.node.id, "has been started again")  # Its raylet is dead, though Ray has yet to notice.
             self._released.add(other.node.id)
         agent.name = name

@@ -6,7 +6,6 @@ What the operator wrote stays as it is. What was left out starts small, and grow
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 
 from cluster.common.errors import SlotbookError
@@ -54,8 +53,11 @@ def engine_spec(
 
 
 def least_bytes(model: ModelConfig, metadata: ModelMetadata | None, device: Device) -> float:
-    """Returns the least memory in which the model runs, which is infinite if its own flags leave it too little."""
-    need, estimate = _least(model, metadata, device)
+    """Returns the least memory in which the model runs, which is infinite if it cannot run on such a device."""
+    try:
+        need, estimate = _least(model, metadata, device)
+    except SlotbookError:  # A node has refused such a model already, but a host may say that it did not.
+        return math.inf
     return need.total_bytes if need.total_bytes <= estimate.limit_bytes else math.inf
 
 
@@ -87,7 +89,10 @@ def check_servable(model: ModelConfig, metadata: ModelMetadata | None, device: D
 
 def explain_misfit(model: ModelConfig, metadata: ModelMetadata | None, device: Device, free_bytes: int) -> str:
     """Tells the operator how much memory the model needs, how much is free, and which setting would make it fit."""
-    need, estimate = _least(model, metadata, device)
+    try:
+        need, estimate = _least(model, metadata, device)
+    except SlotbookError as error:
+        return str(error)
     each = f" on each of {model.gpus} GPUs" if model.gpus > 1 else ""
     weights, kv, overhead = map(format_size, (need.weights_bytes, need.kv_bytes, need.overhead_bytes))
     parts = f" ({weights} of weights, {kv} of KV cache and {overhead} of overhead)" if need.kv_bytes else ""
@@ -102,9 +107,7 @@ def _suggest_fix(model: ModelConfig, metadata: ModelMetadata | None, device: Dev
     """Names the smallest change of `slots`, `context` or `gpus` that makes the model fit by itself."""
 
     def fits(**changes: int) -> bool:
-        with suppress(SlotbookError):  # The operator's parallel sizes may not suit another number of GPUs.
-            return least_bytes(model.model_copy(update=changes), metadata, device) <= free_bytes
-        return False
+        return least_bytes(model.model_copy(update=changes), metadata, device) <= free_bytes
 
     context = context_of(model, metadata)
     options: dict[str, Iterable[int]] = {

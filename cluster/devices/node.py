@@ -15,10 +15,10 @@ from cluster.protocol.engines import DeviceStatus, HostMemory
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-def find_devices(node: str, simulate: int = 0) -> list[Device]:
+def find_devices(node: str, simulate: int = 0, *, book_cpu: bool = True) -> list[Device]:
     """Returns the node's GPUs and then its CPU. Simulated GPUs replace the real ones, and never stand beside them."""
     gpus = [simulated_gpu(node, str(number)) for number in range(simulate)] or find_gpus(node)
-    return [*gpus, cpu_of(node, not gpus)]
+    return [*gpus, cpu_of(node, book_cpu and not gpus)]
 
 
 def cpu_of(node: str, bookable: bool) -> Device:

@@ -16,7 +16,7 @@ from cluster.common.paths import Paths
 from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
-from cluster.models.prepare import check_fit, fetch_for, inspect_for, is_intact_for
+from cluster.models.prepare import check_fit, fetch_for, is_intact_for, read_metadata, require_servable
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, engine_for
@@ -80,7 +80,9 @@ class ModelCache(Fenced):
         if cached.status.inspected:
             return
         try:
-            metadata = await asyncio.to_thread(inspect_for, self._store, model, self._devices)
+            metadata = await asyncio.to_thread(read_metadata, self._store, model, self._devices)
+            cached.update(metadata=metadata)  # A host may be able to run what this node cannot.
+            require_servable(model, metadata, self._devices)
             fetched = await self._is_intact(model, metadata)
         except Exception as error:
             cached.update(error=explain(error), failed_at=self._clock())
@@ -124,7 +126,7 @@ class ModelCache(Fenced):
         for key in self._models.keys() - {*known, *in_use}:
             self._models.pop(key).cancelled = True
         for key, cached in list(self._models.items()):
-            if key in in_use and not cached.status.held and cached.status.metadata:
+            if key in in_use and not cached.status.held and cached.status.inspected and cached.status.metadata:
                 await asyncio.to_thread(self._store.hold, cached.status.model)
             cached.update(held=key in in_use and cached.status.inspected)
         self._release_unused()

@@ -39,15 +39,22 @@ def check_fit(model: ModelConfig, store: ModelStore, statuses: Sequence[DeviceSt
 
 def inspect_for(store: ModelStore, model: ModelConfig, devices: Sequence[Device]) -> ModelMetadata | None:
     """Reads the model's metadata, and raises if it could never run on `devices`, before any weights are downloaded."""
+    require_servable(model, metadata := read_metadata(store, model, devices), devices)
+    return metadata
+
+
+def read_metadata(store: ModelStore, model: ModelConfig, devices: Sequence[Device]) -> ModelMetadata | None:
     try:
-        metadata = store.inspect(model) if model.source else None
+        return store.inspect(model) if model.source else None
     except HubUnreachable:
         if any(_format_needed(model, device, None) for device in devices_for(model, devices, None)):
             raise
-        metadata = None  # The simulator takes only its size from the metadata, and can do without.
+        return None  # The simulator takes only its size from the metadata, and can do without.
+
+
+def require_servable(model: ModelConfig, metadata: ModelMetadata | None, devices: Sequence[Device]) -> None:
     for device in devices_for(model, devices, metadata)[:1]:
         check_servable(model, metadata, device)
-    return metadata
 
 
 def fetch_for(

@@ -24,6 +24,8 @@ from cluster.protocol.workspaces import WorkspaceSpec
 
 SILENT_FOR_S = 30
 """An owner that has not answered for this many seconds is given up. One that restarts is back well before."""
+CUT_OFF_FOR_S = 5
+"""A host without a tunnel serves nothing, so its spot engines are replaced after only this many seconds."""
 AWAITED_FOR_S = 300
 """After a start, nodes and hosts have this long to join before their bookings move or fail."""
 
@@ -105,6 +107,8 @@ class TargetState:
     opted_in_waiting_s: Mapping[str, float] = field(default_factory=dict)
     opted_in_backlog_s: Mapping[str, float] = field(default_factory=dict)
     """These two are like `waiting_s` and `batch_backlog_s`, but only of work that may go to untrusted hosts."""
+    unoffered: frozenset[str] = frozenset()
+    """Hosts' owners do not offer these devices now. They are blocked or drained too."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         """Returns the engine's load, unless the last report was of an earlier generation."""
@@ -125,7 +129,9 @@ class TargetState:
     def why_blocked(self, device_ids: Iterable[str]) -> list[str]:
         """Returns each reason for which any of the devices is blocked, in words that can follow "is"."""
         blocked = self.blocked.intersection(device_ids)
-        return ["drained"] * bool(blocked & self.drained) + ["under maintenance"] * bool(blocked - self.drained)
+        own = blocked - self.unoffered
+        causes = {"drained": own & self.drained, "under maintenance": own - self.drained, "not on offer": blocked - own}
+        return [cause for cause, devices in causes.items() if devices]
 
     def why_unwanted(self, engine: EngineStatus, actual: "ActualState") -> str | None:
         """Returns why the engine must stop whoever uses it, which is that its model or its device is taken away."""
@@ -180,6 +186,8 @@ class ActualState:
     """Maps each host that is connected to the node whose gateway holds its tunnel."""
     offers: Mapping[str, HostOffer] = field(default_factory=dict)
     """Maps each host whose devices are listed to what its owner offers."""
+    lost_hosts: frozenset[str] = frozenset()
+    """These hosts have been away for so long that nothing waits for them."""
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves the cached properties out of the pickle, since the receiver can work them out."""
@@ -223,6 +231,11 @@ class ActualState:
         """
         return frozenset(device_ids) - self._not_lost
 
+    def is_cut_off(self, device: Device) -> bool:
+        """Says whether the device's host has been without a tunnel for longer than it takes to dial again."""
+        has_none = device.node in self.hosts and device.node not in self.tunnels
+        return has_none and self.silent_s.get(device.id, 0) >= CUT_OFF_FOR_S
+
     def is_given_up(self, device_id: str) -> bool:
         """Says whether the device's owner has been silent for so long that other devices no longer wait for it."""
         return self.silent_s.get(device_id, 0) >= SILENT_FOR_S
@@ -239,22 +252,55 @@ class ActualState:
             return f"{model.name} is read from a local path, which hosts do not have. Give it a source on the hub."
         return self.offers[node].refusal(model) if node in self.offers else None
 
+    def refusals(self, model: ModelConfig) -> dict[str, str]:
+        """Maps each host that may not run the model to the reason."""
+        found: dict[str, str] = {}
+        for alike in self._alike_hosts:
+            if reason := self.refusal(model, alike[0]):
+                found |= dict.fromkeys(alike, reason)
+        return found
+
+    @cached_property
+    def _alike_hosts(self) -> list[list[str]]:
+        """Groups the hosts by all that a refusal depends on."""
+        groups: dict[object, list[str]] = {}
+        for name, offer in self.offers.items():
+            groups.setdefault((self.is_trusted(name), offer.allows), []).append(name)
+        return list(groups.values())
+
+    def is_trusted(self, node: str) -> bool:
+        return node not in self.hosts or self.hosts[node].trusted
+
+    def is_read(self, model: ModelConfig) -> bool:
+        """Says whether a trusted node has read the model's metadata, or has found that it has none."""
+        key = cache_key(model)
+        found = (cache[key] for node, cache in self.caches.items() if key in cache and self.is_trusted(node))
+        return any(cached.inspected or cached.metadata for cached in found)
+
     def cached(self, node: str, model: ModelConfig) -> CacheStatus:
         """Returns the model's state in that node's cache, which is an empty one if the cache does not know it."""
         return self.caches.get(node, {}).get(cache_key(model)) or CacheStatus(model)
 
     def cached_by_node(self, model: ModelConfig) -> dict[str, CacheStatus]:
-        key = cache_key(model)
-        return {node: cache[key] for node, cache in self.caches.items() if key in cache}
+        """An untrusted host counts only once the model is read, since its engine is sized by that metadata."""
+        key, is_read = cache_key(model), not self.hosts or self.is_read(model)
+        return {n: cache[key] for n, cache in self.caches.items() if key in cache and (is_read or self.is_trusted(n))}
 
     def metadata(self, model: ModelConfig) -> ModelMetadata | None:
-        """Returns the model's metadata from any node that has read it."""
-        return next(filter(None, (cached.metadata for cached in self.cached_by_node(model).values())), None)
+        """Returns the model's metadata from any node that has read it, once some node has found that it can run it."""
+        found = self.cached_by_node(model).values()
+        if not any(cached.inspected for cached in found):
+            return None
+        return next(filter(None, (cached.metadata for cached in found)), None)
 
     def devices_for(self, model: ModelConfig, *, in_service: bool) -> list[Device]:
-        """Returns the devices of a kind that suits the model. With `in_service`, only ready ones count."""
+        """Returns the devices that may run the model, and are of a kind that suits it.
+
+        With `in_service`, only ready ones count.
+        """
+        refusing = self.refusals(model)
         devices = (status.device for status in self.devices if status.state == "ready" or not in_service)
-        return devices_for(model, devices, self.metadata(model))
+        return devices_for(model, (device for device in devices if device.node not in refusing), self.metadata(model))
 
 
 @dataclass(frozen=True)

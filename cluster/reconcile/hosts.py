@@ -66,7 +66,8 @@ class HostClients:
             if node := news.node or (earlier.tunnels.get(name) if news.state == "silent" else None):
                 tunnels[name] = node
         terms = {name: news.terms for name, news in hosts.items() if name not in own.caches}
-        return ActualState(tuple(devices), caches, silent_s, terms, tunnels, offers) if hosts else own
+        lost = frozenset(name for name, news in hosts.items() if news.state == "lost")
+        return ActualState(tuple(devices), caches, silent_s, terms, tunnels, offers, lost) if hosts else own
 
     async def _exchange(self) -> None:
         calls, self._unsent, seen = self._unsent, [], self._news.version
@@ -88,8 +89,6 @@ class HostClients:
 
     async def _call(self, host: str, device: str | None, method: str, *arguments: object) -> None:
         self._unsent.append(call := HostCall(new_id("call"), host, device, method, arguments))
-        if method == "start":  # The next poll shows the engine, as loading or as failed, whatever the host does.
-            return
         self._unanswered[call.id] = asyncio.get_running_loop().create_future()
         if error := await self._unanswered[call.id]:
             raise Unavailable("node_unreachable", error)

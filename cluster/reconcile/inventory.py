@@ -101,7 +101,8 @@ class Inventory:
     def surplus(self, model: ModelConfig) -> list[EngineStatus]:
         """Returns the model's spot engines beyond `min_replicas`, in the order in which they should go.
 
-        Those that do not serve yet come first, and then the longest idle. With an autoscaler the newest come first.
+        Those that do not serve yet come first, then those on a CPU, and then the longest idle. With an autoscaler the
+        newest come first.
         """
         working, to_profile = self.working(model), self._target.to_profile.get(model.name)
         if len(working) <= model.min_replicas:
@@ -116,7 +117,7 @@ class Inventory:
         if self._target.autoscales:  # Otherwise the engine that stays may keep a node that was added only for a queue.
             free.sort(key=lambda engine: (engine.state != "ready", engine.created_at), reverse=True)
         else:
-            free.sort(key=lambda engine: (engine.state == "ready", -self.idle_s(engine)))
+            free.sort(key=lambda e: (e.state == "ready", e.spec.devices[0].kind != "cpu", -self.idle_s(e)))
         return free[: len(working) - model.min_replicas]
 
     @cached_property
@@ -163,6 +164,8 @@ class Inventory:
             self.retire(engine, "it cannot load a new adapter while it runs")
         elif self._actual.is_given_up(device_set[0]) and not (engine.state == "ready" and load and not load.down):
             return  # Neither its owner nor a gateway vouches for it, so another takes its place.
+        elif self._actual.is_cut_off(spec.devices[0]):
+            return
         else:
             if (model.adapters or engine.loras) and model.loras.keys() != engine.loras.keys():
                 self.add(SetLoras(spec, "its model's adapters changed", model))

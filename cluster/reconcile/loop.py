@@ -122,8 +122,9 @@ class Reconciler:
         names = set(map(str, due))
         self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if name in names}
         begun = [(step, task) for step in due if (task := self._begin(step))]
-        # The next poll must show these engines, or their memory would be given out again.
-        if starts := [task for step, task in begun if isinstance(step, steps.Start)]:
+        # The next poll must show these engines, or their memory would be given out again. The ledger shows a host's.
+        starting = ((step.spec.devices[0].node, task) for step, task in begun if isinstance(step, steps.Start))
+        if starts := [task for node, task in starting if node not in self.actual.hosts]:
             await asyncio.wait(starts, timeout=ANSWER_WITHIN_S)
         await self._ledger.observe(self.actual, decided.status)
 

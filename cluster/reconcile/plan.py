@@ -84,7 +84,8 @@ class _Planner:
         self._model_problems: dict[str, ServingProblem] = {}
         self._booking_problems: dict[tuple[str, DeviceSet], ServingProblem] = {}
         self._lacking: dict[str, float] = {}
-        self._settled = not self._awaited  # A silent owner may have engines that nobody can see.
+        # A silent owner may have engines that nobody can see.
+        self._settled = all(device.node in actual.hosts for device in self._awaited)
         ending = actual.allocations.keys() - self._inventory.next_bookings.keys()
         self._awaited += [device for device in self._ready.values() if device.id in ending]
 
@@ -110,9 +111,10 @@ class _Planner:
     def inspect_everywhere(self, model: ModelConfig) -> None:
         """Has every node inspect the model, to learn which have its weights and to refuse bookings that cannot fit."""
         locations = self._locations[model.name]
-        for node, devices in self._nodes.items():
-            if node not in locations.inspected and devices_for(model, devices, locations.metadata):
-                self._inventory.add(Inspect(model, node))
+        nodes = (node for node in self._nodes if node not in locations.inspected and node not in locations.refusals)
+        suited = [node for node in nodes if devices_for(model, self._nodes[node], locations.metadata)]
+        for node in self._inspectors(model, suited):
+            self._inventory.add(Inspect(model, node))
 
     def keep_minimum(self, model: ModelConfig) -> None:
         """Starts the engines that `min_replicas` lacks, and notes a problem if none of the model's engines works."""
@@ -128,7 +130,8 @@ class _Planner:
         inventory, waited_s = self._inventory, self._target.waiting_s.get(model.name)
         engines, surplus = inventory.spot_engines[model.name], inventory.surplus(model)
         beyond_batches = surplus[: max(0, len(inventory.working(model)) - self._target.most_batch_engines(model))]
-        for engine in beyond_batches[: max(0, len(inventory.working(model)) - model.max_replicas)]:
+        most = model.max_replicas + self._leave_cpu(model)
+        for engine in beyond_batches[: max(0, len(inventory.working(model)) - most)]:
             inventory.retire(engine, "max_replicas")  # A booking or a batch that ends leaves its engines behind.
         if waited_s is None:
             for engine in beyond_batches:
@@ -177,6 +180,24 @@ class _Planner:
                 for placement in islice(placements(self._placement_map, model, locations, free, evictable), count):
                     self._start(placement, "a batch is waiting", required=False)
 
+    def _leave_cpu(self, model: ModelConfig) -> bool:
+        """Starts the model on a trusted host's GPU if it runs only on CPUs, which were all that there was.
+
+        Returns whether such an engine is loading, for which `max_replicas` is passed until the CPU's can stop.
+        """
+        working, actual = self._inventory.working(model), self._actual
+        on_gpus = [engine for engine in working if engine.spec.devices[0].kind != "cpu"]
+        if not actual.hosts or len(on_gpus) == len(working) or model.gpus == 0 or model.is_pooling:
+            return False
+        if len(self._inventory.spot_engines[model.name]) == len(working) and not (
+            on_gpus or self._target.starts_refusal
+        ):
+            locations = self._locations[model.name]
+            gpus = (d for d in self._free_for(model, None) if d.kind != "cpu" and actual.is_trusted(d.node))
+            for placement in islice(placements(self._placement_map, model, locations, gpus, {}), 1):
+                self._start(placement, "a GPU has joined", required=False)
+        return any(engine.state == "loading" for engine in on_gpus)
+
     def _serve_devices(self, booking: Booking) -> ServingProblem | None:
         """Takes the next step toward an engine on the booking's devices, if no earlier booking has them."""
         model, device_set = self._target.models.get(booking.model), booking.devices
@@ -196,7 +217,9 @@ class _Planner:
             return None  # A bare booking's processes are still leaving.
         self._coming_for_seats[model.name] += self._inventory.is_shared(booking)
         devices = [self._ready[device] for device in device_set]
-        if devices[0].node not in (locations := self._locations[model.name]).inspected:
+        if refusal := (locations := self._locations[model.name]).refusals.get(devices[0].node):
+            return ServingProblem(refusal)
+        if devices[0].node not in locations.inspected:
             return self._inspect(model, [devices[0].node], required=True)
         found = placements(self._placement_map, model, locations, devices, self._inventory.evictable)
         if placement := next(found, None):
@@ -238,7 +261,10 @@ class _Planner:
         inventory = self._inventory
         engines = inventory.spot_engines[model.name]
         failed = {engine.spec.devices[0].id for engine in engines if inventory.has_failed(engine)}
-        usable = devices_for(model, self._open_devices, self._locations[model.name].metadata)
+        locations = self._locations[model.name]
+        usable = (
+            d for d in devices_for(model, self._open_devices, locations.metadata) if d.node not in locations.refusals
+        )
         typed = (device for device in usable if device_type in (None, device.type))
         return [device for device in typed if device.id not in failed and not inventory.booking_of(device, model)]
 
@@ -264,7 +290,7 @@ class _Planner:
         if not placement.blocked:
             self._starting[placement.spec.id] = placement.spec, reason
             self._started.add(model.name)
-        self._settled &= not required
+        self._unsettle(node, required=required)
         return None
 
     def _clear_sleepers(self, spec: EngineSpec) -> bool:
@@ -282,10 +308,22 @@ class _Planner:
     def _inspect(self, model: ModelConfig, nodes: Iterable[str], *, required: bool) -> ServingProblem | None:
         """Has the nodes inspect the model. That is a problem only once it has failed on them all."""
         problems = []
-        for node in nodes:
+        for node in self._inspectors(model, nodes):
             self._inventory.add(Inspect(model, node))
             problems.append(self._wait_for_cache(model, node, required=required))
         return problems[0] if all(problems) else None
+
+    def _inspectors(self, model: ModelConfig, nodes: Iterable[str]) -> list[str]:
+        """Returns the nodes, with one of the cluster's own in place of untrusted hosts until the model is read."""
+        actual, nodes = self._actual, list(nodes)
+        if all(map(actual.is_trusted, nodes)) or actual.is_read(model):
+            return nodes
+        own = min(actual.nodes, key=lambda node: (node not in self._nodes, node))
+        return list(dict.fromkeys(node if actual.is_trusted(node) else own for node in nodes))
+
+    def _unsettle(self, node: str, *, required: bool) -> None:
+        """Notes that an engine is on its way to the node. Slotbook's readiness never waits for a host."""
+        self._settled &= not required or node in self._actual.hosts
 
     def _wait_for_cache(self, model: ModelConfig, node: str, *, required: bool) -> ServingProblem | None:
         """Returns the cache's error as a problem, or notes that the plan is waiting for the cache."""
@@ -293,7 +331,7 @@ class _Planner:
         # Whoever has asked since the failure gets another attempt first: the cause may be gone.
         if cached.error and not (cached.failed_at and self._is_asked_since(model.name, cached.failed_at)):
             return ServingProblem(f"The files of model {model.name} could not be prepared.", cached.error)
-        self._settled &= not required
+        self._unsettle(node, required=required)
         return None
 
     def _is_asked_since(self, name: str, at: datetime) -> bool:
@@ -316,6 +354,8 @@ class _Planner:
         ends = [booking.end for device in unblocked if (booking := self._inventory.booking_of(device, model))]
         causes = self._target.why_blocked(device.id for device in usable)
         causes += [f"booked; the first booking ends at {format_time(min(ends))}"] if ends else []
+        if not usable and (refusals := self._locations[model.name].refusals):
+            return ServingProblem(f"No device can serve {model.name}. {min(refusals.values())}")
         if not usable and device_type is None:  # The devices of a lost node are not even listed.
             causes.append("out of service")
         if not causes:
@@ -330,13 +370,14 @@ class _Planner:
             return None
         if self._placement_map.by_shrinking(model, metadata, devices, self._inventory.shrinkable):
             return None
-        return ServingProblem(self._placement_map.explain_no_capacity(model, metadata, devices, spare))
+        why = self._placement_map.explain_no_capacity(model, metadata, devices, spare)
+        return ServingProblem(" ".join([why, *sorted(self._locations[model.name].refusals.values())[:1]]))
 
     def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> ServingProblem | None:
         """Returns the first failure among engines that exist, and unsettles the plan if a required one is loading."""
         problem = None
         for engine in engines:
-            self._settled &= not (required and engine.state in ("loading", "restarting"))
+            self._unsettle(engine.spec.devices[0].node, required=required and engine.state in ("loading", "restarting"))
             if self._inventory.has_failed(engine):
                 summary = f"The engine for {engine.spec.model.name} failed."
                 problem = problem or ServingProblem(summary, self._target.failure_of(engine))

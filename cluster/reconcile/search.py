@@ -45,6 +45,8 @@ class WeightLocations:
         self._by_node = actual.cached_by_node(model)
         self._locality = {node: _locality(cached, now) for node, cached in self._by_node.items()}
         self.metadata = actual.metadata(model)
+        self.hosts = actual.hosts
+        self.refusals = actual.refusals(model)
         self.inspected = {node for node, cached in self._by_node.items() if cached.inspected}
 
     def on(self, node: str) -> CacheStatus:
@@ -84,6 +86,8 @@ class _Cost(NamedTuple):
     """The node's cache has not inspected the model, and may never answer."""
     evicts: bool
     """This ranks before locality, or two models would take turns on one node while others stood empty."""
+    on_host: bool
+    """The cluster's own devices share their earnings with nobody, and what a host says of its cache is unproven."""
     is_cold: bool
     """No engine of the model sleeps there."""
     locality: WeightLocality
@@ -132,6 +136,7 @@ def _cost(worst: DeviceCandidate, placement_map: PlacementMap, model: ModelConfi
         on_cpu=worst.device.kind == "cpu",
         is_unknown=locality is WeightLocality.UNKNOWN,
         evicts=bool(worst.evicted),
+        on_host=worst.device.node in locations.hosts,
         is_cold=not worst.sleeper,
         locality=locality,
         disturbance=(-worst.idle_s, worst.blocked),

@@ -70,6 +70,7 @@ LEDGER_METRICS = {
     "min_replicas": _gauge("model", "The replicas that a model is to keep"),
     "engine_restarts_total": _counter("model node", "Engines started again after a crash or a stall"),
     "nodes": _gauge("state", "Nodes that were ever seen"),
+    "hosts": _gauge("state", "Hosts that the operator has added"),
     "device_state": _gauge("node device state", "1, under the state that the device is in"),
     "device_memory_bytes": _gauge("node device", "A device's memory"),
     "device_memory_used_bytes": _gauge("node device", "How much of it is used, by anyone"),

@@ -16,6 +16,7 @@ from cluster.control.bookings import lifecycle
 from cluster.control.bookings.records import LIVE_BOOKINGS, ActiveBookingMoved
 from cluster.control.bookings.sale import moves
 from cluster.control.bookings.uptime import ReplicaHealth, Uptime, interrupt
+from cluster.control.common.host_offers import outside_hours
 from cluster.control.devices import BLOCKS, DEVICES, blocked_devices, drained_devices
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
@@ -106,6 +107,7 @@ def _stranded(state: LedgerState, devices: Collection[str], now: datetime) -> li
     """Returns the bookings that have not begun and are on these devices or under a block, soonest first."""
     hit = (booking for block in state[BLOCKS].values() for booking in affected_by(state, block, now))
     found = {booking.id: booking for booking in (*state[Calendar].bookings_on(tuple(sorted(devices))), *hit)}
+    found |= {booking.id: booking for booking in outside_hours(state)}
     return sorted((booking for booking in found.values() if not booking.is_active), key=lambda booking: booking.start)
 
 

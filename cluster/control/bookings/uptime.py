@@ -35,7 +35,8 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
     if target.draining:
         return ReplicaHealth(STOPPED)
     if target.blocked.intersection(booking.devices):
-        return ReplicaHealth("its device was under maintenance")
+        is_unoffered = target.unoffered.intersection(booking.devices)
+        return ReplicaHealth(f"its device was {'not on offer' if is_unoffered else 'under maintenance'}")
     if provider := target.provider_of(booking):
         load = target.loads.get(provider)
         if load and load.down:
@@ -43,7 +44,10 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
         return ReplicaHealth(None, load, "inconclusive" if load else None)  # A provider's weights are unknown.
     if observed.actual.out_of_service(booking.devices):
         return ReplicaHealth("its device was out of service")
-    if booking.bare:
+    if (node := observed.actual.by_id[booking.devices[0]].device.node) in observed.actual.hosts:
+        if node not in observed.actual.tunnels:
+            return ReplicaHealth("its host was cut off")
+    elif booking.bare:
         return _bare_health(booking, observed)
 
     engines = observed.engines_on(booking.devices)

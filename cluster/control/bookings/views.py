@@ -23,6 +23,7 @@ from cluster.control.bookings.bare_views import (
 )
 from cluster.control.capacity import capacity_at, capacity_version, current_capacity
 from cluster.control.common.confirmations import Preview, code_for
+from cluster.control.common.host_offers import OwnerBlock, closed_devices
 from cluster.control.common.indexes import ObservedIndex
 from cluster.control.devices import BLOCKS, DEVICES, drained_devices
 from cluster.control.keys.records import owner_keys
@@ -62,6 +63,8 @@ def _of_devices(state: LedgerState, booking: Booking, index: ObservedIndex, now:
     claims = (c for d in booking.devices for c in state[Calendar].timelines[d].between(now, now + now.resolution))
     if ends := [claim.end for claim in claims if isinstance(claim, DeviceBlock) and claim.id in state[BLOCKS]]:
         return f"Its device is under maintenance until {format_time(max(ends))}."
+    if not closed_devices(state, now).isdisjoint(booking.devices):
+        return "Its device's owner does not offer it at this hour."
     if not booking.is_active and not drained_devices(state).isdisjoint(booking.devices):
         return "Its device is out of service until further notice, and no equal one is free."
     if index.actual.out_of_service(booking.devices):
@@ -284,7 +287,8 @@ def _risk(state: LedgerState, booking: Booking, actual: ActualState, model: Mode
     for device in booking.devices:
         for claim in state[Calendar].timelines[device].between(booking.taken_at, booking.end):
             if isinstance(claim, DeviceBlock) and claim.end < NEVER:
-                return f"Its device has maintenance from {format_time(claim.start)} to {format_time(claim.end)}."
+                what = "is not on offer" if isinstance(claim, OwnerBlock) else "has maintenance"
+                return f"Its device {what} from {format_time(claim.start)} to {format_time(claim.end)}."
             if isinstance(claim, DeviceBlock) and not booking.is_active:  # A drain cuts no active booking.
                 return "Its device is out of service until further notice, and no equal one is free."
     if not actual.devices:

@@ -10,7 +10,8 @@ from cluster.protocol.engines import EngineSpec, EngineStatus
 from cluster.protocol.hosts import HostReport
 
 _SHOWN_WITHIN = timedelta(seconds=30)
-_NOT_STARTED = "Its host did not start it."
+_STARTS = 3
+"""An owner may try this many starts, each for as long as the model's `start_timeout`."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,18 @@ class AskedEngine:
     awaited_since: datetime | None = None
     """The host has not shown the engine since it was asked, at this time, to start or wake it."""
     error: str | None = None
-    """The host refused to start it, for this reason."""
+    """The engine counts as failed for this reason, whatever the host says."""
+    failed_at: datetime | None = None
+    unready_since: datetime | None = None
+
+    def is_overdue(self, now: datetime) -> bool:
+        if self.awaited_since:
+            return now - self.awaited_since > _SHOWN_WITHIN
+        return now - (self.unready_since or now) > _STARTS * self.spec.model.start_timeout
 
     def stand_in(self) -> EngineStatus:
         """Stands for the engine until the host shows it, so that its memory is not given out again meanwhile."""
-        since, size = self.awaited_since or self.created_at, self.spec.footprint.total_bytes
+        since, size = self.failed_at or self.awaited_since or self.created_at, self.spec.footprint.total_bytes
         return EngineStatus(
             self.spec, "failed" if self.error else "loading", since, self.created_at, size, error=self.error
         )
@@ -36,7 +44,7 @@ class AskedEngines(dict[str, AskedEngine]):
 
     def start(self, spec: EngineSpec, report: HostReport, now: datetime) -> None:
         if spec.id in self:
-            self[spec.id] = replace(self[spec.id], awaited_since=now)
+            self[spec.id] = replace(self[spec.id], awaited_since=now, error=None, failed_at=None)
         elif any(engine.spec.id == spec.id for engine in engines_in(report)):
             raise Conflict("no_capacity", f"An earlier engine {spec.id} is still stopping.")
         else:
@@ -46,16 +54,16 @@ class AskedEngines(dict[str, AskedEngine]):
         if engine_id in self:
             self[engine_id] = replace(self[engine_id], loras=model.loras)
 
-    def refuse(self, engine_id: str, error: str) -> None:
-        if engine_id in self and self[engine_id].awaited_since:
-            self[engine_id] = replace(self[engine_id], error=error)
+    def fail(self, engine_id: str, error: str, now: datetime) -> None:
+        if engine_id in self:
+            self[engine_id] = replace(self[engine_id], error=error, failed_at=now)
 
     def stop(self, engine_id: str) -> None:
-        """Forgets an engine that was never shown. Any other is kept until the host no longer shows it."""
-        if engine_id in self and self[engine_id].awaited_since:
+        """Forgets an engine that is only a stand-in. Any other is kept until the host no longer shows it."""
+        if engine_id in self and (self[engine_id].awaited_since or self[engine_id].error):
             del self[engine_id]
 
-    def follow(self, report: HostReport, *, is_first: bool) -> None:
+    def follow(self, report: HostReport, now: datetime, *, is_first: bool) -> None:
         """Notes which engines have come and gone. A start that was sent down an earlier tunnel may be lost."""
         states = {engine.spec.id: engine.state for engine in engines_in(report)}
         for name, asked in list(self.items()):
@@ -63,15 +71,19 @@ class AskedEngines(dict[str, AskedEngine]):
                 continue
             if name not in states:
                 del self[name]
-            elif asked.awaited_since:
-                self[name] = replace(asked, awaited_since=None, error=None)
+            else:
+                unready_since = (asked.unready_since or now) if states[name] in ("loading", "restarting") else None
+                self[name] = replace(asked, awaited_since=None, unready_since=unready_since)
 
-    def overdue(self, now: datetime) -> list[str]:
-        """Marks the engines that the host has ignored as failed, and returns their ids."""
-        late = [n for n, e in self.items() if e.awaited_since and not e.error and now - e.awaited_since > _SHOWN_WITHIN]
+    def fail_overdue(self, now: datetime) -> bool:
+        """Fails the engines that the host ignores or loads for ever, as they keep their models from running elsewhere.
+
+        Returns whether there were any.
+        """
+        late = [name for name, asked in self.items() if not asked.error and asked.is_overdue(now)]
         for name in late:
-            self.refuse(name, _NOT_STARTED)
-        return late
+            self.fail(name, f"Engine {name} was not started in time by its host.", now)
+        return bool(late)
 
 
 def engines_in(report: HostReport) -> Iterator[EngineStatus]:

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from cluster.control.devices import FORMER_HOSTS
+from cluster.control.common.host_offers import HOST_OFFERS, OWNER_BLOCKS, HostOffered
+from cluster.control.devices import FORMER_HOSTS, DeviceSeen
 from cluster.ledger.schema import AuditedValues, Feature, Summary
-from cluster.ledger.state import LedgerState, TableSpec
+from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.hosts import HostTerms
 from cluster.protocol.records import Stored
 
@@ -47,7 +48,7 @@ class HostRemoved(Stored):
     """Its owner removed it."""
 
 
-HostEvent = HostAdded | HostChanged | HostTokenSet | HostRemoved
+HostEvent = HostAdded | HostChanged | HostTokenSet | HostRemoved | HostOffered
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,8 @@ def is_host(state: LedgerState, node: str) -> bool:
     return node in state[HOSTS] or node in state[FORMER_HOSTS]
 
 
-def _apply(state: LedgerState, event: HostEvent, at: datetime, author: str) -> None:
-    hosts, name = state[HOSTS], event.host
+def _apply(state: LedgerState, event: HostEvent | DeviceSeen, at: datetime, author: str) -> None:
+    hosts, name = state[HOSTS], event.node if isinstance(event, DeviceSeen) else event.host
     match event:
         case HostAdded():
             terms = event.trusted, event.share_percent, event.is_single_use
@@ -88,6 +89,20 @@ def _apply(state: LedgerState, event: HostEvent, at: datetime, author: str) -> N
         case HostRemoved():
             hosts.put(name, None)
             state[FORMER_HOSTS].put(name, at)
+            _replace_offer(state, name, None)
+        case HostOffered():
+            _replace_offer(state, name, Stamped(at, author, event))
+        case DeviceSeen() if name not in hosts and name in state[FORMER_HOSTS]:  # A node has taken the name.
+            state[FORMER_HOSTS].put(name, None)
+
+
+def _replace_offer(state: LedgerState, name: str, new: Stamped[HostOffered] | None) -> None:
+    old = state[HOST_OFFERS].get(name)
+    for block in old.value.blocks(old.at) if old else ():
+        state[OWNER_BLOCKS].put(block.id, None)
+    for block in new.value.blocks(new.at) if new else ():
+        state[OWNER_BLOCKS].put(block.id, block)
+    state[HOST_OFFERS].put(name, new)
 
 
 def _summarize(event: HostEvent, *_: object) -> Summary:
@@ -103,6 +118,9 @@ def _summarize(event: HostEvent, *_: object) -> Summary:
             return name, f"Replaced the token of the host {name}"
         case HostRemoved():
             return name, f"Removed the host {name}{', which its owner took away' * event.has_left}"
+        case HostOffered():
+            offered, when = len(event.devices) - len(event.withheld), event.hours or "at all hours"
+            return name, f"Noted that the host {name} offers {offered} of its {len(event.devices)} devices, {when}"
 
 
 def _audited_values(event: HostEvent) -> AuditedValues | None:
@@ -111,4 +129,11 @@ def _audited_values(event: HostEvent) -> AuditedValues | None:
     return AuditedValues(f"host {event.host}", {"trusted": event.trusted, "share_percent": event.share_percent})
 
 
-FEATURE = Feature(HostEvent, _apply, [HOSTS], _summarize, audited_values=_audited_values)
+FEATURE = Feature(
+    HostEvent,
+    _apply,
+    [HOSTS, HOST_OFFERS, OWNER_BLOCKS],
+    _summarize,
+    audited_values=_audited_values,
+    also_applies=DeviceSeen,
+)

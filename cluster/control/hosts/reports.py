@@ -92,7 +92,7 @@ def _device(status: DeviceStatus, asked: Mapping[str, AskedEngine], now: datetim
     device, reading = status.device, status.reading
     shown = {engine.spec.id: engine for engine in (*status.engines, *status.asleep)}
     engines = [
-        one.stand_in() if one.awaited_since else _engine(shown[name], one, now)
+        one.stand_in() if one.awaited_since or one.error else _engine(shown[name], one, now)
         for name, one in asked.items()
         if one.spec.devices[0].id == device.id and (one.awaited_since or name in shown)
     ]

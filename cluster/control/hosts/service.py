@@ -1,16 +1,14 @@
 """The operator adds, shows, changes and removes hosts here."""
 
-from collections import defaultdict
 from datetime import datetime
 from functools import partial
 
 from cluster.control.common.confirmations import Planned, confirmed
 from cluster.control.common.service import Service
-from cluster.control.devices import DEVICES
 from cluster.control.hosts import decisions
 from cluster.control.hosts.decisions import DEFAULT_SHARE_PERCENT, find_host
-from cluster.control.hosts.records import HOSTS, Host, HostTokenSet
-from cluster.control.hosts.views import HostView, HostWithToken, host_view
+from cluster.control.hosts.records import HostTokenSet
+from cluster.control.hosts.views import HostView, HostWithToken, host_views
 from cluster.control.nodes import DrainPreview, preview_of_drain
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import Caller, ChangeContext, sha256
@@ -50,10 +48,10 @@ class HostService(Service):
         return await self.get(name)
 
     async def all(self) -> list[HostView]:
-        return self._views([host for _, host in sorted(self.state[HOSTS].items())])
+        return host_views(self.state, self.context.cluster.actual or ActualState())
 
     async def get(self, name: str) -> HostView:
-        return self._views([find_host(self.state, name)])[0]
+        return host_views(self.state, self.context.cluster.actual or ActualState(), find_host(self.state, name).name)[0]
 
     async def preview_removal(self, caller: Caller, name: str) -> DrainPreview:
         return self._preview(caller, partial(self._remove, name))
@@ -70,10 +68,3 @@ class HostService(Service):
     async def _with_token(self, token: HostToken) -> HostWithToken:
         is_recorded = find_host(self.state, token.name).sha256 == sha256(token.secret)
         return HostWithToken(**dict(await self.get(token.name)), token=str(token) if is_recorded else None)
-
-    def _views(self, hosts: list[Host]) -> list[HostView]:
-        seen: dict[str, dict[str, str]] = defaultdict(dict)
-        for device, stamp in self.state[DEVICES].items():
-            seen[stamp.value.node][device] = stamp.value.device_type
-        actual = self.context.cluster.actual or ActualState()
-        return [host_view(self.state, host, actual, seen[host.name]) for host in hosts]

@@ -6,7 +6,7 @@ None of this is in the log. After a restart the gateways have their tunnels admi
 import asyncio
 import logging
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 _POLL_S = 30
 _HEARD_AGAIN_WITHIN_S = 15
 """The streams of a tunnel that a restarted ledger has yet to hear of are taken to go on for this long."""
+_ANSWERED_WITHIN_S = 20
 _MOST_CALLS = 1024
 _MOST_BOOKINGS = 256
 
@@ -122,7 +123,7 @@ class Tunnels:
                 self._close(contact)
                 raise
             tunnel.bookings_version = None
-        contact.asked.follow(report, is_first=not tunnel.has_reported)
+        contact.asked.follow(report, context.clock(), is_first=not tunnel.has_reported)
         contact.claimed, contact.heard_at, contact.fault, tunnel.has_reported = report, context.clock(), None, True
         self._believe(contact)
         self._follow_bookings(tunnel, report)
@@ -148,7 +149,7 @@ class Tunnels:
             call, on_answer = tunnel.unanswered.pop(call_id)
             error = None if error is None else f"On the host {call.host}: {reports.text_of(error)}"
             if error and call.method == "start":
-                contact.asked.refuse(call.arguments[0].id, error)
+                contact.asked.fail(call.arguments[0].id, error, self._context.clock())
                 self._believe(contact)
             on_answer(error)
 
@@ -165,8 +166,14 @@ class Tunnels:
         """Makes one call that the operator has asked for, and waits for its answer."""
         answered: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._send(HostCall(new_id("call"), host, device, method, arguments), answered.set_result)
-        if error := await asyncio.shield(answered):
+        await asyncio.wait([answered], timeout=_ANSWERED_WITHIN_S)
+        if error := answered.result() if answered.done() else f"The host {host} does not answer.":
             raise Unavailable("node_unreachable", error)
+
+    async def tell(self, hosts: Iterable[str], method: str, *arguments: Any) -> None:
+        """Calls the caches of these hosts for the operator, and waits for none. Their reports show how it goes."""
+        for host in hosts:
+            self._send(HostCall(new_id("call"), host, None, method, arguments), lambda error: None)
 
     # The driver calls this.
 
@@ -262,7 +269,7 @@ class Tunnels:
         if node and tunnel and contact.claimed:
             contact.heard_at = now
             self._follow_bookings(tunnel, contact.claimed)
-            if contact.asked.overdue(now):
+            if contact.asked.fail_overdue(now):
                 self._believe(contact)
         silent_s = (now - contact.heard_at).total_seconds()
         report = contact.believed if contact.version > since else None

@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.control.devices import DRAINS
-from cluster.control.hosts.records import Host
+from cluster.control.common.indexes import grouped
+from cluster.control.devices import DEVICES, DRAINS, DeviceSeen
+from cluster.control.hosts.records import HOSTS, Host
 from cluster.ledger.state import LedgerState
 from cluster.protocol.engines import DeviceState
 from cluster.protocol.host_offer import HostOffer
@@ -43,10 +44,14 @@ class HostWithToken(HostView):
     token: str | None = Field(description="It is shown only once, so a repeated request gets null")
 
 
-def host_view(state: LedgerState, host: Host, actual: ActualState, seen: dict[str, str]) -> HostView:
-    """Shows a host. `seen` maps each device that it has ever had to its type."""
+def host_views(state: LedgerState, actual: ActualState, only: str | None = None) -> list[HostView]:
+    seen = grouped((stamp.value.node, stamp.value) for stamp in state[DEVICES].values())
+    return [_host(state, state[HOSTS][name], actual, seen[name]) for name in ([only] if only else sorted(state[HOSTS]))]
+
+
+def _host(state: LedgerState, host: Host, actual: ActualState, seen: list[DeviceSeen]) -> HostView:
     name, offer = host.name, actual.offers.get(host.name) or HostOffer()
-    statuses = [actual.by_id[device] for device in seen if device in actual.by_id]
+    statuses = [actual.by_id[one.device] for one in seen if one.device in actual.by_id]
     devices = [
         HostDevice(
             id=s.device.id,
@@ -62,18 +67,19 @@ def host_view(state: LedgerState, host: Host, actual: ActualState, seen: dict[st
         state=host_state(name, actual, has_joined=bool(seen)),
         drained=name in state[DRAINS],
         gateway=actual.tunnels.get(name),
-        devices=devices
-        or [HostDevice(id=d, type=kind, bookable=False, state="lost", offered=False) for d, kind in seen.items()],
+        devices=devices or [_gone(one) for one in seen],
         engines=[engine.spec.id for status in statuses for engine in status.engines],
         hours=str(offer.hours) if offer.hours else None,
         allows=sorted(offer.allows),
     )
 
 
+def _gone(seen: DeviceSeen) -> HostDevice:
+    return HostDevice(id=seen.device, type=seen.device_type, bookable=seen.bookable, state="lost", offered=False)
+
+
 def host_state(name: str, actual: ActualState, *, has_joined: bool) -> HostState:
-    if name not in actual.offers:
-        return "lost" if has_joined else "new"
     if name not in actual.tunnels:
-        return "unreachable"
+        return "new" if not has_joined else "lost" if name in actual.lost_hosts else "unreachable"
     offered = actual.offers[name].state
     return "connected" if offered == "offering" else offered

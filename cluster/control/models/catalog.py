@@ -178,6 +178,12 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
         earlier = state[ENGINE_LOADS][spec.id].value if spec.id in state[ENGINE_LOADS] else None
         if engine.start_s is None or engine.state != "ready" or name not in models:
             continue
+        if (
+            earlier
+            and not actual.is_trusted(spec.devices[0].node)
+            and state[ENGINE_LOADS][spec.id].at > engine.created_at
+        ):
+            continue  # By claiming restarts, the host could fill the log and use up the cluster's starts for the hour.
         known = earlier and (earlier.generation, earlier.settings, earlier.context, earlier.slots or spec.model.slots)
         if known == (engine.generation, keys[name], spec.context, spec.slots):
             continue

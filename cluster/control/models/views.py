@@ -73,7 +73,9 @@ class ModelViews(DeviceViews):
         providers = [self._provider(replica) for replica in route.replicas if replica.is_provider]
         caches = [self.actual.cached(node, model) for node in self.actual.caches]
         metadata, fetching = self.actual.metadata(model), any(cached.fetching for cached in caches)
-        problem = self.status.models.get(model.name) or next(filter(None, (cached.error for cached in caches)), None)
+        errors = (self.actual.cached(node, model).error for node in sorted(self.actual.nodes))
+        is_on_hosts = any(self.actual.cached(host, model).inspected for host in self.actual.offers)
+        problem = self.status.models.get(model.name) or (None if is_on_hosts else next(filter(None, errors), None))
         states = {engine.state for engine in engines}
 
         state: ModelState = "unloaded"
@@ -164,7 +166,7 @@ def _why_no_replica(
         return f"Its files could not be prepared on {', '.join(failed)}."
     devices, needed = actual.devices_for(model, in_service=True), devices_needed(model)
     if not device_groups(devices, needed):
-        return "No device that can run it is in service."
+        return " ".join(["No device that can run it is in service.", *sorted(set(actual.refusals(model).values()))[:1]])
     own = {device for engine in engines if not engine.leaving for device in engine.spec.device_ids}
     booked = {device for booking in target.bookings for device in booking.devices}
     booked &= {device.id for device in devices if not is_cpu_embedder(model, device)}

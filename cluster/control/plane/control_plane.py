@@ -28,6 +28,7 @@ from cluster.control.capacity import current_capacity, starts_refusal
 from cluster.control.common import idempotency
 from cluster.control.common.accounts import TENANTS, OptIns, opt_ins
 from cluster.control.common.gateways import GatewayRegistry
+from cluster.control.common.host_offers import closed_devices, withheld_devices
 from cluster.control.common.service import LEDGER, Cached, ClusterState
 from cluster.control.devices import DEVICES, blocked_devices, drained_devices
 from cluster.control.hosts.records import HOSTS
@@ -187,7 +188,9 @@ class ControlPlane:
     def target_state(self) -> TargetState:
         now, state, cluster = self.clock(), self.state, self.cluster
         lately, hosts = now - _ENDED_WITHIN, state[HOSTS]
-        loading = sum(engine.state == "loading" for engine in cluster.actual.engines) if cluster.actual else 0
+        actual = cluster.actual or ActualState()
+        # An untrusted host could keep every other engine from starting, by never finishing a load.
+        loading = sum(e.state == "loading" and actual.is_trusted(e.spec.devices[0].node) for e in actual.engines)
         faults = (
             self.writer.fault,
             self.damage,
@@ -224,6 +227,7 @@ class ControlPlane:
             fatal=self.writer.fault if self.writer.is_fenced else None,
             drain_timeout=self.config.gateway.drain_timeout,
             now=now,
+            unoffered=withheld_devices(state) | closed_devices(state, now),
             sleep_memory=self.config.cache.sleep_memory,
             hosts=self._hosts.get((hosts.version,), lambda: {name: host.terms for name, host in hosts.items()}),
         )

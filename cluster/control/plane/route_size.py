@@ -1,8 +1,10 @@
 """Works out the context and slots that a model's engines offer together, which its route announces."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property, lru_cache
 
+from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
 from cluster.devices.fit import engine_spec
 from cluster.protocol.booking import EngineSize
@@ -38,7 +40,8 @@ class RouteSizes:
         if not (metadata := self._actual.metadata(model)):
             return []
         written = frozenset(model.model_fields_set)
-        return [_alone(model, written, metadata, device) for device in devices_for(model, self._kinds, metadata)]
+        sizes = (_alone(model, written, metadata, device) for device in devices_for(model, self._kinds, metadata))
+        return [size for size in sizes if size]
 
     @cached_property
     def _kinds(self) -> list[Device]:
@@ -47,6 +50,8 @@ class RouteSizes:
 
 
 @lru_cache(maxsize=4096)
-def _alone(model: ModelConfig, written: frozenset[str], metadata: ModelMetadata, device: Device) -> EngineSize:
+def _alone(model: ModelConfig, written: frozenset[str], metadata: ModelMetadata, device: Device) -> EngineSize | None:
     """`written` is part of the cache's key, since models are equal whether or not their defaults are written out."""
-    return engine_spec(model, metadata, (device,), device.memory_bytes).size()
+    with suppress(SlotbookError):  # The model cannot run on such a device.
+        return engine_spec(model, metadata, (device,), device.memory_bytes).size()
+    return None

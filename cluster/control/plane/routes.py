@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from typing import NamedTuple
 
 from cluster.booking import preemption
@@ -155,8 +156,7 @@ class RouteBuilder:
         earlier, self._built, self._basis = self._built if basis == self._basis else {}, {}, basis
         replicas: dict[str, list[Replica]] = defaultdict(list)
         # A light load goes to the first replicas, so with the oldest first the newest engines fall idle and stop.
-        # Hosts' come last, since they are further away and take a share of what they earn.
-        for engine in sorted(actual.engines, key=lambda e: (e.spec.devices[0].node in actual.hosts, e.created_at)):
+        for engine in sorted(actual.engines, key=partial(_order, actual)):
             spec, model, node = engine.spec, models[engine.spec.model.name], engine.spec.devices[0].node
             if node in actual.hosts and not (node in actual.tunnels and node in target.hosts):
                 continue
@@ -172,6 +172,12 @@ class RouteBuilder:
                 replica = replace(replica, node=actual.tunnels[node], host=target.hosts[node])
             replicas[model.name].append(replica)
         return replicas
+
+
+def _order(actual: ActualState, engine: EngineStatus) -> tuple[bool, bool, datetime]:
+    """Hosts are further away than nodes, and take a share of what they earn, but their GPUs are faster than a CPU."""
+    device = engine.spec.devices[0]
+    return bool(actual.hosts) and device.kind == "cpu", device.node in actual.hosts, engine.created_at
 
 
 def _marking_batch_only(engines: list[Replica], max_replicas: int) -> list[Replica]:

@@ -10,6 +10,7 @@ from cluster.control.bookings.relocation import Relocator
 from cluster.control.bookings.uptime import Uptime
 from cluster.control.common.service import ServiceContext
 from cluster.control.devices import record_devices
+from cluster.control.hosts.offers import record_offers
 from cluster.control.models.catalog import record_loads
 from cluster.ledger.records import StillServing
 from cluster.ledger.state import Events, LedgerState
@@ -44,6 +45,7 @@ class Timekeeper:
         yield from keep_time(state, now)
         if cluster.actual and self.observed_at and now - self.observed_at <= _FRESH_FOR:
             yield from record_devices(state, cluster.actual)
+            yield from record_offers(state, cluster.actual, now)
             yield from record_loads(state, context.models, cluster.actual)
             catalog = context.offers()
             yield from self._relocator.step(state, catalog, now)

@@ -21,6 +21,7 @@ from cluster.control.bookings.relocation import evacuate
 from cluster.control.bookings.sale import Sale
 from cluster.control.capacity import capacity_version
 from cluster.control.common.accounts import TENANTS, account_nanos
+from cluster.control.common.host_offers import HOST_OFFERS
 from cluster.control.common.service import LEDGER, Cached, ServiceContext
 from cluster.control.devices import BLOCKS, DEVICES, DRAINS
 from cluster.control.keys.decisions import caller_of
@@ -193,7 +194,8 @@ class WaitlistSeller:
         actual, withheld = context.cluster.actual, context.cluster.withheld
         basis = (
             actual and {status.device.id for status in actual.devices if status.state == "ready"} - withheld,
-            (dict(state[BLOCKS]), dict(state[DRAINS])),
+            (dict(state[BLOCKS]), dict(state[DRAINS]), dict(state[HOST_OFFERS])),
+            actual and (actual.hosts, actual.offers),
             (context.config, context.models, capacity_version(state), state[PROFILES].version),
         )
         early_ends = self._early_ends.get(

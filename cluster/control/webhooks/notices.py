@@ -18,6 +18,7 @@ from cluster.control.batches.records import BATCHES, PROGRESS, Batch
 from cluster.control.batches.views import batch_view
 from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
+from cluster.control.hosts.views import HostView, host_views
 from cluster.control.tenants import tenant_view
 from cluster.control.waitlist.records import ENDED_ENTRIES, Entry
 from cluster.control.waitlist.views import entry_view
@@ -25,6 +26,7 @@ from cluster.control.webhooks.snapshot import WebhookSnapshot
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import sha256
 from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.reconcile import ActualState
 
 MAX_NOTICE_AGE = timedelta(hours=24)
 """Nothing older than this is sent."""
@@ -37,7 +39,7 @@ _ONE_OFF = (
     "waitlist.booked",
     "waitlist.lapsed",
 )
-_RECURRING = ("booking.at_risk", "device.quarantined", "balance.low")
+_RECURRING = ("booking.at_risk", "device.quarantined", "host.lost", "balance.low")
 """The conditions that can end and come back. They are then told again."""
 _AT_RISK_FOR = timedelta(seconds=10)
 """A risk is told once it has lasted this long. A move or an engine's restart causes one for a moment only."""
@@ -150,6 +152,13 @@ def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[t
         quarantined = {status.device.id: status for status in statuses if status.state == "restart_required"}
         ready = {status.device.id for status in statuses if status.state == "ready"}
         yield "device.quarantined", _Condition(quarantined, _device_data, lambda device: device in ready)
+    if "host.lost" in webhook.events:
+        hosts = {view.name: view for view in host_views(snapshot.state, snapshot.actual or ActualState())}
+        lost = {name: view for name, view in hosts.items() if view.state == "lost"}
+        yield (
+            "host.lost",
+            _Condition(lost, _host_data, lambda name: name not in hosts or hosts[name].gateway is not None),
+        )
     if "balance.low" in webhook.events:
         threshold = to_nanos(webhook.low_balance)
         low = {tenant: tenant for tenant, nanos in snapshot.available.items() if nanos < threshold}
@@ -176,6 +185,10 @@ def _entry_data(snapshot: WebhookSnapshot, entry: Entry) -> dict[str, Any]:
 
 def _device_data(status: DeviceStatus) -> dict[str, Any]:
     return {"id": status.device.id, "node": status.device.node, "type": status.device.type, "cause": status.cause}
+
+
+def _host_data(view: HostView) -> dict[str, Any]:
+    return view.model_dump(mode="json")
 
 
 def _tenant_data(snapshot: WebhookSnapshot, threshold: int, name: str) -> dict[str, Any]:

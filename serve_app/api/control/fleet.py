@@ -73,11 +73,16 @@ async def list_devices(services: TheServices) -> Page[DeviceView]:
 
 
 @router.delete("/devices/{id}/quarantine", status_code=204)
-async def clear_quarantine(services: TheServices, nodes: TheNodes, caller: AnyCaller, id: str) -> None:
+async def clear_quarantine(
+    gateway: TheGateway, services: TheServices, nodes: TheNodes, caller: AnyCaller, id: str
+) -> None:
     observed = await services.devices.actual_state()
     if not (status := next((one for one in observed.devices if one.device.id == id), None)):
         raise NotFound("device_not_found", f"There is no device {id[:128]!r}. `slotbook status` lists them.")
-    await (await nodes.owner(status.owner)).clear_quarantine()
+    if (node := status.device.node) in observed.hosts:
+        await gateway.ledger.tunnels.call(node, id, "clear_quarantine")
+    else:
+        await (await nodes.owner(status.owner)).clear_quarantine()
     if status.state == "restart_required":
         await services.devices.record_cleared_quarantine(caller, id)
 
@@ -110,24 +115,27 @@ async def change_model(
 
 
 @router.post("/models/{name:path}/pull", status_code=202)
-async def pull_model(services: TheServices, nodes: TheNodes, name: str) -> Response:
+async def pull_model(gateway: TheGateway, services: TheServices, nodes: TheNodes, name: str) -> Response:
     model, observed = await services.models.config(name), await services.devices.actual_state()
     if model.source is None:
         raise Conflict("no_source", f"Model {name} has no source, so there is nothing to fetch.")
     serving = {device.node for device in observed.devices_for(model, in_service=True)}
     for cache in await _caches(nodes, observed, serving):
         await cache.pull(model)
+    await gateway.ledger.tunnels.tell(serving & observed.tunnels.keys(), "pull", model)
     await services.devices.until_observed()
     return Response(status_code=202)
 
 
 @router.post("/models/{name:path}/cancel-pull", status_code=204)
-async def cancel_pull(services: TheServices, nodes: TheNodes, name: str) -> None:
-    if (await services.models.config(name)).min_replicas:
+async def cancel_pull(gateway: TheGateway, services: TheServices, nodes: TheNodes, name: str) -> None:
+    if (model := await services.models.config(name)).min_replicas:
         message = f"Model {name} is to be kept loaded, so it would be fetched again. Unload it first."
         raise Conflict("model_wanted", message)
-    for cache in await _caches(nodes, await services.devices.actual_state()):
+    for cache in await _caches(nodes, observed := await services.devices.actual_state()):
         await cache.cancel(name)
+    fetching = {node for node, cached in observed.cached_by_node(model).items() if cached.fetching}
+    await gateway.ledger.tunnels.tell(fetching & observed.tunnels.keys(), "cancel", name)
     await services.devices.until_observed()
 
 
@@ -156,13 +164,25 @@ async def check_models(services: Services, nodes: NodeFinder, models: Sequence[M
     if models:
         observed = await services.devices.actual_state()
         for cache in (await _caches(nodes, observed))[:1]:
-            await asyncio.gather(*(cache.check(model, observed.devices) for model in models))
+            await asyncio.gather(*(_check_model(cache, model, observed) for model in models))
+
+
+async def _check_model(cache: ModelCache, model: ModelConfig, observed: ActualState) -> None:
+    """A model that fits nowhere is taken if a host is away, since it may fit there."""
+    refusals = observed.refusals(model)
+    usable = (status for status in observed.devices if status.device.node not in refusals)
+    try:
+        await cache.check(model, sorted(usable, key=lambda status: status.device.kind == "cpu"))
+    except Conflict as misfit:
+        if all(host in observed.tunnels or observed.refusal(model, host) for host in observed.hosts):
+            raise Conflict(misfit.code, " ".join([misfit.message, *sorted(refusals.values())[:1]])) from None
 
 
 async def _caches(nodes: NodeFinder, observed: ActualState, only: Set[str] = frozenset()) -> list[ModelCache]:
     """Returns the model caches of the nodes that answer, with those of nodes that have GPUs first."""
     statuses = sorted(observed.devices, key=lambda status: status.device.kind == "cpu")
     owners = {status.device.node: status.owner for status in statuses if status.state != "unreachable"}
+    owners = {node: owner for node, owner in owners.items() if node not in observed.hosts}
     return [await nodes.cache(owner) for node, owner in owners.items() if not only or node in only]
 
 
