@@ -19,6 +19,7 @@ from cluster.cli import (
     capacity,
     configuration,
     drain,
+    hosting,
     hosts,
     invoices,
     ledger,
@@ -180,6 +181,7 @@ for command in (
     *(batches.batch, batches.batches, batches.files),
     *(requests.request, requests.requests),
     *(status.status, drain.drain, configuration.reload, configuration.certificate),
+    hosting.join,
 ):
     app.command()(command)
 _move_examples_to_epilog(app)
@@ -192,6 +194,7 @@ for name, group in {
     "provider-key": configuration.provider_key,
     "device": models.device,
     "host": hosts.host,
+    "hosting": hosting.hosting,
     "capacity": capacity.capacity,
     "maintenance": capacity.maintenance,
     "invoice": invoices.invoice,

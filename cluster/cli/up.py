@@ -21,6 +21,7 @@ from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import RUN_FOLDERS, Paths, expand_user
+from cluster.common.processes import STOP_SIGNALS
 from cluster.common.units import format_size
 from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
@@ -51,8 +52,6 @@ from cluster.protocol.verification import provider_device
 if TYPE_CHECKING:
     from cluster.deploy.driver import EmbeddedDriver
 
-# Closing the terminal stops the server too, unless it runs under nohup.
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
 _APPLICATION = "serve_app.read_only"
 """This module is imported by name, because `cluster` must not depend on `serve_app`."""
 
@@ -66,7 +65,7 @@ def run(
     tls_port: int | None = None,
 ) -> None:
     """Locks the state directory and the port, prepares, starts Ray, and serves until a stop signal."""
-    for stop_signal in _STOP_SIGNALS:
+    for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.default_int_handler)
     log_to_terminal()
     config, paths, command = load_config(config_file), Paths.find(state_folder), this_command()
@@ -123,7 +122,7 @@ async def _serve(
 ) -> None:
     """Starts the driver and waits. A first signal drains running requests, and a second one cuts them short."""
     signalled = asyncio.Event()
-    for stop_signal in _STOP_SIGNALS:
+    for stop_signal in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(stop_signal, signalled.set)
     try:
         if await _run_until_signal(signalled, driver.start(host, port)):
@@ -136,7 +135,7 @@ async def _serve(
     finally:
         if not head.lost():
             await driver.stop()
-        for stop_signal in _STOP_SIGNALS:  # Nothing is left to cut short, and the clean-up must finish.
+        for stop_signal in STOP_SIGNALS:  # Nothing is left to cut short, and the clean-up must finish.
             asyncio.get_running_loop().remove_signal_handler(stop_signal)
             signal.signal(stop_signal, signal.SIG_IGN)
 

@@ -5,6 +5,7 @@ holds once its parent has died, and never holds for an unrelated process that re
 """
 
 import os
+import signal
 import time
 from contextlib import suppress
 
@@ -16,6 +17,9 @@ ENGINE_MARK = "SLOTBOOK_ENGINE_MARK"
 """The variable that marks the processes of one generation of one engine."""
 WORKSPACE_MARK = "SLOTBOOK_WORKSPACE_MARK"
 """The variable that marks the processes of one start of one workspace."""
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
+"""These stop a server in the foreground. Closing the terminal does so too, unless it runs under nohup."""
 
 _KILL_WAIT_S = 10
 

@@ -20,8 +20,8 @@ from cluster.runtime.workspace import end_recorded_workspaces
 
 
 @contextmanager
-def claim(paths: Paths) -> Iterator[None]:
-    """Locks the state directory for one `up` at a time. The system releases the lock however its holder ends."""
+def claim(paths: Paths, command: str = "up") -> Iterator[None]:
+    """Locks the state directory for one command at a time. The system releases the lock however its holder ends."""
     paths.state.mkdir(parents=True, exist_ok=True, mode=0o700)
     pid_file = paths.state / "up.pid"
     try:
@@ -29,8 +29,8 @@ def claim(paths: Paths) -> Iterator[None]:
     except Timeout:
         who = f" (process {pid_file.read_text()})" if pid_file.exists() else ""
         raise SlotbookError(
-            f"Another `slotbook up`{who} is using {paths.state}. Stop that one, or give this one its own "
-            "--state-dir and --port."
+            f"Another `slotbook {command}`{who} is using {paths.state}. Stop that one, or give this one its own "
+            f"--state-dir{' and --port' * (command == 'up')}."
         ) from None
     with lock:
         files.replace(pid_file, b"%d" % os.getpid())

@@ -71,7 +71,7 @@ class CacheDisk:
             raise SlotbookError(
                 f"The cache's quota of {format_size(self.limits.quota or 0)} has no room for {purpose}: it needs "
                 f"{format_size(need_bytes)} more, and {format_size(stored - evictable)} is in use. Raise "
-                "cache.quota, or unload a model."
+                "cache.quota, or a host's --disk, or unload a model."
             )
         raise SlotbookError(
             f"The disk is too full for {purpose}: it needs {format_size(need_bytes)} and "

@@ -1,6 +1,7 @@
 """The only code that talks to the Hugging Face hub."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -67,6 +68,12 @@ def _list_repo(repo: str, revision: str) -> Iterator[FileListing]:
         ]
     index = next((file for file in files if file.name == INDEX), None)
     yield FileListing(commit, tuple(files), read_shards(_read(repo, commit, index, 0), repo) if index else ())
+
+
+def withhold_token() -> None:
+    """Keeps this process, and those that it starts, from sending the user's token."""
+    constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = True
+    os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
 
 
 def token_owner() -> str | None:

@@ -163,7 +163,8 @@ def _safetensors(model: ModelConfig, listing: FileListing) -> list[ModelFile]:
     if "tekken.json" in files and "tokenizer.json" not in files:  # vLLM takes that tokenizer only with these weights.
         return [file for file in found if file.name.startswith("consolidated")] or found
     missing = [name for name in listing.shards if name not in files]
-    if listing.shards and not missing:
+    # An index may name any file, such as a pickle.
+    if listing.shards and not missing and all(name.endswith(".safetensors") for name in listing.shards):
         return [files[name] for name in listing.shards]
     if "model.safetensors" in files:
         return [files["model.safetensors"]]

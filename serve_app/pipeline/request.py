@@ -18,6 +18,7 @@ from cluster.common.errors import Invalid
 from cluster.config.engines import Dialect
 from cluster.config.models import Task
 from cluster.engines.dialects.adapter import Endpoint
+from cluster.engines.dialects.media import MOST_MEDIUM_TOKENS, TEXT_PARTS, checked_media
 from cluster.engines.dialects.registry import (
     DEFINED_FIELDS,
     DIALECT_ADAPTERS,
@@ -33,7 +34,6 @@ from serve_app.common.prompts import BLOCK_BYTES, Prompt, PromptParts, estimate_
 from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds
 from serve_app.pipeline.handler import Demand
 from serve_app.pipeline.layout import standard_layout
-from serve_app.pipeline.media import MOST_MEDIUM_TOKENS, TEXT_PARTS, checked_media
 from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest
 
 _READ_BY_THE_MODEL: dict[Endpoint, tuple[str, ...]] = {

@@ -1,14 +1,14 @@
 """These routes quote, make, change and list bookings, and show availability, the calendar and the capacity profile."""
 
-import re
 from datetime import date, timedelta
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Self
 from zoneinfo import ZoneInfo
 
 from fastapi import APIRouter, Query, Response
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.booking import recurrence
+from cluster.common.days import DAYS, Day, as_days
 from cluster.common.errors import Invalid
 from cluster.common.units import Duration, Time, Zone
 from cluster.config.schema import CapacityConfig
@@ -32,35 +32,8 @@ from serve_app.api.control.workspaces import NewWorkspace
 
 router = APIRouter(tags=["bookings"])
 
-Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
-
-_DAYS: tuple[Day, ...] = get_args(Day)
-_DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-_SETS_OF_DAYS = {"daily": _DAYS, "weekdays": _DAYS[:5], "weekends": _DAYS[5:], "weekly": ()}
 _SEAT_TERMS = ("tokens_per_s", "streams", "prompt_tokens", "requests_per_minute", "overflow")
 _BARE_TERMS = ("gpus", "max_nodes", "workspace")
-_DASH = re.compile(r" ?[-\N{EN DASH}] ?")
-
-
-def _days(value: object) -> object:
-    """Turns days as people type them, such as `mon-wed,fri` or `weekdays`, into a list."""
-    words = _DASH.sub("-", value).replace(",", " ").split() if isinstance(value, str) else value
-    if not isinstance(words, list):
-        return value
-    days: list[str] = []
-    for word in (str(word).strip().lower() for word in words):
-        days += _SETS_OF_DAYS[word] if word in _SETS_OF_DAYS else _span(word)
-    return days
-
-
-def _span(word: str) -> tuple[Day, ...]:
-    """Returns one day, or the days from one to another, which may be in the next week."""
-    ends = word.split("-", 1)
-    if not all(len(end) >= 3 and any(name.startswith(end) for name in _DAY_NAMES) for end in ends):
-        others = ", ".join(_SETS_OF_DAYS)
-        raise ValueError(f"{word!r:.40} is no day. Name days, such as mon,wed or mon-thu, or one of {others}")
-    first, last = _DAYS.index(ends[0][:3]), _DAYS.index(ends[-1][:3])
-    return (_DAYS * 2)[first : first + (last - first) % 7 + 1]
 
 
 def _has_words(text: str) -> str:
@@ -74,7 +47,7 @@ WholeSeries = Annotated[bool, Query(description="All of its series")]
 
 
 class RepeatRule(Body):
-    days: Annotated[tuple[Day, ...], BeforeValidator(_days)] = Field(
+    days: Annotated[tuple[Day, ...], BeforeValidator(as_days)] = Field(
         default=(), description="Or `daily`, `weekdays` or `weekends`. Without it, weekly"
     )
     timezone: Zone = Field(description="Each occurrence begins at the time of day that `start` has here")
@@ -88,7 +61,7 @@ class RepeatRule(Body):
         return self
 
     def rule(self) -> recurrence.Recurrence:
-        return recurrence.Recurrence(ZoneInfo(self.timezone), set(map(_DAYS.index, self.days)), self.until, self.count)
+        return recurrence.Recurrence(ZoneInfo(self.timezone), set(map(DAYS.index, self.days)), self.until, self.count)
 
 
 class NewBooking(Body):

@@ -71,6 +71,7 @@ def test_the_examples_of_the_client_commands_run(paths):
     # These commands need Ray, a hub, time or files.
     others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull", "import")
     others += ("member import", "batch", "files")
+    others += ("join", "hosting")  # tests/cluster/host runs these.
     others += ("workspace",)  # These need a bare booking, and test_workspaces.py runs them.
     names = [name for name, c in COMMANDS.items() if not (hasattr(c, "commands") or name.startswith(others))]
     first = ["tenant create", "key create", "member add", "model unload", "model load", "book", "maintenance add"]

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
 from cluster.config.schema import HOST
-from serve_app.common.errors import invalid_value
 
 MOST_MEDIUM_TOKENS = 65_536
 """The most tokens that a replica is believed to make of one, unless its context is longer."""
@@ -36,7 +35,7 @@ def checked_media(contents: Iterable[object], hosts: Collection[str]) -> list[Js
 
 def _parts(content: object) -> list[Json]:
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise invalid_value("messages", "content must be text or a list of parts.")
+        raise Invalid("invalid_value", "messages: content must be text or a list of parts.", param="messages")
     return content
 
 

@@ -1,0 +1,73 @@
+"""Keeps a host's tunnel open: it finds the proxy, knows the cluster by its certificate, and dials again after a cut."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import aiohttp
+
+from cluster.common.errors import Forbidden, Refusal, SlotbookError, Unauthenticated
+from cluster.common.proxies import proxy_for
+from cluster.protocol.hosts import PINNED_NAME, HostToken
+from cluster.tunnel.host_end import HostedNode, serve_tunnel
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15
+"""The longest is half the time after which the cluster gives a silent host up."""
+_STEADY_AFTER_S = 30
+
+
+class WrongEndpoint(SlotbookError):
+    """Whatever answers at the URL is not known to be the cluster. It may be a hotel's sign-in page, which passes."""
+
+
+async def stay_joined(
+    url: str, token: HostToken, machine: str, host: HostedNode, on_cut: Callable[[SlotbookError], None]
+) -> NoReturn:
+    """Serves one tunnel after another. It raises what dialling again cannot cure, and whatever `on_cut` raises."""
+    longest_s = _FIRST_PAUSE_S
+    while True:
+        began_s = time.monotonic()
+        try:
+            await _dial(url, token, machine, host)
+        except (Unauthenticated, Forbidden):
+            raise
+        except (Refusal, WrongEndpoint) as error:
+            on_cut(error)
+            if time.monotonic() - began_s > _STEADY_AFTER_S or getattr(error, "code", None) == "tunnel_moved":
+                longest_s = _FIRST_PAUSE_S
+        await asyncio.sleep(random.uniform(longest_s / 4, longest_s))
+        longest_s = min(2 * longest_s, _LONGEST_PAUSE_S)
+
+
+async def _dial(url: str, token: HostToken, machine: str, host: HostedNode) -> NoReturn:
+    """The token goes only to a server that the system's authorities vouch for, or that has the token's certificate."""
+    proxy = proxy_for(url) or proxy_for(url.replace("https:", "http:", 1))  # Either carries TLS through CONNECT.
+    async with aiohttp.ClientSession(middlewares=[_refuse_redirects]) as session:
+        serve = partial(serve_tunnel, session, url, token, machine, host, proxy=proxy)
+        try:
+            try:
+                await serve()
+            except aiohttp.ClientConnectorCertificateError:
+                if not token.certificate:
+                    raise
+            await serve(ssl=aiohttp.Fingerprint(bytes.fromhex(token.certificate)), server_hostname=PINNED_NAME)
+        except (aiohttp.ClientConnectorCertificateError, aiohttp.ServerFingerprintMismatch):
+            raise WrongEndpoint(
+                f"The certificate of {url} is neither the one in the token nor one that this machine trusts, so the "
+                "token was not sent. Check the URL, and that the token is of that cluster."
+            ) from None
+        except aiohttp.ClientSSLError:
+            raise WrongEndpoint(f"{url} does not speak TLS. Use the cluster's --tls-port, not its --port.") from None
+
+
+async def _refuse_redirects(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    answer = await send(request)
+    if answer.status in range(300, 400):
+        answer.close()
+        raise WrongEndpoint(
+            f"{request.url.origin()} redirects elsewhere, where the token must not go. Give the final URL."
+        )
+    return answer

@@ -1,0 +1,106 @@
+"""A real `slotbook join` against a real gateway, ledger and reconciler."""
+
+import signal
+import stat
+from pathlib import Path
+
+import pytest
+
+from tests.support.builders import gpu, model
+from tests.support.joined import Joined, add_host
+from tests.support.standalone import Standalone
+from tests.support.waiting import until
+
+FAST = ("--step-ms", "1", "--sequence-ms", "0")
+
+
+@pytest.fixture
+def server(paths):
+    """The cluster's own GPU is too small for the model, so all that is served is served by the host."""
+    models = [model("m", gib=8, args=FAST, min_replicas=0, context=8192)]
+    with Standalone(paths, [gpu("small", gib=4)], models=models, prices={"gpu_hour": "3.60"}) as server:
+        yield server
+
+
+@pytest.fixture
+def host(tmp_path):
+    with Joined(tmp_path / "host") as host:
+        yield host
+
+
+def book(server, tenant):
+    until(lambda: tenant.http.post("/api/v1/quotes", json={"model": "m", "duration": "30m"}).is_success)
+    return tenant.book("m")
+
+
+def test_a_host_serves_a_booking_and_outlives_a_kill_with_nothing_typed_again(server, host):
+    token, tenant = add_host(server), server.tenant()
+    host.join(f"127.0.0.1:{server.port}/v1/", "--simulate", "1", token=f' "{token}"\n')
+    booking = book(server, tenant)
+    assert booking["devices"] == ["simulated-home-0"]
+    assert tenant.chat("m").json()["usage"]["completion_tokens"] == 3
+    host.until_said("simulated-home-0 is booked for m until")
+    assert "m is ready on simulated-home-0" in host.hosting("status")
+
+    (engine,) = host.engines()
+    assert not [c for process in host.processes() for c in process.net_connections() if not c.raddr]
+    assert "/ray/" not in Path(f"/proc/{host.process.pid}/maps").read_text()
+    assert "SLOTBOOK_JOIN_TOKEN" not in engine.environ() and token not in host.output
+    assert stat.S_IMODE((host.state / "host.json").stat().st_mode) == 0o600
+    with Joined(host.folder / "second") as second:
+        second.state = host.state
+        second.join().until_said(f"Another `slotbook join` (process {host.process.pid})")
+
+    host.stop(signal.SIGKILL)
+    until(lambda: not host.processes())
+    assert "not running" in host.hosting("status", check=False)
+    host.join().until_said("m is ready")
+    assert until(lambda: tenant.chat("m").is_success)
+
+    server.api.delete("/api/v1/hosts/home").raise_for_status()
+    assert host.process.wait(60) == 78
+    assert "Error: " in host.output and "Traceback" not in host.output
+    until(lambda: not host.processes())
+
+
+def test_sigterm_lets_a_running_answer_finish(server, host):
+    tenant = server.tenant()
+    host.join(server.url, "--simulate", "1", token=add_host(server))
+    book(server, tenant)
+    stream = tenant.stream("m", max_tokens=1000, stream_options={"include_usage": True})
+    host.process.terminate()
+    assert list(stream)[-1].usage.completion_tokens == 1000
+    assert host.process.wait(60) == 0
+    assert not host.engines()
+
+
+def test_the_owner_pauses_resumes_and_leaves(server, host):
+    token, tenant = add_host(server), server.tenant()
+    host.join(server.url, "--simulate", "2", "--devices", "1", token=token)
+    booking = book(server, tenant)
+    assert booking["devices"] == ["simulated-home-1"]
+    assert tenant.ask_to_book("m").status_code == 409
+
+    assert "its devices are free" in host.hosting("pause", "--now")
+    assert not host.engines()
+    tenant.booking_in("failed", booking)
+    assert tenant.ask_to_book("m").status_code == 409
+
+    host.hosting("resume")
+    booking = book(server, tenant)
+    (host.state / "leave").touch()
+    host.until_said("The host is leaving. It serves its bookings until")
+    assert tenant.chat("m").is_success
+    tenant.cancel(booking)
+    assert "has left" in host.hosting("leave")
+    assert host.process.wait(60) == 0
+    assert not [path for path in host.state.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
+    until(lambda: not server.api.get("/api/v1/hosts").json()["data"])
+
+
+def test_a_wrong_token_ends_it_and_is_not_remembered(server, host):
+    name, secret, certificate = add_host(server).rsplit("_", 2)
+    host.join(server.url, "--simulate", "1", token=f"{name}_{secret[::-1]}_{certificate}")
+    assert host.process.wait(60) == 78
+    assert "token" in host.output and "Traceback" not in host.output
+    assert not (host.state / "host.json").exists()
