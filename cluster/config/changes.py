@@ -47,6 +47,7 @@ def without_secrets(value: Any, location: Sequence[str | int] = ()) -> Any:
     if isinstance(value, list):
         return [without_secrets(one, location) for one in value]
     is_secret = "engine_env" in location or "env" in location or ("webhooks" in location and "url" in location)
+    is_secret |= "rent" in location and "package" in location
     return HIDDEN if is_secret and value is not None else value
 
 

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, Validatio
 from cluster.common.units import GIB, MIB, Amount, Duration, Zone, format_duration
 from cluster.config.models import ModelConfig
 from cluster.config.names import name_problems
+from cluster.config.rent import RentConfig
 from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url
 from cluster.config.tls import TlsConfig
 from cluster.config.workspaces import WorkspaceConfig
@@ -319,10 +320,20 @@ class Config(Section):
     cache: CacheConfig = CacheConfig()
     cluster: ClusterConfig = ClusterConfig()
     tls: TlsConfig | None = None
+    rent: RentConfig | None = None
     oidc: OidcConfig | None = None
     webhooks: tuple[WebhookConfig, ...] = Field(default=(), max_length=16)
     workspaces: tuple[WorkspaceConfig, ...] = Field(default=(), max_length=256)
     models: tuple[ModelConfig, ...] = ()
+
+    @field_validator("rent")
+    @classmethod
+    def _can_be_reached(cls, rent: RentConfig, info: ValidationInfo) -> RentConfig:
+        if rent and (gateway := info.data.get("gateway")):
+            url = urlsplit(gateway.public_url or "")
+            if url.scheme != "https" and url.hostname not in ("127.0.0.1", "::1", "localhost"):
+                raise ValueError("needs gateway.public_url, the https URL at which a rented machine can join")
+        return rent
 
     @field_validator("workspaces")
     @classmethod

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from cluster.config.schema import AutoscaleConfig, ClusterConfig
-from cluster.protocol.demand import GpuDemand
+from cluster.protocol.demand import GpuDemand, Spells
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ class Autoscaler:
     """Remembers how long queues have lasted and nodes have been idle, so that a brief spell resizes nothing."""
 
     def __init__(self) -> None:
-        self._queued_since: dict[str, datetime] = {}
-        self._idle_since: dict[str, datetime] = {}
+        self._queued, self._idle = Spells(), Spells()
 
     def decide(
         self,
@@ -67,20 +66,20 @@ class Autoscaler:
         now: datetime,
     ) -> tuple[list[int], set[str]]:
         """Returns the groups of GPUs to ask for beyond those held, and the nodes to give back."""
-        self._queued_since = {model: self._queued_since.get(model, now) for model in demand.for_queues}
-        queued = [demand.for_queues[m] for m, since in self._queued_since.items() if now - since >= rules.queued_for]
+        queued_for = self._queued.note(demand.for_queues, now)
+        queued = [gpus for model, gpus in demand.for_queues.items() if queued_for[model] >= rules.queued_for]
         wants, held = [*demand.for_bookings, *queued], sum(node.held for node in nodes)
         in_use = demand.booked | demand.busy
         idle = [n for n in nodes if n.devices and not (n.is_head or n.starting or in_use.intersection(n.devices))]
         # No node counts as idle while GPUs are wanted. Otherwise a node that cannot meet the want would be given back
         # and asked for again, for ever.
         idle = [] if wants else idle
-        self._idle_since = {node.node_id: self._idle_since.get(node.node_id, now) for node in idle}
+        idle_for = self._idle.note((node.node_id for node in idle), now)
         usable = {node.node_id: node.held - len(demand.unusable.intersection(node.devices)) for node in nodes}
         leaving, on_sale = set(), sum(usable.values())
         for node in idle:
             is_spare = on_sale - usable[node.node_id] >= rules.min_gpus
-            if is_spare and now - self._idle_since[node.node_id] >= rules.idle_for:
+            if is_spare and idle_for[node.node_id] >= rules.idle_for:
                 leaving.add(node.node_id)
                 held, on_sale = held - node.held, on_sale - usable[node.node_id]
         asked = _unmet(wants, [node.starting + len(set(node.devices) - in_use - demand.unusable) for node in nodes])

@@ -1,8 +1,9 @@
-"""The demand for GPUs, which the ledger works out and a deployed driver turns into the size of the cluster."""
+"""The demand for GPUs, which the ledger works out for Ray's autoscaler and for renting hosts."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 from cluster.config.models import ModelConfig
 from cluster.protocol.booking import Booking
@@ -24,6 +25,33 @@ class GpuDemand:
     """These devices are drained or quarantined."""
 
 
+@dataclass(frozen=True)
+class GpuNeed:
+    """GPUs that are wanted together on one node, and what for."""
+
+    key: str
+    """It stays the same for as long as the need lasts."""
+    why: str
+    model: str
+    gpus: int
+    tenant: str | None = None
+    """It is None if the GPUs are for whoever uses the model."""
+    gpu_type: str | None = None
+    until: datetime | None = None
+
+
+class Spells:
+    """Remembers since when each of some things has been so, so that a brief spell resizes nothing."""
+
+    def __init__(self) -> None:
+        self._since: dict[str, datetime] = {}
+
+    def note(self, names: Iterable[str], now: datetime) -> dict[str, timedelta]:
+        """Takes all the things that are so now, and returns for how long each has been without a break."""
+        self._since = {name: self._since.get(name, now) for name in names}
+        return {name: now - since for name, since in self._since.items()}
+
+
 def gpu_demand(
     models: Mapping[str, ModelConfig],
     coming: Sequence[Booking],
@@ -32,31 +60,42 @@ def gpu_demand(
     lacking: Iterable[str],
     drained: frozenset[str],
 ) -> GpuDemand:
-    """Works out the demand of the `coming` bookings, and of the models in `lacking`, which want another replica.
-
-    A booking needs GPUs if its own are gone, or if it will evict an engine that `min_replicas` keeps.
-    """
-    bookings = {booking.devices: booking for booking in coming if booking.bare or booking.model in models}
-    stranded = (b for devices, b in bookings.items() if observed.out_of_service(devices) or drained & set(devices))
-    lost = [gpus for booking in stranded for gpus in _by_node(booking)]
-    taken = {device for devices, booking in bookings.items() if not booking.is_active for device in devices}
-    staying = Counter(e.spec.model.name for e in observed.engines if taken.isdisjoint(e.spec.device_ids))
-    evicted = [
-        len(spec.devices)
-        for spec in (engine.spec for engine in observed.engines)
-        if spec.devices[0].kind != "cpu"
-        and not taken.isdisjoint(spec.device_ids)
-        and not ((booking := bookings.get(spec.device_ids)) and booking.seat and booking.model == spec.model.name)
-        and staying[spec.model.name] < spec.model.min_replicas
-    ]
+    """Works out the demand of the `coming` bookings, and of the models in `lacking`, which want another replica."""
     busy = {device for engine in observed.engines for device in engine.spec.device_ids} | set(observed.allocations)
     return GpuDemand(
-        (*lost, *evicted),
-        {name: models[name].gpus for name in lacking if name in models and models[name].gpus},
+        tuple(need.gpus for need in booking_needs(models, coming, observed, drained)),
+        {need.model: need.gpus for need in queue_needs(models, lacking)},
         booked,
         frozenset(busy | {status.device.id for status in observed.devices if status.state == "unreachable"}),
         drained | observed.out_of_service(status.device.id for status in observed.devices),
     )
+
+
+def booking_needs(
+    models: Mapping[str, ModelConfig], coming: Sequence[Booking], observed: ActualState, drained: frozenset[str]
+) -> Iterator[GpuNeed]:
+    """A booking needs GPUs if its own are gone, or if it will evict an engine that `min_replicas` keeps."""
+    bookings = {booking.devices: booking for booking in coming if booking.bare or booking.model in models}
+    for devices, b in bookings.items():
+        for gpus in _by_node(b) if observed.out_of_service(devices) or drained & set(devices) else ():
+            yield GpuNeed(b.id, f"booking {b.id} lost its devices", b.model, gpus, b.tenant, until=b.end)
+    taken = {device for devices, booking in bookings.items() if not booking.is_active for device in devices}
+    staying = Counter(e.spec.model.name for e in observed.engines if taken.isdisjoint(e.spec.device_ids))
+    for spec in (engine.spec for engine in observed.engines):
+        name, booking = spec.model.name, bookings.get(spec.device_ids)
+        if (
+            spec.devices[0].kind != "cpu"
+            and not taken.isdisjoint(spec.device_ids)
+            and not (booking and booking.seat and booking.model == name)
+            and staying[name] < spec.model.min_replicas
+        ):
+            yield GpuNeed(name, f"a booking will evict {name}", name, len(spec.devices))
+
+
+def queue_needs(models: Mapping[str, ModelConfig], lacking: Iterable[str]) -> Iterator[GpuNeed]:
+    for name in lacking:
+        if name in models and models[name].gpus:
+            yield GpuNeed(name, f"{name} needs another engine", name, models[name].gpus)
 
 
 def _by_node(booking: Booking) -> list[int]:
