@@ -33,4 +33,6 @@ def can_run(model: ModelConfig, device: Device, actual: ActualState) -> bool:
 
 
 def _device_of(flavor: FlavorConfig) -> Device:
-    return Device("", "", "simulated" if flavor.gpu_type == SIMULATED_TYPE else "gpu", flavor.gpu_type, flavor.gpu_memory)
+    return Device(
+        "", "", "simulated" if flavor.gpu_type == SIMULATED_TYPE else "gpu", flavor.gpu_type, flavor.gpu_memory
+    )

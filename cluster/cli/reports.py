@@ -132,13 +132,13 @@ def earnings(
     as_csv: AsCsv = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what the hardware earned, how busy it was, and what providers cost.
+    """Show what the hardware earned, how busy it was, and what providers and rent cost.
 
     $ slotbook earnings --by node
     """
 
     def columns(part: Any) -> tuple[object, ...]:
-        names = ("booking", "spot", "earned", "provider_charged", "provider_cost")
+        names = ("booking", "spot", "earned", "provider_charged", "provider_cost", "rent")
         amounts = (format_nanos(part[f"{name}_nanos"]) for name in names)
         shares = (f"{part[f'{name}_percent']:.1f}%" if part["known_s"] else None for name in ("booked", "busy"))
         return *shares, part["requests"], *amounts
@@ -147,7 +147,8 @@ def earnings(
     if report := fetch_or_export(
         ("earnings",), {"node": node, "group_by": by, **_read_days(first, last)}, as_csv, as_json
     ):
-        headings = ("booked", "busy", "requests", "bookings", "spot", "earned", "charged on provider", "provider cost")
+        amounts = ("bookings", "spot", "earned", "charged on provider", "provider cost", "rent")
+        headings = ("booked", "busy", "requests", *amounts)
         _show_groups(report, by, headings, columns)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from cluster.common.units import GIB, Amount, Duration, format_duration
-from cluster.config.section import Count, Section, as_text, is_http_url
+from cluster.config.section import Count, Section, as_list, as_text, is_http_url
 
 LONGEST_SPEND_WINDOW = timedelta(days=93)
 
@@ -77,6 +77,8 @@ class RentConfig(Section):
     spend_window: Duration = Field(default=timedelta(days=30), le=LONGEST_SPEND_WINDOW)
     flavors: tuple[FlavorConfig, ...] = Field(min_length=1, max_length=32)
     trusted: bool = False
+    allow: Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")], ...], BeforeValidator(as_list)] = ()
+    """A machine joins with these values of `--allow`."""
     timeout: Duration = timedelta(hours=4)
     join_within: Duration = Field(default=timedelta(minutes=15), ge=timedelta(seconds=5), le=timedelta(days=1))
     ahead: Duration = timedelta(minutes=30)

@@ -24,8 +24,8 @@ def require_secrets(config: Config, models: Iterable[ModelConfig], stored_keys: 
         read_secret(webhook)
     if config.rent and (jobs := config.rent.huggingface) and not has_provider_key(jobs.token_env):
         raise SlotbookError(
-            "rent.huggingface.token_env, which is HF_JOBS_TOKEN unless it is written, must name an environment variable "
-            "that holds a token which may run jobs. Export it."
+            "rent.huggingface.token_env, which is HF_JOBS_TOKEN unless it is written, must name an environment "
+            "variable that holds a token which may run jobs. Export it."
         )
 
 

@@ -35,6 +35,8 @@ from cluster.control.keys.service import KeyService
 from cluster.control.members.service import MemberService
 from cluster.control.models import records as models
 from cluster.control.models.service import ModelService
+from cluster.control.rentals import records as rentals
+from cluster.control.rentals.service import RentalService
 from cluster.control.reports.service import ReportService
 from cluster.control.waitlist import records as waitlist
 from cluster.control.waitlist.service import WaitlistService
@@ -58,6 +60,7 @@ SCHEMA = Schema(
     maintenance.FEATURE,
     nodes.FEATURE,
     hosts.FEATURE,
+    rentals.FEATURE,
     provider_keys.FEATURE,
     reloads.FEATURE,
     idempotency.FEATURE,
@@ -88,6 +91,7 @@ class Services:
         self.maintenance = maintenance.MaintenanceService(context)
         self.nodes = nodes.NodeService(context)
         self.hosts = HostService(context)
+        self.rentals = RentalService(context)
         self.calendar = calendar.CalendarService(context)
         self.reports = ReportService(context, self.bookings)
         self.invoices = InvoiceService(context)

@@ -94,7 +94,7 @@ async def inspect(config: Config) -> InspectedCluster:
     if missing := requirements.missing(answered, BUILD, config):
         raise SlotbookError(" ".join(["The cluster lacks what Slotbook needs.", *missing]))
     identity = await ray_nodes.run_on(head, register_node, config.cluster)
-    has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in usable)
+    has_gpus = bool(config.cluster.autoscale or config.rent) or any(node.gpus for node in usable)
     _inspect_models([model for model in config.models if model not in known], config, identity, has_gpus=has_gpus)
     return InspectedCluster(head, identity, probe, list(ray_nodes.cluster_warnings(answered, config)))
 

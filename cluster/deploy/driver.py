@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _FLUSH_WITHIN_S = 5
 _STOP_ENGINES_WITHIN_S = 45
+_END_RENTALS_WITHIN_S = 180
 
 
 class Driver:
@@ -60,14 +61,26 @@ class Driver:
         await self._drain_gateways(limits.drain_timeout.total_seconds(), stopping=False)
 
     async def stop(self) -> None:
-        """Ends the requests that still run, waits for their usage to be recorded, and stops the engines."""
+        """Ends the requests that still run, waits for their usage to be recorded, and stops engines and rentals."""
         await self._drain_gateways(_FLUSH_WITHIN_S, stopping=True)
+        ending = asyncio.create_task(self._end_rentals())
         if self._reconciling:  # It would start the engines again.
             self._reconciling.cancel()
         closing = (within(_STOP_ENGINES_WITHIN_S, owner.close()) for owner in self._clients.owners.values())
         for outcome in await asyncio.gather(*closing, return_exceptions=True):
             if isinstance(outcome, Exception):
                 logger.warning("An owner did not stop its engines; they will be killed. %s", explain(outcome))
+        await ending
+
+    async def _end_rentals(self) -> None:
+        try:
+            left = ", ".join(await within(_END_RENTALS_WITHIN_S, self._ledger.renter.end_all()))
+        except Exception as error:
+            left = (
+                f"those named rent-*, since the ledger did not answer ({explain(error)})" if self._config.rent else ""
+            )
+        if left:
+            logger.warning("These rented machines may run until their timeouts, unless you stop them: %s", left)
 
     async def _drain_gateways(self, limit_s: float, *, stopping: bool) -> None:
         with suppress(TimeoutError, Unavailable):  # Usage that was not shipped stays in the journals.

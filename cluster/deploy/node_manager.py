@@ -130,7 +130,8 @@ class NodeManager:
             (agent := self._agent_for(node)).node = node
             if node.id not in self._joining:
                 # A CPU is slow, so it is sold only where there will be nothing better.
-                book_cpu = not (self._config.cluster.autoscale or any(other.gpus for other in nodes.values()))
+                may_grow = self._config.cluster.autoscale or self._config.rent
+                book_cpu = not (may_grow or any(other.gpus for other in nodes.values()))
                 self._joining[node.id] = asyncio.create_task(self._join(agent, book_cpu))
 
     async def _join(self, agent: NodeAgent, book_cpu: bool) -> None:

@@ -10,12 +10,13 @@ from cluster.common.processes import is_alive
 from cluster.common.units import GIB
 from cluster.protocol.devices import Device, DeviceTelemetry
 
+SIMULATED_TYPE = "Simulated GPU"
 SIMULATED_HOST_BYTES = 128 * GIB
 _LEAKED = ".leaked"
 
 
 def simulated_gpu(node: str, number: str) -> Device:
-    return Device(f"simulated-{node}-{number}", node, "simulated", "Simulated GPU", 24 * GIB)
+    return Device(f"simulated-{node}-{number}", node, "simulated", SIMULATED_TYPE, 24 * GIB)
 
 
 def memory_folder(run: Path, device_id: str) -> Path:

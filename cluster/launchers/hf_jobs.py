@@ -30,7 +30,15 @@ def _start(api: HfApi, jobs: JobsConfig) -> None:
     secrets = {"SLOTBOOK_JOIN_TOKEN": told["SLOTBOOK_JOIN_TOKEN"]} | ({"SLOTBOOK_PACKAGE": package} if package else {})
     api.run_job(
         image=jobs.image,
-        command=["sh", "-c", _SCRIPT, "sh", told["SLOTBOOK_JOIN_URL"], *jobs.join_args],
+        command=[
+            "sh",
+            "-c",
+            _SCRIPT,
+            "sh",
+            told["SLOTBOOK_JOIN_URL"],
+            *told["SLOTBOOK_JOIN_FLAGS"].split(),
+            *jobs.join_args,
+        ],
         secrets=secrets,
         flavor=told["SLOTBOOK_FLAVOR"],
         timeout=int(told["SLOTBOOK_TIMEOUT_S"]),

@@ -36,7 +36,10 @@ class Launcher:
     """A launcher knows each machine by the name of its host."""
 
     def __init__(self, config: RentConfig, url: str) -> None:
-        self._environment = {"SLOTBOOK_JOIN_URL": url}
+        self._environment = {
+            "SLOTBOOK_JOIN_URL": url,
+            "SLOTBOOK_JOIN_FLAGS": " ".join(f"--allow={one}" for one in config.allow),
+        }
         if jobs := config.huggingface:
             self._commands = _JOBS
             self._environment |= {
@@ -103,7 +106,6 @@ async def _wait(process: asyncio.subprocess.Process, files: Sequence[IO[bytes]])
 
 def _read(file: IO[bytes]) -> str:
     return os.pread(file.fileno(), _MOST_OUTPUT, 0).decode("utf-8-sig", errors="replace")
-
 
 
 def _seconds(duration: timedelta) -> str:

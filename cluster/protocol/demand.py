@@ -36,8 +36,10 @@ class GpuNeed:
     gpus: int
     tenant: str | None = None
     """It is None if the GPUs are for whoever uses the model."""
-    gpu_type: str | None = None
     until: datetime | None = None
+    sold_type: str | None = None
+    """Only this type of device will do."""
+    is_queue: bool = False
 
 
 class Spells:
@@ -95,7 +97,7 @@ def booking_needs(
 def queue_needs(models: Mapping[str, ModelConfig], lacking: Iterable[str]) -> Iterator[GpuNeed]:
     for name in lacking:
         if name in models and models[name].gpus:
-            yield GpuNeed(name, f"{name} needs another engine", name, models[name].gpus)
+            yield GpuNeed(name, f"{name} needs another engine", name, models[name].gpus, is_queue=True)
 
 
 def _by_node(booking: Booking) -> list[int]:

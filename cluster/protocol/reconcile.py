@@ -109,6 +109,9 @@ class TargetState:
     """These two are like `waiting_s` and `batch_backlog_s`, but only of work that may go to untrusted hosts."""
     unoffered: frozenset[str] = frozenset()
     """Hosts' owners do not offer these devices now. They are blocked or drained too."""
+    may_rent: bool = False
+    rented: frozenset[str] = frozenset()
+    """These hosts cost money for as long as they are kept."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         """Returns the engine's load, unless the last report was of an earlier generation."""

@@ -102,7 +102,7 @@ class Inventory:
         """Returns the model's spot engines beyond `min_replicas`, in the order in which they should go.
 
         Those that do not serve yet come first, then those on a CPU, and then the longest idle. With an autoscaler the
-        newest come first.
+        newest come first. Those on rented hosts come before all others.
         """
         working, to_profile = self.working(model), self._target.to_profile.get(model.name)
         if len(working) <= model.min_replicas:
@@ -118,6 +118,7 @@ class Inventory:
             free.sort(key=lambda engine: (engine.state != "ready", engine.created_at), reverse=True)
         else:
             free.sort(key=lambda e: (e.state == "ready", e.spec.devices[0].kind != "cpu", -self.idle_s(e)))
+        free.sort(key=lambda engine: engine.spec.devices[0].node not in self._target.rented)
         return free[: len(working) - model.min_replicas]
 
     @cached_property

@@ -115,6 +115,9 @@ class _Planner:
         suited = [node for node in nodes if devices_for(model, self._nodes[node], locations.metadata)]
         for node in self._inspectors(model, suited):
             self._inventory.add(Inspect(model, node))
+        if self._target.may_rent and not locations.inspected:  # Nothing is rented for a model of unknown size.
+            for node in sorted(self._nodes.keys() & self._actual.nodes)[:1]:
+                self._inventory.add(Inspect(model, node))
 
     def keep_minimum(self, model: ModelConfig) -> None:
         """Starts the engines that `min_replicas` lacks, and notes a problem if none of the model's engines works."""

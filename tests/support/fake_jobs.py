@@ -38,7 +38,8 @@ class FakeJobs(LocalHttp):
         if request.headers.get("authorization") != f"Bearer {TOKEN}":
             fault = 401
         if isinstance(fault, int):
-            return request.answer(fault, b'{"error": "Not now."}', content_type="application/json")
+            request.answer(fault, b'{"error": "Not now."}', content_type="application/json")
+            return
         headers = {}
         match request.command, url.path.removeprefix("/api/jobs/").split("/"):
             case "POST", [namespace]:

@@ -10,6 +10,7 @@ from cluster.booking.availability import next_opening
 from cluster.booking.bare_offers import bare_offers
 from cluster.booking.calendar import Calendar
 from cluster.booking.draft import CalendarDraft, PlacementRequest
+from cluster.booking.flavors import flavors_for
 from cluster.booking.offers import Offer, OfferCatalog
 from cluster.booking.placement import BookingPlacer, best_free_devices
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
@@ -34,6 +35,7 @@ _JUST_NOW = timedelta(minutes=1)
 """A start that is at most this far in the past means now, since people are slow and clocks differ."""
 _TO_PROFILE = timedelta(seconds=30)
 """Measuring a loaded model's speed takes about this long."""
+_CAN_RENT = " If it is put on the waitlist, a machine may be rented for it."
 
 
 @dataclass(frozen=True)
@@ -220,7 +222,13 @@ class Sale:
             if (adapter := base.adapters.get(request.model)) and adapter.is_open_to(request.tenant):
                 message = f"{request.model} is an adapter. Book a whole GPU for {base.name}, which covers it too."
                 raise Invalid("not_bookable", message, param="model")
-        offers = self.catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
+        try:
+            offers = self.catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
+        except Refusal as refusal:
+            if refusal.param == "kind" or not self._can_rent_for(request):
+                raise
+            message = f"No device that can serve {request.model} is in service now.{_CAN_RENT}"
+            raise Unavailable("no_device_in_service", message) from None
         if not (seat := request.seat):
             return offers
         if self.state[TENANTS][request.tenant].keep_in_cluster and not (
@@ -235,6 +243,13 @@ class Sale:
         assert misfit is not None
         message = f"Even with nothing else booked, a replica of {request.model} has {misfit.lack} for that seat."
         raise Conflict("seat_too_large", f"{message} {misfit.advice}".strip(), param=misfit.term)
+
+    def _can_rent_for(self, request: BookingRequest) -> bool:
+        rent, model = self.catalog.config.rent, self.catalog.models.get(request.model)
+        if not (rent and rent.max_machines and model) or request.repeat or request.duration >= rent.timeout:
+            return False
+        flavors = flavors_for(rent, model, self.catalog.bookable.actual)
+        return any(pricing.matches_device_type(request.gpu_type or "", flavor.gpu_type) for flavor in flavors)
 
     def _not_profiled(self, offer: Offer) -> Conflict:
         again = self.now + _TO_PROFILE + (timedelta(0) if offer.warm else offer.lead)
@@ -338,7 +353,7 @@ class Sale:
             message = (
                 f"The devices that can serve {request.model or 'that booking'} are out of service until further notice."
             )
-            return Unavailable("no_device_in_service", message)
+            return Unavailable("no_device_in_service", message + _CAN_RENT * self._can_rent_for(request))
         lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
         if request.gpus:
             lacking = "no free GPU" if request.gpus == 1 else f"no set of {request.gpus} free GPUs"
@@ -347,6 +362,7 @@ class Sale:
             is_near_miss = any(_lacks_only_a_changeover(draft, wanted, offer) for wanted, offer in wants)
             between = "bookings" if request.gpus else "models"
             why = f", with the changeover that is needed between {between}" if is_near_miss else ""
+            shortage += _CAN_RENT * self._can_rent_for(request)
             message = f"There is {lacking} then{why}.{shortage} The next opening is at {format_time(opening)}."
             return Conflict("no_capacity", message, next_available=opening)
         days = [start.astimezone(request.repeat.zone).date() for start in starts]

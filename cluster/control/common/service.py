@@ -29,6 +29,17 @@ LEDGER = "ledger"
 """A change that nobody asked for is recorded under this author."""
 
 
+@dataclass(frozen=True)
+class RentStatus:
+    """What the renter has to tell the operator."""
+
+    faults: tuple[str, ...] = ()
+    unmet: Mapping[str, str] = field(default_factory=dict)
+    """Maps each need for which nothing is rented to the reason."""
+    adrift: frozenset[str] = frozenset()
+    """No launcher is configured that could stop these machines."""
+
+
 @dataclass
 class ClusterState:
     """The ledger keeps what it knows of the running cluster in memory only, and none of it is in the log."""
@@ -42,6 +53,7 @@ class ClusterState:
     """These devices are being given back to Ray, and are off sale."""
     to_profile: dict[str, tuple[str, datetime]] = field(default_factory=dict)
     """Each model that needs a profile to sell a seat has the type of device, and the time at which to give up."""
+    rent: RentStatus = field(default_factory=RentStatus)
 
     def require_actual(self) -> ActualState:
         if self.actual is None:

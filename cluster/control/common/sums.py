@@ -46,6 +46,7 @@ EARNINGS = SumTable(
     ("day", "device"),
     (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us", _CACHED, "provider_cost_nanos"),
 )
+RENT = SumTable("rent", ("day", "node"), ("rent_nanos",))
 _TERMS = (
     *("served", "failed", "missed", "interrupted", "paused_ms"),
     *("wait_ms", "timed", "tokens_per_ks", "first_tokens", "first_token_ms"),
@@ -61,7 +62,7 @@ SQL = "".join(
     f"""CREATE TABLE IF NOT EXISTS {sums.name} (
         {", ".join((*sums.dimensions, *sums.measures))}, PRIMARY KEY ({", ".join(sums.dimensions)})
     ) WITHOUT ROWID;"""
-    for sums in (USAGE, EARNINGS, DELIVERED)
+    for sums in (USAGE, EARNINGS, RENT, DELIVERED)
 )
 Group = tuple[str, ...]
 """A group is the values of some dimensions."""
@@ -91,10 +92,13 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
         nanos, busy_us = sum(run.nanos for run in batch), 1000 * sum(run.busy_ms for run in batch)
         group = (run.tenant, day, run.key, run.model, run.tier, run.user, ",".join(run.tags), run.member or "")
         rows[USAGE, group].update(tokens, charged_nanos=nanos)
-        devices = run.devices or (run.replica.removeprefix(f"{run.model}@"),)
-        for device, parts in _divide(tokens | {"spot_nanos": nanos}, devices):
+        for device, parts in _divide(tokens | {"spot_nanos": nanos}, devices_of(run)):
             rows[EARNINGS, (day, device)].update(parts, busy_us=busy_us)
     return rows
+
+
+def devices_of(run: UsageRecord) -> Sequence[str]:
+    return run.devices or (run.replica.removeprefix(f"{run.model}@"),)
 
 
 def of_booking(booking: Booking, now: datetime) -> SumRows:

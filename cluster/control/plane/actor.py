@@ -31,6 +31,7 @@ from cluster.control.plane.deployment import DriverSession, Handover, RestartChe
 from cluster.control.plane.reloader import Reloader
 from cluster.control.plane.timekeeper import Timekeeper
 from cluster.control.registry import SCHEMA
+from cluster.control.rentals.renter import Renter
 from cluster.control.usage import record_usage
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -67,11 +68,12 @@ class Ledger(Fenced):
         self.services, self.tunnels = plane.services, plane.tunnels
         self.session = DriverSession(plane, paths, self._begin_term)
         self.reloader = Reloader(plane, self.session.save_reloaded)
+        self.renter = Renter(plane, self.session.lacking)
         self._started_at = clock()
         if checkpoint and checkpoint.is_deployed:
             plane.is_deployed, plane.cluster.actual, plane.cluster.status = True, checkpoint.actual, checkpoint.status
             plane.publish()
-        loops = self._notify(), self._keep_time(), self._serve_waitlist(), self._scrub()
+        loops = self._notify(), self._keep_time(), self._serve_waitlist(), self._rent(), self._scrub()
         self._tasks = list(map(asyncio.create_task, loops))
 
     def __repr__(self) -> str:
@@ -83,6 +85,7 @@ class Ledger(Fenced):
         async with self.plane.writer.lock:
             await asyncio.wait(self._tasks)
         await self.plane.notifier.close()
+        await self.renter.close()
 
     # The gateways call these.
 
@@ -129,6 +132,7 @@ class Ledger(Fenced):
             MetricSample("ledger_writable", (), writer.fault is None),
             MetricSample("ledger_write_seconds", (), writer.times.value()),
             *self.services.metrics.collect(),
+            *self.services.rentals.metrics(),
         ]
 
     async def has_owner(self, name: str) -> bool:
@@ -224,6 +228,15 @@ class Ledger(Fenced):
             except Exception:
                 logger.exception("The ledger could not serve its waitlist")
             await asyncio.sleep(_TICK_S)
+
+    async def _rent(self) -> None:
+        while True:
+            try:
+                with suppress(Unavailable):  # The ledger's faults say why.
+                    await self.renter.step()
+            except Exception:
+                logger.exception("The ledger could not look after its rentals")
+            await asyncio.sleep(1)
 
     async def _notify(self) -> None:
         """Works out the webhooks' notices. Its first turn precedes the first write, which drops old ended bookings."""

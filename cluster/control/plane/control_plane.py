@@ -43,6 +43,7 @@ from cluster.control.plane.routes import RouteBuilder
 from cluster.control.plane.timekeeper import keep_time
 from cluster.control.provider_keys import PROVIDER_KEYS, unopened_faults
 from cluster.control.registry import Services
+from cluster.control.rentals.records import RENTALS
 from cluster.control.waitlist.seller import WaitlistSeller
 from cluster.control.webhooks.notifier import Notifier
 from cluster.ledger.reader import Reader
@@ -198,6 +199,7 @@ class ControlPlane:
             *self.gateways.provider_faults(now).values(),
             *self.gateways.faults(now),
             *self.notifier.faults,
+            *cluster.rent.faults,
             *self.tunnels.faults,
             *unopened_faults(state, self.provider_keys),
             *([_NO_DRIVER] if self.is_driverless else self.driver_faults),
@@ -215,6 +217,8 @@ class ControlPlane:
             starts_refusal=starts_refusal(state, now, loading),
             draining=cluster.draining,
             autoscales=self.config.cluster.autoscale is not None,
+            may_rent=self.config.rent is not None,
+            rented=frozenset(state[RENTALS]),
             has_driver=not self.is_driverless,
             loads=self.gateways.loads(now),
             waiting_s=self.gateways.waiting_s(now),

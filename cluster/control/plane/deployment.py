@@ -133,7 +133,11 @@ class DriverSession:
             plane.cluster.withheld, plane.driver_faults = surplus - booked, faults
         ahead = plane.config.cluster.autoscale.ahead if plane.config.cluster.autoscale else timedelta(0)
         coming, actual = calendar.due(plane.clock() + ahead), plane.cluster.actual or ActualState()
-        return gpu_demand(plane.models, coming, booked, actual, self._lacked_at, drained_devices(plane.state))
+        return gpu_demand(plane.models, coming, booked, actual, self.lacking(), drained_devices(plane.state))
+
+    def lacking(self) -> list[str]:
+        """Returns the models that have lately wanted another engine, and found no capacity."""
+        return list(self._lacked_at)
 
     def note_observed(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Notes which models lack capacity, and saves a checkpoint if a device or an engine has changed state."""

@@ -87,7 +87,9 @@ class RentalPlanner:
                     refusals[need.why] = refusal
                     continue
                 host, sha256 = new_host()
-                yield from add_host(self._state, host, sha256, trusted=rent.trusted, share_percent=0, is_single_use=True)
+                yield from add_host(
+                    self._state, host, sha256, trusted=rent.trusted, share_percent=0, is_single_use=True
+                )
                 yield terms.model_copy(update={"host": host})
                 self._unused[host] = flavor.gpus - need.gpus
                 del refusals[need.why]
@@ -200,10 +202,14 @@ class RentalPlanner:
         """Counts the replicas that the model has, or could have on empty devices, without any rented machine."""
         actual, target, rented = self._actual, self._target, self._state[RENTALS]
         own = [e for e in actual.engines if e.spec.devices[0].node not in rented and not target.failure_of(e)]
-        taken = target.blocked.union(*(e.spec.device_ids for e in actual.engines), *(b.devices for b in target.bookings))
+        taken = target.blocked.union(
+            *(e.spec.device_ids for e in actual.engines), *(b.devices for b in target.bookings)
+        )
         empty = (d for d in actual.devices_for(model, in_service=True) if d.node not in rented and d.id not in taken)
         fitting = Counter(device.node for device in empty if can_run(model, device, actual))
-        return sum(e.spec.model.name == model.name for e in own) + sum(n // max(model.gpus, 1) for n in fitting.values())
+        return sum(e.spec.model.name == model.name for e in own) + sum(
+            n // max(model.gpus, 1) for n in fitting.values()
+        )
 
     def _has_idled(self, rental: Rental, spell: timedelta, idle_for: timedelta) -> bool:
         """The gateways' own times count too, since a short request may fall between two looks."""

@@ -10,14 +10,16 @@ from datetime import datetime
 
 from cluster.booking import pricing
 from cluster.booking.calendar import Calendar
-from cluster.booking.flavors import flavors_for
+from cluster.booking.flavors import can_run, flavors_for
 from cluster.config.rent import FlavorConfig, RentConfig
-from cluster.control.common.accounts import funds_left
 from cluster.control.common.service import ServiceContext
 from cluster.control.devices import DEVICES, drained_devices
+from cluster.control.keys.records import funds_left
 from cluster.control.waitlist.records import WAITING, Entry, in_order
+from cluster.devices.placement_map import device_groups
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.demand import GpuNeed, booking_needs, queue_needs
+from cluster.protocol.engine_choice import devices_needed
 
 
 def needs_now(context: ServiceContext, rent: RentConfig, lacking: Iterable[str], now: datetime) -> list[GpuNeed]:
@@ -31,11 +33,21 @@ def needs_now(context: ServiceContext, rent: RentConfig, lacking: Iterable[str],
     for need in (
         *(replace(need, sold_type=types.get(need.key)) for need in of_bookings),
         *_of_waitlist(context, rent, now),
-        *queue_needs(models, lacking),
+        *queue_needs(models, (*lacking, *_batches_without_devices(context))),
     ):
         if need.model in models:
             needs.setdefault(need.key, need)
     return list(needs.values())
+
+
+def _batches_without_devices(context: ServiceContext) -> Iterator[str]:
+    """Batches only fill idle time, so they need a machine only where no device could ever run their model."""
+    actual = context.cluster.require_actual()
+    for name in context.target_state().batch_backlog_s.keys() & context.models.keys():
+        model = context.models[name]
+        fitting = (device for device in actual.devices_for(model, in_service=True) if can_run(model, device, actual))
+        if not (model.providers or device_groups(fitting, devices_needed(model))):
+            yield name
 
 
 def _of_waitlist(context: ServiceContext, rent: RentConfig, now: datetime) -> Iterator[GpuNeed]:

@@ -1,4 +1,4 @@
-"""The records of rentals. A rental is recorded before its machine is asked for, and ends once that is seen to be gone."""
+"""A rental is recorded before its machine is asked for, and ends once that is seen to be gone."""
 
 import sqlite3
 from collections import Counter

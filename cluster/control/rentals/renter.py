@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.ids import stable_hash
@@ -23,7 +23,7 @@ from cluster.control.rentals.records import RENTALS, SALT, OrphanFound, Rental, 
 from cluster.launchers.launcher import Launcher, NothingStarted
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import sha256
-from cluster.protocol.host_tokens import HostToken
+from cluster.protocol.hosts import HostToken
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ _LIST_RARELY = timedelta(minutes=10)
 """With nothing rented, only orphans are looked for."""
 _LISTED_WITHIN = timedelta(minutes=1)
 """A new machine may be missing from the launcher's list for this long."""
+_SHOWN_FOR = timedelta(hours=1)
+"""A failed start is a fault for this long, unless a later one works."""
 
 
 @dataclass
@@ -47,7 +49,13 @@ class _Account:
     told_to_stop: set[str] = field(default_factory=set)
 
 
-def prefix_of(host: str) -> str:
+class _FailedStart(NamedTuple):
+    host: str
+    error: str
+    at: datetime
+
+
+def _prefix_of(host: str) -> str:
     return host.rpartition("-")[0]
 
 
@@ -59,34 +67,38 @@ class Renter:
         """Each is under the prefix of its machines' names."""
         self._calls: dict[str, asyncio.Task[None]] = {}
         """A start is under its host's name, and a sweep under its account's prefix."""
-        self._start_fault: str | None = None
+        self._failed_start: _FailedStart | None = None
         self._is_stopping = False
 
     async def step(self) -> None:
         """Decides once. The launcher's calls go on in the background, so that a slow one delays no decision."""
         context = self._context
-        if not (context.config.rent or self._state[RENTALS] or self._accounts) or context.snapshot.read_only:
+        has_work = context.config.rent or self._state[RENTALS] or self._accounts or context.cluster.rent.faults
+        if not (has_work and self._is_in_charge):
             return
         if not self._state[SALT]:
             await context.commit(LEDGER, lambda state, now: [RentingBegun(salt=secrets.token_hex(16))])
         prefix, tokens, unmet = self._follow_configuration(), dict[str, HostToken](), dict[str, str]()
 
         def new_host() -> tuple[str, str]:
-            tokens[name] = token = context.new_host_token(name := f"{prefix}-{secrets.token_hex(3)}")
-            return name, sha256(token.secret)
+            token = HostToken.new(f"{prefix}-{secrets.token_hex(4)}", certificate)
+            tokens[token.name] = token
+            return token.name, sha256(token.secret)
 
         def decide(state: LedgerState, now: datetime) -> Events:
             nonlocal unmet
             # What cannot be listed could not be seen to have stopped, so it is not rented.
             is_open = prefix == self._follow_configuration() and prefix and self._accounts[prefix].has_list
             rent, may_rent = context.config.rent, is_open and not (context.cluster.draining or self._is_stopping)
+            may_rent = may_rent and context.target_state().has_driver
             needs = needs_now(context, rent, self._lacking(), now) if rent and may_rent else []
             planner = RentalPlanner(context, self._timers, needs, now)
             unmet = yield from planner.begin(new_host)
-            yield from planner.end(lambda host: prefix_of(host) == prefix)
+            yield from planner.end(lambda host: _prefix_of(host) == prefix)
 
         try:
             if context.cluster.actual:
+                certificate = await context.certificates.sha256()
                 await context.commit(LEDGER, decide)
                 for host in tokens.keys() & self._state[RENTALS].keys():
                     self._call(host, self._start(self._state[RENTALS][host], tokens[host]))
@@ -103,7 +115,7 @@ class Renter:
             for host in list(state[RENTALS]):
                 yield from end_at_once(state, host, "Slotbook stopped")
 
-        if self._state[RENTALS]:
+        if self._state[RENTALS] and self._is_in_charge:
             with suppress(Unavailable):
                 await self._context.commit(LEDGER, decide)
             await self.until_quiet()
@@ -120,6 +132,11 @@ class Renter:
         for task in self._calls.values():
             task.cancel()
         await self.until_quiet()
+
+    @property
+    def _is_in_charge(self) -> bool:
+        """A ledger that another has replaced must leave the machines to that one."""
+        return not (self._context.snapshot.read_only or self._context.target_state().fatal)
 
     def _follow_configuration(self) -> str | None:
         """Returns the prefix of new machines' names.
@@ -151,14 +168,14 @@ class Renter:
             yield rental.paid(rental.begun_at)
 
         try:
-            launcher = self._accounts[prefix_of(host)].launcher
+            launcher = self._accounts[_prefix_of(host)].launcher
             await launcher.start(host, terms.flavor, terms.timeout_at - rental.begun_at, str(token))
         except SlotbookError as error:
-            self._start_fault = f"The last machine to be rented, {host}, may not have started. {error}"
+            self._failed_start = _FailedStart(host, str(error), self._context.clock())
             if isinstance(error, NothingStarted):
                 await self._context.commit(LEDGER, refused)
         else:
-            self._start_fault = None
+            self._failed_start = None
             await self._context.commit(LEDGER, lambda state, now: [RentalLaunched(host=host)])
 
     def _sweep_if_due(self, current: str | None) -> None:
@@ -171,7 +188,11 @@ class Renter:
                 del self._accounts[prefix]
                 continue
             every = _LIST_EVERY if is_busy or account.fault else _LIST_RARELY
-            if not account.listed_at or now - account.listed_at >= every or self._to_stop(prefix) - account.told_to_stop:
+            if (
+                not account.listed_at
+                or now - account.listed_at >= every
+                or self._to_stop(prefix) - account.told_to_stop
+            ):
                 self._call(prefix, self._sweep(prefix))
 
     async def _sweep(self, prefix: str) -> None:
@@ -188,7 +209,7 @@ class Renter:
         await asyncio.gather(*map(stop, stopping))
         account.listed_at = at = self._context.clock()
         try:
-            running = {host for host in await account.launcher.running() if prefix_of(host) == prefix}
+            running = {host for host in await account.launcher.running() if _prefix_of(host) == prefix}
         except (SlotbookError, OSError) as error:
             account.has_list, account.fault = False, f"The rented machines could not be listed. {explain(error)}"
             return
@@ -211,27 +232,32 @@ class Renter:
     def _follow(self, state: LedgerState, rental: Rental, running: set[str], stopped: set[str], at: datetime) -> Events:
         """Records what a list that was asked for `at` that time says of one rental."""
         host, terms, actual = rental.host, rental.terms, self._context.cluster.actual
+        is_overdue = rental.launched_at and at - rental.launched_at >= _LISTED_WITHIN
         if host in running:
             yield from [] if rental.launched_at else [RentalLaunched(host=host)]
         elif host in stopped and (rental.launched_at or at >= terms.join_by):  # Until then a lost start may arrive.
-            seen_at = self._accounts[prefix_of(host)].seen_at.get(host, terms.timeout_at)
+            seen_at = self._accounts[_prefix_of(host)].seen_at.get(host, terms.timeout_at)
             yield rental.paid(min(at, max(terms.timeout_at, seen_at)))
-        elif rental.launched_at and at - rental.launched_at >= _LISTED_WITHIN and actual:
-            if not any(status.state == "ready" for status in map(actual.by_id.get, rental.devices) if status):
-                yield from end_at_once(state, host, "its machine had stopped", terms.flavor_key)
+        elif is_overdue and actual and host not in actual.tunnels:
+            yield from end_at_once(state, host, "its machine had stopped", terms.flavor_key)
 
     def _rentals_of(self, prefix: str) -> list[Rental]:
-        return [rental for host, rental in self._state[RENTALS].items() if prefix_of(host) == prefix]
+        return [rental for host, rental in self._state[RENTALS].items() if _prefix_of(host) == prefix]
 
     def _to_stop(self, prefix: str) -> set[str]:
         """The clock and a stop of Slotbook count even if the log could not record them."""
         now, rentals = self._context.clock(), self._rentals_of(prefix)
-        over = (r for r in rentals if self._is_stopping or r.host not in self._state[HOSTS] or now >= r.terms.timeout_at)
+        over = (
+            r for r in rentals if self._is_stopping or r.host not in self._state[HOSTS] or now >= r.terms.timeout_at
+        )
         return {rental.host for rental in over} - self._calls.keys()
 
     def _publish(self, unmet: dict[str, str]) -> None:
-        adrift = frozenset(host for host in self._state[RENTALS] if prefix_of(host) not in self._accounts)
-        faults = [self._start_fault if self._accounts else None, *(one.fault for one in self._accounts.values())]
+        adrift = frozenset(host for host in self._state[RENTALS] if _prefix_of(host) not in self._accounts)
+        faults = [account.fault for account in self._accounts.values()]
+        if (failed := self._failed_start) and self._context.clock() - failed.at < _SHOWN_FOR:
+            has_started = (rental := self._state[RENTALS].get(failed.host)) and rental.launched_at
+            faults += [] if has_started else [f"The rented machine {failed.host} may not have started. {failed.error}"]
         faults += (
             f"The rented machine {host} may still run, and its launcher is no longer configured. Put `rent` and "
             f"gateway.public_url back as they were, or stop the machine yourself and run `slotbook rental end {host}`."

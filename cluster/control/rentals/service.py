@@ -86,7 +86,7 @@ class RentalService(Service):
         elif bookings := state[Calendar].bookings_on(rental.devices):
             raise Conflict(
                 "rental_booked",
-                f"Booking {bookings[0].id} is on {name}. Move its bookings with `slotbook drain {name}`, or cancel them.",
+                f"Booking {bookings[0].id} is on {name}. Move it with `slotbook drain {name}`, or cancel it.",
             )
         else:
             yield from begin_ending(state, name, "the operator ended it", rental.terms.need_key)

@@ -20,6 +20,7 @@ from cluster.control.bookings.service import BookingService
 from cluster.control.common import bodies, sums
 from cluster.control.common.accounts import TENANTS, balance_of, require_tenant
 from cluster.control.common.service import Service, ServiceContext
+from cluster.control.rentals.records import RENTALS, rent_by_day
 from cluster.control.reports import views
 from cluster.control.reports.statement import StatementView, statement_view
 from cluster.control.tenants import tenant_view
@@ -121,6 +122,18 @@ class ReportService(Service):
         async for part in in_slices(views.known_time(state, query, used, now)):
             if regrouped := views.earnings_part(state, query, part):
                 yield regrouped
+        async with aclosing(self._rent(replace(query, only={}, by=sums.RENT.dimensions))) as rent:
+            async for part in rent:
+                if regrouped := views.rent_part(query, part):
+                    yield regrouped
+
+    async def _rent(self, query: sums.ReportQuery) -> _Parts:
+        live = [rental.so_far(self.context.clock()) for rental in self.state[RENTALS].values()]
+        async with _rows_as_of_now(self.context.db, *sums.select(sums.RENT, query)) as rows:
+            async for part in in_slices(sums.stored(sums.RENT, query, rows)):
+                yield part
+        for part in (part for paid in live for part in sums.matching(sums.RENT, query, rent_by_day(paid))):
+            yield part
 
 
 def _by_tag(query: sums.ReportQuery, group: sums.Group) -> list[sums.Group]:

@@ -20,7 +20,7 @@ from cluster.protocol.verification import PROVIDER_PREFIX
 UsageDimension = Literal["tenant", "member", "key", "model", "tier", "day", "user", "tag", "tags"]
 EarningsDimension = Literal["node", "device", "day"]
 CachedInputTokens = Annotated[int, Field(description="The part of input_tokens that a tenant's own cache held")]
-EARNINGS_MEASURES = (*sums.EARNINGS.measures, "known_us", "provider_charged_nanos")
+EARNINGS_MEASURES = (*sums.EARNINGS.measures, "known_us", "provider_charged_nanos", "rent_nanos")
 
 
 class UsageGroup(TypedDict):
@@ -60,6 +60,7 @@ class Earnings(BaseModel):
     cached_input_tokens: CachedInputTokens
     provider_charged_nanos: int = Field(description="What tenants were charged for bookings and tokens on providers")
     provider_cost_nanos: int = Field(description="What providers charge for every attempt, at their `cost` prices")
+    rent_nanos: int = Field(description="What rented machines have cost so far. It belongs to a node, and to no device")
 
 
 class EarningsGroup(Earnings):
@@ -97,6 +98,13 @@ def earnings_part(state: LedgerState, query: sums.ReportQuery, part: sums.Part) 
     if device.startswith(PROVIDER_PREFIX):
         counted["provider_charged_nanos"] = counted.pop("booking_nanos", 0) + counted.pop("spot_nanos", 0)
     return tuple(map(named.__getitem__, query.by)), counted
+
+
+def rent_part(query: sums.ReportQuery, part: sums.Part) -> sums.Part | None:
+    """Does the same for a part of the rent, which is by day and node."""
+    (day, node), measures = part
+    named = {"day": day, "device": "", "node": node}
+    return (tuple(map(named.__getitem__, query.by)), measures) if query.only.items() <= named.items() else None
 
 
 def earnings_group(query: sums.ReportQuery, part: sums.Part) -> EarningsGroup:

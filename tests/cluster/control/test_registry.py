@@ -46,13 +46,19 @@ def test_every_event_changes_a_table_but_for_those_that_only_tell_of_something()
                 state.follow([event], change.at, change.actor)
                 if any(table.spec is not STATUS for table, _ in state.take_changes()) or state.status.boot != boot:
                     applied.add(event.type)
-    assert names(SCHEMA.feature_of) - applied == {"still_serving", "quarantine_cleared", "gpu_use_measured"}
+    assert names(SCHEMA.feature_of) - applied == {
+        "still_serving",
+        "quarantine_cleared",
+        "gpu_use_measured",
+        "orphan_found",
+    }
 
 
 def test_the_audit_log_leaves_out_only_routine_events():
     assert names(SCHEMA.feature_of) - names(SCHEMA.audited) == {
         *("usage_shipped", "request_remembered", "still_serving", "booking_advanced", "booking_checked"),
         *("fingerprint_recorded", "profile_measured", "invoice_issued", "gpu_use_measured"),
+        *("renting_begun", "rental_launched"),
         *("upload_begun", "file_uploaded", "file_deleted", "files_forgotten", "batch_advanced", "batch_ended"),
     }
 

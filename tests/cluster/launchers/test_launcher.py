@@ -101,7 +101,9 @@ async def test_a_job_has_its_labels_and_timeouts_and_only_its_own_name_stops_it(
     assert [job["id"] for job in hub.running()] == ["job0", "job1", "job2"]
 
 
-@pytest.mark.parametrize(("fault", "kind", "jobs"), [(402, NothingStarted, 0), (502, SlotbookError, 0), ("lost", SlotbookError, 1)])
+@pytest.mark.parametrize(
+    ("fault", "kind", "jobs"), [(402, NothingStarted, 0), (502, SlotbookError, 0), ("lost", SlotbookError, 1)]
+)
 async def test_only_a_refusal_is_sure_to_have_started_nothing_and_no_start_is_sent_twice(hub, fault, kind, jobs):
     hub.faults = [fault]
     with pytest.raises(SlotbookError, match="The hub") as raised:

@@ -18,6 +18,7 @@ WHO = {
     "POST /api/v1/tenants/{name}/feed": OWNER,
     "DELETE /api/v1/tenants/{name}/feed": OWNER,
     "GET /api/v1/audit": STAFF,
+    **dict.fromkeys(("GET /api/v1/rentals", "DELETE /api/v1/rentals/{name}"), STAFF),
     "GET /api/v1/cluster": STAFF,
     "GET /metrics": STAFF,
     "GET /v1/models": TENANT,

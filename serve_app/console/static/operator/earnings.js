@@ -9,10 +9,11 @@ import { bars } from "../lib/plots.js";
 import { liveQuery } from "../lib/query.js";
 import { column, numeric, pager, table } from "../lib/table.js";
 import { card, empty, meter, page, stack, stats, twoLines } from "../lib/widgets.js";
+import { loadRentals, rentalsCard } from "./rentals.js";
 
 const ROWS = 50;
 
-const kindOf = ({ group }) => (group.device.startsWith("provider-") ? "providers" : "devices");
+const kindOf = ({ group: { device } }) => (!device ? "rent" : device.startsWith("provider-") ? "providers" : "devices");
 const hours = (seconds) => `${number(seconds / 3600)} h`;
 const share = (percent) => (percent == null ? "–" : `${Math.round(percent)}%`);
 
@@ -29,10 +30,10 @@ async function load({ days: period }) {
     ["day", "node,device"].map((group_by) => api.get("/earnings", { from: days[0], group_by })),
   );
   const parts = Object.groupBy(devices.groups, kindOf);
-  return { days, daily, devices: [], ...parts };
+  return { days, daily, rentals: await loadRentals(), devices: [], ...parts };
 }
 
-function draw({ days, daily, devices, providers }, first, turn) {
+function draw({ days, daily, devices, providers, rent, rentals }, first, turn) {
   const byDay = new Map(daily.groups.map((group) => [group.group.day, group]));
   const series = [
     ["Bookings", "booking_nanos"],
@@ -49,6 +50,7 @@ function draw({ days, daily, devices, providers }, first, turn) {
       ["Booked", share(daily.booked_percent), hours(daily.booked_s)],
       ["Used", share(daily.busy_percent), `${hours(daily.busy_s)} with a request running`],
       providers && ["Provider cost", money(daily.provider_cost_nanos), "for every attempt"],
+      rent && ["Rent", money(daily.rent_nanos), "of machines, so far"],
     ),
     card("By day", {}, daily.earned_nanos ? bars(plot) : empty("Nothing was earned in these days.")),
     card(
@@ -66,6 +68,7 @@ function draw({ days, daily, devices, providers }, first, turn) {
         { about: "The cost follows from each provider's cost prices in the configuration." },
         table(providers, PROVIDER_COLUMNS, { key: ({ group }) => group.device }),
       ),
+    rentalsCard(rentals),
   );
 }
 
