@@ -8,9 +8,8 @@ import psutil
 
 from cluster.common.processes import is_alive
 from cluster.common.units import GIB
-from cluster.protocol.devices import Device, DeviceTelemetry
+from cluster.protocol.devices import SIMULATED_TYPE, Device, DeviceTelemetry
 
-SIMULATED_TYPE = "Simulated GPU"
 SIMULATED_HOST_BYTES = 128 * GIB
 _LEAKED = ".leaked"
 

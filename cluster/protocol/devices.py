@@ -8,6 +8,7 @@ from cluster.common.errors import SlotbookError
 from cluster.common.units import MIB
 
 DeviceKind = Literal["gpu", "cpu", "simulated"]
+SIMULATED_TYPE = "Simulated GPU"
 
 TOLERANCE_BYTES = 128 * MIB
 """Less than this is no leak, since a driver's own use moves by about this much."""

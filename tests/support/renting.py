@@ -69,6 +69,9 @@ class Cloud:
 
 
 class RentingWorld(World):
+    has_opted_in = False
+    """The requests that wait may go to untrusted hosts."""
+
     def __init__(self, paths, devices="a", rent=(), **keys):
         super().__init__(paths, devices, **{"gateway": GATEWAY, "rent": RENT | dict(rent)} | keys)
         self.cloud, self.own = Cloud(self.clock), self.devices
@@ -116,6 +119,9 @@ class RentingWorld(World):
             is_running = {name: name.partition("@")[0] in self.running for name in beat.loads}
             loads = {n: replace(load, running=1, idle_s=0) if is_running[n] else load for n, load in beat.loads.items()}
             waiting = dict.fromkeys(self.queued, 5.0)
-            return type(gateways).record_heartbeat(gateways, replace(beat, loads=loads, waiting_s=waiting), now)
+            beat = replace(
+                beat, loads=loads, waiting_s=waiting, opted_in_waiting_s=waiting if self.has_opted_in else {}
+            )
+            return type(gateways).record_heartbeat(gateways, beat, now)
 
         gateways.record_heartbeat = record

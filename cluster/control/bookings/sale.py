@@ -248,6 +248,8 @@ class Sale:
         rent, model = self.catalog.config.rent, self.catalog.models.get(request.model)
         if not (rent and rent.max_machines and model) or request.repeat or request.duration >= rent.timeout:
             return False
+        if not (rent.trusted or self.state[TENANTS][request.tenant].untrusted_hosts):
+            return False
         flavors = flavors_for(rent, model, self.catalog.bookable.actual)
         return any(pricing.matches_device_type(request.gpu_type or "", flavor.gpu_type) for flavor in flavors)
 

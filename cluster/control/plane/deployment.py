@@ -81,6 +81,8 @@ class DriverSession:
         self._saved: object = None
         self._lacked_at: dict[str, datetime] = {}
         """Each of these models wanted another engine and found no capacity, most recently at that time."""
+        self._opted_in_at: dict[str, datetime] = {}
+        """Likewise, a request that may go to an untrusted host waited for each of these."""
 
     async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
         """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one.
@@ -133,11 +135,11 @@ class DriverSession:
             plane.cluster.withheld, plane.driver_faults = surplus - booked, faults
         ahead = plane.config.cluster.autoscale.ahead if plane.config.cluster.autoscale else timedelta(0)
         coming, actual = calendar.due(plane.clock() + ahead), plane.cluster.actual or ActualState()
-        return gpu_demand(plane.models, coming, booked, actual, self.lacking(), drained_devices(plane.state))
+        return gpu_demand(plane.models, coming, booked, actual, self._lacked_at, drained_devices(plane.state))
 
-    def lacking(self) -> list[str]:
-        """Returns the models that have lately wanted another engine, and found no capacity."""
-        return list(self._lacked_at)
+    def lacking(self, is_trusted: bool) -> list[str]:
+        """Returns the models that have lately found no capacity for an engine that such a host could run."""
+        return [model for model in self._lacked_at if is_trusted or model in self._opted_in_at]
 
     def note_observed(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Notes which models lack capacity, and saves a checkpoint if a device or an engine has changed state."""
@@ -146,6 +148,8 @@ class DriverSession:
         placed = {engine.spec.model.name for engine in engines if engine.state == "loading"}
         recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR and model not in placed}
         self._lacked_at = recent | dict.fromkeys(status.lacking, now)
+        asked = self._opted_in_at | dict.fromkeys(self._plane.gateways.opted_in_waiting_s(now), now)
+        self._opted_in_at = {model: at for model, at in asked.items() if now - at < _LACKING_FOR}
         if not self._plane.is_deployed:
             return
         running = [

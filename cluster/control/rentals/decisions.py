@@ -24,6 +24,7 @@ from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.demand import GpuNeed, Spells
 from cluster.protocol.engines import EngineStatus
+from cluster.protocol.hosts import HostTerms
 
 _TO_LEAVE = timedelta(seconds=30)
 """A machine has this long for its engines to stop, after their drain timeout and before its own."""
@@ -195,7 +196,10 @@ class RentalPlanner:
             return True
         if not model or engine.state != "ready" or self._target.failure_of(engine):
             return False
-        least = max(model.min_replicas, model.name in self._target.batch_backlog_s)
+        if self._target.hosts.get(engine.spec.devices[0].node, HostTerms("")).trusted:
+            least = max(model.min_replicas, model.name in self._target.batch_backlog_s)
+        else:
+            least = model.name in self._target.opted_in_backlog_s
         return least > 0 and self._places_of_our_own(model) < least
 
     def _places_of_our_own(self, model: ModelConfig) -> int:

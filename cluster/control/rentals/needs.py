@@ -23,8 +23,13 @@ from cluster.protocol.engine_choice import devices_needed
 
 
 def needs_now(context: ServiceContext, rent: RentConfig, lacking: Iterable[str], now: datetime) -> list[GpuNeed]:
-    """Returns the needs of models, in the order in which they get machines. Bare GPUs are never on a host."""
+    """Returns the needs of models, in the order in which they get machines. Bare GPUs are never on a host.
+
+    An untrusted machine helps only tenants that have opted in, so `lacking` must hold only their queues.
+    """
     state, actual, models = context.state, context.cluster.require_actual(), context.models
+    target = context.target_state()
+    backlog = target.batch_backlog_s if rent.trusted else target.opted_in_backlog_s
     coming = state[Calendar].due(now + rent.ahead)
     # A booking moves only to the type of device that it was sold.
     types = {b.id: seen.value.device_type for b in coming if (seen := state[DEVICES].get(b.devices[0]))}
@@ -33,28 +38,28 @@ def needs_now(context: ServiceContext, rent: RentConfig, lacking: Iterable[str],
     for need in (
         *(replace(need, sold_type=types.get(need.key)) for need in of_bookings),
         *_of_waitlist(context, rent, now),
-        *queue_needs(models, (*lacking, *_batches_without_devices(context))),
+        *queue_needs(models, (*lacking, *_without_devices(context, backlog))),
     ):
-        if need.model in models:
+        if need.model in models and (rent.trusted or need.is_queue or need.tenant in target.opted_in):
             needs.setdefault(need.key, need)
     return list(needs.values())
 
 
-def _batches_without_devices(context: ServiceContext) -> Iterator[str]:
+def _without_devices(context: ServiceContext, backlog: Iterable[str]) -> Iterator[str]:
     """Batches only fill idle time, so they need a machine only where no device could ever run their model."""
     actual = context.cluster.require_actual()
-    for name in context.target_state().batch_backlog_s.keys() & context.models.keys():
-        model = context.models[name]
+    for model in filter(None, map(context.models.get, backlog)):
         fitting = (device for device in actual.devices_for(model, in_service=True) if can_run(model, device, actual))
         if not (model.providers or device_groups(fitting, devices_needed(model))):
-            yield name
+            yield model.name
 
 
 def _of_waitlist(context: ServiceContext, rent: RentConfig, now: datetime) -> Iterator[GpuNeed]:
     for entry in in_order(context.state):
         request, notice = entry.terms.request, entry.terms.notice
         is_due = entry.earliest_start - notice <= now + rent.ahead
-        if is_due and (model := context.models.get(request.model)) and not context.waitlist.hindrance(entry.id):
+        is_hindered = (hindrance := context.waitlist.hindrance(entry.id)) and hindrance.code != "not_profiled"
+        if is_due and not is_hindered and (model := context.models.get(request.model)):
             until = max(entry.earliest_start, now + notice) + request.duration
             why = f"{request.tenant} waits to book {model.name}"
             yield GpuNeed(entry.id, why, model.name, model.gpus, request.tenant, until=until)

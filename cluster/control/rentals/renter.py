@@ -37,7 +37,7 @@ _SHOWN_FOR = timedelta(hours=1)
 
 
 @dataclass
-class _Account:
+class _KnownLauncher:
     """A launcher, and what it last said. It is kept after its setting is removed, to stop what it started."""
 
     launcher: Launcher
@@ -60,20 +60,20 @@ def _prefix_of(host: str) -> str:
 
 
 class Renter:
-    def __init__(self, context: ServiceContext, lacking: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, context: ServiceContext, lacking: Callable[[bool], Iterable[str]]) -> None:
         self._context, self._state, self._lacking = context, context.state, lacking
         self._timers = RentalTimers()
-        self._accounts: dict[str, _Account] = {}
+        self._launchers: dict[str, _KnownLauncher] = {}
         """Each is under the prefix of its machines' names."""
         self._calls: dict[str, asyncio.Task[None]] = {}
-        """A start is under its host's name, and a sweep under its account's prefix."""
+        """A start is under its host's name, and a sweep under its launcher's prefix."""
         self._failed_start: _FailedStart | None = None
         self._is_stopping = False
 
     async def step(self) -> None:
         """Decides once. The launcher's calls go on in the background, so that a slow one delays no decision."""
         context = self._context
-        has_work = context.config.rent or self._state[RENTALS] or self._accounts or context.cluster.rent.faults
+        has_work = context.config.rent or self._state[RENTALS] or self._launchers or context.cluster.rent.faults
         if not (has_work and self._is_in_charge):
             return
         if not self._state[SALT]:
@@ -88,10 +88,10 @@ class Renter:
         def decide(state: LedgerState, now: datetime) -> Events:
             nonlocal unmet
             # What cannot be listed could not be seen to have stopped, so it is not rented.
-            is_open = prefix == self._follow_configuration() and prefix and self._accounts[prefix].has_list
+            is_open = prefix == self._follow_configuration() and prefix and self._launchers[prefix].has_list
             rent, may_rent = context.config.rent, is_open and not (context.cluster.draining or self._is_stopping)
             may_rent = may_rent and context.target_state().has_driver
-            needs = needs_now(context, rent, self._lacking(), now) if rent and may_rent else []
+            needs = needs_now(context, rent, self._lacking(rent.trusted), now) if rent and may_rent else []
             planner = RentalPlanner(context, self._timers, needs, now)
             unmet = yield from planner.begin(new_host)
             yield from planner.end(lambda host: _prefix_of(host) == prefix)
@@ -119,7 +119,7 @@ class Renter:
             with suppress(Unavailable):
                 await self._context.commit(LEDGER, decide)
             await self.until_quiet()
-            for prefix in self._accounts:
+            for prefix in self._launchers:
                 self._call(prefix, self._sweep(prefix))
             await self.until_quiet()
         return sorted(self._state[RENTALS])
@@ -148,7 +148,7 @@ class Renter:
             return None
         place = rent.huggingface and (rent.huggingface.endpoint, rent.huggingface.namespace)
         prefix, launcher = f"rent-{stable_hash(self._state[SALT][''], url, place)[:8]}", Launcher(rent, url)
-        self._accounts.setdefault(prefix, _Account(launcher)).launcher = launcher
+        self._launchers.setdefault(prefix, _KnownLauncher(launcher)).launcher = launcher
         return prefix
 
     def _call(self, name: str, work: Coroutine[Any, Any, None]) -> None:
@@ -168,7 +168,7 @@ class Renter:
             yield rental.paid(rental.begun_at)
 
         try:
-            launcher = self._accounts[_prefix_of(host)].launcher
+            launcher = self._launchers[_prefix_of(host)].launcher
             await launcher.start(host, terms.flavor, terms.timeout_at - rental.begun_at, str(token))
         except SlotbookError as error:
             self._failed_start = _FailedStart(host, str(error), self._context.clock())
@@ -180,54 +180,50 @@ class Renter:
 
     def _sweep_if_due(self, current: str | None) -> None:
         now = self._context.clock()
-        for prefix, account in list(self._accounts.items()):
-            is_busy = bool(self._rentals_of(prefix) or account.seen_at)
+        for prefix, known in list(self._launchers.items()):
+            is_busy = bool(self._rentals_of(prefix) or known.seen_at)
             if prefix in self._calls:
                 continue
             if prefix != current and not is_busy:
-                del self._accounts[prefix]
+                del self._launchers[prefix]
                 continue
-            every = _LIST_EVERY if is_busy or account.fault else _LIST_RARELY
-            if (
-                not account.listed_at
-                or now - account.listed_at >= every
-                or self._to_stop(prefix) - account.told_to_stop
-            ):
+            every = _LIST_EVERY if is_busy or known.fault else _LIST_RARELY
+            if not known.listed_at or now - known.listed_at >= every or self._to_stop(prefix) - known.told_to_stop:
                 self._call(prefix, self._sweep(prefix))
 
     async def _sweep(self, prefix: str) -> None:
         """Stops the machines whose rentals are over, lists what runs, and stops the orphans among that."""
-        account, stopping, faults = self._accounts[prefix], self._to_stop(prefix), dict[str, str]()
+        known, stopping, faults = self._launchers[prefix], self._to_stop(prefix), dict[str, str]()
 
         async def stop(host: str) -> None:
             try:
-                await account.launcher.stop(host)
+                await known.launcher.stop(host)
             except (SlotbookError, OSError) as error:
                 faults[host] = f"The rented machine {host} still runs. {explain(error)}"
 
-        account.told_to_stop = stopping
+        known.told_to_stop = stopping
         await asyncio.gather(*map(stop, stopping))
-        account.listed_at = at = self._context.clock()
+        known.listed_at = at = self._context.clock()
         try:
-            running = {host for host in await account.launcher.running() if _prefix_of(host) == prefix}
+            running = {host for host in await known.launcher.running() if _prefix_of(host) == prefix}
         except (SlotbookError, OSError) as error:
-            account.has_list, account.fault = False, f"The rented machines could not be listed. {explain(error)}"
+            known.has_list, known.fault = False, f"The rented machines could not be listed. {explain(error)}"
             return
-        known, account.has_list = set(account.seen_at), True
+        listed_before, known.has_list = set(known.seen_at), True
         orphans = sorted(running - self._state[RENTALS].keys())
 
         def decide(state: LedgerState, now: datetime) -> Events:
             for rental in self._rentals_of(prefix):
                 yield from self._follow(state, rental, running, stopping, at)
-            yield from (OrphanFound(host=host) for host in orphans if host not in known)
+            yield from (OrphanFound(host=host) for host in orphans if host not in listed_before)
 
         # A ledger that another has replaced fails here, and so never takes its successor's machines for orphans.
         await self._context.commit(LEDGER, decide)
-        account.seen_at = {h: t for h, t in account.seen_at.items() if h in self._state[RENTALS]}
-        account.seen_at |= dict.fromkeys(running, at)
+        known.seen_at = {h: t for h, t in known.seen_at.items() if h in self._state[RENTALS]}
+        known.seen_at |= dict.fromkeys(running, at)
         for host in orphans:
             await stop(host)
-        account.fault = next((faults[host] for host in sorted(running) if host in faults), None)
+        known.fault = next((faults[host] for host in sorted(running) if host in faults), None)
 
     def _follow(self, state: LedgerState, rental: Rental, running: set[str], stopped: set[str], at: datetime) -> Events:
         """Records what a list that was asked for `at` that time says of one rental."""
@@ -236,7 +232,7 @@ class Renter:
         if host in running:
             yield from [] if rental.launched_at else [RentalLaunched(host=host)]
         elif host in stopped and (rental.launched_at or at >= terms.join_by):  # Until then a lost start may arrive.
-            seen_at = self._accounts[_prefix_of(host)].seen_at.get(host, terms.timeout_at)
+            seen_at = self._launchers[_prefix_of(host)].seen_at.get(host, terms.timeout_at)
             yield rental.paid(min(at, max(terms.timeout_at, seen_at)))
         elif is_overdue and actual and host not in actual.tunnels:
             yield from end_at_once(state, host, "its machine had stopped", terms.flavor_key)
@@ -253,8 +249,8 @@ class Renter:
         return {rental.host for rental in over} - self._calls.keys()
 
     def _publish(self, unmet: dict[str, str]) -> None:
-        adrift = frozenset(host for host in self._state[RENTALS] if _prefix_of(host) not in self._accounts)
-        faults = [account.fault for account in self._accounts.values()]
+        adrift = frozenset(host for host in self._state[RENTALS] if _prefix_of(host) not in self._launchers)
+        faults = [known.fault for known in self._launchers.values()]
         if (failed := self._failed_start) and self._context.clock() - failed.at < _SHOWN_FOR:
             has_started = (rental := self._state[RENTALS].get(failed.host)) and rental.launched_at
             faults += [] if has_started else [f"The rented machine {failed.host} may not have started. {failed.error}"]

@@ -20,7 +20,7 @@ from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import ChangeContext
 
 RentalState = Literal["starting", "joined", "draining", "stopping", "ended"]
-_LIVE_STATES = ("starting", "joined", "draining", "stopping")
+_LIVE_STATES: tuple[RentalState, ...] = ("starting", "joined", "draining", "stopping")
 
 
 class RentalView(BaseModel):

@@ -72,6 +72,7 @@ def test_the_examples_of_the_client_commands_run(paths):
     others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull", "import")
     others += ("member import", "batch", "files")
     others += ("join", "hosting")  # tests/cluster/host runs these.
+    others += ("rental end",)  # This needs a rental, and test_rented_jobs.py runs it.
     others += ("workspace",)  # These need a bare booking, and test_workspaces.py runs them.
     names = [name for name, c in COMMANDS.items() if not (hasattr(c, "commands") or name.startswith(others))]
     first = ["tenant create", "key create", "member add", "model unload", "model load", "book", "maintenance add"]

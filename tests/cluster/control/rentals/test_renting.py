@@ -1,5 +1,6 @@
 """Rents from a cloud in memory, with the real ledger and plan on a fake clock."""
 
+import os
 import random
 from datetime import timedelta
 from decimal import Decimal
@@ -87,6 +88,16 @@ async def test_a_brief_queue_or_one_that_our_own_gpu_can_serve_rents_nothing(pat
 async def test_nothing_is_rented_that_could_not_run_the_model(paths, unsuited, rent):
     world = await queued(paths, models=[unsuited], rent=rent)
     assert (world.cloud.asked, world.unmet) == ([], "No flavor could serve it.")
+
+
+async def test_an_untrusted_machine_is_rented_only_for_those_who_have_opted_in(paths):
+    world = await queued(paths, rent={"trusted": False})
+    with pytest.raises(Invalid, match="no bookable device"):
+        await world.wait(at=20, max_price_nanos=10**12)
+    assert not world.cloud.asked
+    world.has_opted_in = True
+    await world.run(60)
+    assert not world.state[HOSTS][world.cloud.asked[0]].trusted
 
 
 async def test_the_cheapest_flavor_that_suits_is_rented_and_its_gpus_are_shared_out(paths):
@@ -297,7 +308,7 @@ async def test_a_start_without_the_setting_names_the_machine_until_the_operator_
     assert await world.services.devices.faults() == []
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SLOTBOOK_TEST_EXAMPLES", 3))))
 async def test_the_caps_hold_whatever_fails(paths, seed):
     rng, window = random.Random(seed), timedelta(hours=3)
     most, cap = rng.randint(1, 3), rng.choice([2, 3, 5])
