@@ -80,7 +80,8 @@ def run(
         state = open_for_serving(config, paths)
         operator_key, key_place = state_dir.operator_key(paths, make=state.status.operator_key is None)
         devices = find_devices(_own_name(paths, state), simulate, book_cpu=config.cluster.book_cpus is not False)
-        models, has_no_tenants, has_hosts = _models_to_serve(config, state), not state[TENANTS], bool(state[HOSTS])
+        models, has_no_tenants = _models_to_serve(config, state), not state[TENANTS]
+        has_hosts = bool(state[HOSTS] or config.rent)
         _print_warnings(config, state, devices, operator_key)
         require_secrets(config, models, state[PROVIDER_KEYS])
         del state  # The state may be large, and the ledger's actor reads its own copy.

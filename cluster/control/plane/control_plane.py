@@ -43,7 +43,7 @@ from cluster.control.plane.routes import RouteBuilder
 from cluster.control.plane.timekeeper import keep_time
 from cluster.control.provider_keys import PROVIDER_KEYS, unopened_faults
 from cluster.control.registry import Services
-from cluster.control.rentals.records import RENTALS
+from cluster.control.rentals.records import RENTALS, without_timeout
 from cluster.control.waitlist.seller import WaitlistSeller
 from cluster.control.webhooks.notifier import Notifier
 from cluster.ledger.reader import Reader
@@ -278,7 +278,8 @@ class ControlPlane:
         return self._provider_keys.get((stored.version,), open_all)
 
     def offers(self) -> OfferCatalog:
-        actual, withheld = self.cluster.require_actual(), self.cluster.withheld
+        actual = self.cluster.require_actual()
+        withheld = self.cluster.withheld | without_timeout(self.state, actual)
         devices, loads = self.state[DEVICES], self.state[ENGINE_LOADS]
         return OfferCatalog(
             self.config,

@@ -23,8 +23,8 @@ from cluster.control.waitlist.records import WAITING
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.demand import GpuNeed, Spells
+from cluster.protocol.engine_choice import devices_needed
 from cluster.protocol.engines import EngineStatus
-from cluster.protocol.hosts import HostTerms
 
 _TO_LEAVE = timedelta(seconds=30)
 """A machine has this long for its engines to stop, after their drain timeout and before its own."""
@@ -74,8 +74,9 @@ class RentalPlanner:
         """
         refusals: dict[str, str] = {}
         lasted = self._timers.needed.note((need.key for need in self._needs), self._now)
-        for need in self._needs if (rent := self._rent) else ():
-            assert rent
+        if not (rent := self._rent):
+            return refusals
+        for need in self._needs:
             flavors = flavors_meeting(self._context, rent, need)
             if self._is_covered(need, {flavor.name for flavor in flavors}):
                 continue
@@ -174,8 +175,8 @@ class RentalPlanner:
         )
 
     def _unused_gpus(self, rental: Rental) -> int:
-        if rental.ending or not rental.joined_at:
-            return 0 if rental.ending else rental.terms.gpus
+        if rental.ending or rental.host in self._state[DRAINS]:
+            return 0
         taken = {device for booking in self._state[Calendar].bookings_on(rental.devices) for device in booking.devices}
         for engine in self._engines(rental):
             if engine.state == "loading" or self._is_working(engine):
@@ -196,7 +197,7 @@ class RentalPlanner:
             return True
         if not model or engine.state != "ready" or self._target.failure_of(engine):
             return False
-        if self._target.hosts.get(engine.spec.devices[0].node, HostTerms("")).trusted:
+        if self._actual.is_trusted(engine.spec.devices[0].node):
             least = max(model.min_replicas, model.name in self._target.batch_backlog_s)
         else:
             least = model.name in self._target.opted_in_backlog_s
@@ -204,16 +205,15 @@ class RentalPlanner:
 
     def _places_of_our_own(self, model: ModelConfig) -> int:
         """Counts the replicas that the model has, or could have on empty devices, without any rented machine."""
-        actual, target, rented = self._actual, self._target, self._state[RENTALS]
-        own = [e for e in actual.engines if e.spec.devices[0].node not in rented and not target.failure_of(e)]
+        actual, target, count = self._actual, self._target, devices_needed(model)
+        usable = actual.devices_for(model, in_service=True)
+        own = {d.id: d for d in usable if d.node not in target.rented and actual.is_trusted(d.node)}
+        engines = (e for e in actual.engines if e.spec.model.name == model.name and not target.failure_of(e))
         taken = target.blocked.union(
             *(e.spec.device_ids for e in actual.engines), *(b.devices for b in target.bookings)
         )
-        empty = (d for d in actual.devices_for(model, in_service=True) if d.node not in rented and d.id not in taken)
-        fitting = Counter(device.node for device in empty if can_run(model, device, actual))
-        return sum(e.spec.model.name == model.name for e in own) + sum(
-            n // max(model.gpus, 1) for n in fitting.values()
-        )
+        empty = Counter(d.node for d in own.values() if d.id not in taken and can_run(model, d, actual))
+        return sum(e.spec.device_ids[0] in own for e in engines) + sum(free // count for free in empty.values())
 
     def _has_idled(self, rental: Rental, spell: timedelta, idle_for: timedelta) -> bool:
         """The gateways' own times count too, since a short request may fall between two looks."""

@@ -19,6 +19,7 @@ from cluster.ledger.records import Event
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import ChangedRows, LedgerState, Stamped, TableSpec
 from cluster.protocol.booking import NEVER, DeviceBlock, DeviceSet
+from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import Stored, UsageShipped
 
 _MINUTE = timedelta(minutes=1)
@@ -115,6 +116,13 @@ def all_rentals(state: LedgerState) -> list[Rental]:
     """Returns the live rentals and those that have ended lately, with the newest first."""
     rentals = (*state[RENTALS].values(), *(stamp.value for stamp in state[ENDED_RENTALS].values()))
     return sorted(rentals, key=lambda rental: (rental.begun_at, rental.host), reverse=True)
+
+
+def without_timeout(state: LedgerState, actual: ActualState) -> set[str]:
+    """Returns the rented devices that have just appeared. They must not be sold before their block is recorded."""
+    live = state[RENTALS]
+    devices = (status.device for status in actual.devices) if live else ()
+    return {device.id for device in devices if device.node in live and device.id not in live[device.node].devices}
 
 
 def rent_by_day(ended: RentalEnded) -> sums.SumRows:

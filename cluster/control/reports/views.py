@@ -12,7 +12,7 @@ from cluster.booking.usage import midnight, prorate
 from cluster.common.units import MICROSECOND
 from cluster.control.common import sums
 from cluster.control.common.accounts import AccountKind, account_nanos
-from cluster.control.devices import DEVICES
+from cluster.control.devices import DEVICES, FORMER_HOSTS
 from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.verification import PROVIDER_PREFIX
@@ -52,7 +52,7 @@ class Earnings(BaseModel):
     requests: int
     input_tokens: int
     output_tokens: int
-    known_s: float = Field(description="Device time in these days, from when each device was first seen until now")
+    known_s: float = Field(description="Device time in these days, from when each was first seen until any removal")
     booked_s: float = Field(description="Served under bookings; a seat counts as its share of a device")
     busy_s: float = Field(description="With a tenant's request running")
     booked_percent: float | None = Field(description="Null for a provider, whose time is not Slotbook's to count")
@@ -122,10 +122,10 @@ def known_time(state: LedgerState, query: sums.ReportQuery, used: set[str], now:
 
     It leaves out a CPU that is not for sale and did no work, which would only thin out the totals.
     """
-    end = min(now, midnight(min(query.last_day or date.max, now.date())) + timedelta(days=1))
+    last = min(now, midnight(min(query.last_day or date.max, now.date())) + timedelta(days=1))
 
     @cache  # Most devices were seen before the first day, and so share a start.
-    def since(start: datetime) -> sums.Totals:
+    def between(start: datetime, end: datetime) -> sums.Totals:
         time_us = (end - start) // MICROSECOND
         if "day" not in query.by:
             return {(): {"known_us": time_us}}
@@ -133,8 +133,9 @@ def known_time(state: LedgerState, query: sums.ReportQuery, used: set[str], now:
 
     for device, seen in list(state[DEVICES].items()):  # More devices may be seen while this is read.
         start = max(seen.at, midnight(query.first_day or seen.at.date()))
+        end = min(last, state[FORMER_HOSTS].get(seen.value.node, last))
         if start < end and (seen.value.bookable or device in used):
-            yield from (((device, *day), known) for day, known in since(start).items())
+            yield from (((device, *day), known) for day, known in between(start, end).items())
 
 
 def earnings(measures: Mapping[str, int]) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from cluster.control.rentals.renter import Renter
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR
 from cluster.protocol.devices import Device
-from tests.support.builders import NOW, after, model, run
+from cluster.protocol.hosts import HostToken
+from tests.support.builders import NOW, actual_state, after, gpu, model, run
 from tests.support.renting import FLAVOR, Machine, RentingWorld
 from tests.support.world import AS_OPERATOR, MODELS, PAIR, PRICES
 
@@ -62,7 +63,18 @@ async def test_a_queue_gets_one_machine_which_stays_while_it_works_and_ends_when
     cost = -((machine.started_at - machine.ends_at) // timedelta(minutes=1)) * MINUTE
     assert await rent_of(world, "day", "node", "device") == {("2030-01-01", host, ""): cost}
     assert (await rent_of(world, node=host), await rent_of(world, node="node")) == (cost, 0)
-    assert not any(machine.token.split("_")[2] in file.read_text() for file in paths.ledger.rglob("*.json*"))
+    log = b"".join(file.read_bytes() for file in paths.ledger.glob("*.record"))
+    assert host.encode() in log and HostToken.parse(machine.token).secret.encode() not in log
+    await world.run(minutes=60, step_s=3600)
+    assert (await world.services.reports.earnings(sums.ReportQuery({"node": host}))).known_s < 50 * 60
+
+
+async def test_a_device_is_not_sold_before_its_timeout_is_on_the_calendar(paths):
+    world = await queued(paths)
+    joined = actual_state([CPU, gpu("new", world.cloud.asked[0])], fetched=world.config.models)
+    world.ledger.plane.cluster.actual = joined
+    with pytest.raises(Unavailable):
+        await world.book(at=300)
 
 
 async def test_a_brief_queue_or_one_that_our_own_gpu_can_serve_rents_nothing(paths):
