@@ -51,6 +51,9 @@ def all_bookings(reader):
 
 
 class World:
+    node = None
+    """The gateway says that it is on this node."""
+
     def __init__(self, paths, devices="ab", models=(*MODELS, PAIR), **config):
         self.paths, self.clock = paths, FakeClock()
         self.config = Config(**{"prices": {"gpu_hour": "3.60"}, "models": models} | config)
@@ -209,6 +212,7 @@ class World:
         )
         heartbeat = Heartbeat(
             self.gateway,
+            node=self.node,
             loads=loads,
             verification_records=verification_records,
             waiting_s={name: s for name, pool in self.pools.items() if (s := pool.spot_wait_s(now_s)) is not None},

@@ -22,6 +22,7 @@ from cluster.control.bookings.records import LIVE_BOOKINGS, BookingExtended, Boo
 from cluster.control.bookings.workspaces import WorkspaceChosen, definition_of
 from cluster.control.capacity import capacity_version
 from cluster.control.common.accounts import TENANTS, open_tenant
+from cluster.control.common.host_offers import HOST_OFFERS, HOURS_AHEAD
 from cluster.control.devices import drained_devices
 from cluster.control.keys.decisions import require_tenant_may_use
 from cluster.control.keys.records import KEYS, owner_keys
@@ -355,6 +356,8 @@ class Sale:
             message = (
                 f"The devices that can serve {request.model or 'that booking'} are out of service until further notice."
             )
+            if any(stamp.value.closed for stamp in self.state[HOST_OFFERS].values()):
+                message += f" A host with limited hours is sold only {HOURS_AHEAD.days} days ahead."
             return Unavailable("no_device_in_service", message + _CAN_RENT * self._can_rent_for(request))
         lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
         if request.gpus:

@@ -5,7 +5,7 @@ The tables are here because bookings must read them. `hosts/` decides and applie
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Literal
 
@@ -15,6 +15,9 @@ from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.booking import NEVER, Booking, DeviceBlock
 from cluster.protocol.hours import Hours
 from cluster.protocol.records import Stored
+
+HOURS_AHEAD = timedelta(days=35)
+"""A host that has hours is sold at most this far ahead, since each of its closed times is a block."""
 
 
 class OwnerBlock(DeviceBlock):

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from cluster.control.common.host_offers import HOST_OFFERS, HostOffered
+from cluster.control.common.host_offers import HOST_OFFERS, HOURS_AHEAD, HostOffered
 from cluster.control.common.indexes import grouped
 from cluster.control.hosts.records import HOSTS
 from cluster.ledger.state import Events, LedgerState
@@ -10,8 +10,6 @@ from cluster.protocol.booking import NEVER
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.reconcile import ActualState
 
-HOURS_AHEAD = timedelta(days=35)
-"""A host that has hours is sold at most this far ahead, since each of its closed times is a block."""
 _RENEWED_EVERY = timedelta(days=1)
 _AT_MOST_EVERY = timedelta(seconds=5)
 """A host could otherwise fill the log. A change that withholds more devices is never delayed."""
