@@ -6,10 +6,18 @@ import pytest
 
 from cluster.common.errors import Conflict, Invalid, Unauthenticated
 from cluster.common.event_loop import within
+from cluster.control.common.host_offers import HOST_OFFERS, OWNER_BLOCKS, OwnerBlock, closed_devices
+from cluster.control.devices import FORMER_HOSTS
 from cluster.control.hosts.decisions import add_host
 from cluster.control.hosts.records import HOSTS
+from cluster.control.registry import SCHEMA
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
 from cluster.protocol.callers import OPERATOR, ChangeContext, sha256
 from cluster.protocol.hosts import HostToken
+from tests.support.builders import after
+from tests.support.locations import FIXTURES
 from tests.support.world import AS_OPERATOR
 
 
@@ -90,3 +98,18 @@ async def test_a_removed_host_leaves_the_lists_and_its_name_can_be_added_again(w
     shown = await w.services.hosts.get("lab")
     assert (shown.state, shown.drained, shown.gateway) == ("connected", False, "node")
     assert w.state[HOSTS]["lab"].id != first
+
+
+def test_a_stored_log_with_hosts_opens_whole():
+    state = Reader(Folder(FIXTURES / "ledger-format-1-hosts"), Projection(SCHEMA)).state
+    assert [(host.name, host.trusted, host.share_percent) for host in state[HOSTS].values()] == [("lab", True, 80)]
+    assert (list(state[FORMER_HOSTS]), state[HOST_OFFERS]["lab"].value.hours.zone) == (["once"], "Europe/Berlin")
+    assert closed_devices(state, after(days=4)) == {"simulated-lab-0", "simulated-lab-1"}
+    assert not closed_devices(state, after(days=1))
+
+
+async def test_the_owners_blocks_come_back_from_the_projection_as_what_they_were(world):
+    w = await world()
+    await w.add(state="paused")
+    await w.open()
+    assert [type(block) for block in w.state[OWNER_BLOCKS].values()] == [OwnerBlock]
