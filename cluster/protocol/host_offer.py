@@ -32,6 +32,9 @@ class HostOffer:
     def offers(self, device_id: str) -> bool:
         return self.devices is None or device_id in self.devices
 
+    def takes_work_on(self, device_id: str) -> bool:
+        return self.state == "offering" and self.offers(device_id)
+
     def closed_between(self, start: datetime, end: datetime) -> list[tuple[datetime, datetime]]:
         return self.hours.closed_between(start, end) if self.hours else []
 

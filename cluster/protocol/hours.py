@@ -18,6 +18,14 @@ MOST_WINDOWS = 64
 _Minute = Annotated[int, Field(ge=0, le=2 * WEEK_MINUTES)]
 
 
+def _day(minute: int) -> str:
+    return ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")[minute // DAY_MINUTES % 7]
+
+
+def _time(minute: int) -> str:
+    return f"{minute // 60 % 24:02}:{minute % 60:02}"
+
+
 @dataclass(frozen=True)
 class Hours:
     """Windows that repeat each week. A time that the clocks skip or repeat is read so that less is on offer."""
@@ -25,6 +33,14 @@ class Hours:
     zone: Zone
     windows: Annotated[tuple[tuple[_Minute, _Minute], ...], Field(max_length=MOST_WINDOWS)]
     """Each is a start and an end, in minutes since Monday began. They may overlap, and may end in the next week."""
+
+    def __str__(self) -> str:
+        days: dict[str, list[str]] = {}
+        for opens, closes in sorted(self.windows):
+            until = f"{_day(closes)} " * (closes - opens >= DAY_MINUTES)
+            days.setdefault(f"{_time(opens)} to {until}{_time(closes)}", []).append(_day(opens))
+        windows = "; ".join(f"{', '.join(names)} {times}" for times, names in days.items())
+        return f"{windows or 'never'} in {self.zone}"
 
     def is_open(self, at: datetime) -> bool:
         return not self.closed_between(at, at + MICROSECOND)

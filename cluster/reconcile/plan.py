@@ -276,6 +276,9 @@ class _Planner:
         """Some model's spot engine may use these devices. A CPU takes embedders even while it is booked."""
         unblocked = (device for device in self._ready.values() if device.id not in self._target.blocked)
         taken = self._inventory.next_bookings.keys() | self._actual.allocations.keys()
+        # The ledger blocks what a host's owner withholds only once it has been told of this plan.
+        offers = self._actual.offers
+        unblocked = (d for d in unblocked if d.node not in offers or offers[d.node].takes_work_on(d.id))
         return [device for device in unblocked if device.kind == "cpu" or device.id not in taken]
 
     def _start(self, placement: EnginePlacement, reason: str, *, required: bool) -> ServingProblem | None:

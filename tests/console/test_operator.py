@@ -170,6 +170,7 @@ def test_a_reader_sees_every_page_and_is_offered_no_change(console, server, tena
         "requests",
         "keys",
         "devices",
+        "hosts",
         "models",
         "tenants",
         "limits",

@@ -20,7 +20,7 @@ def record_offers(state: LedgerState, actual: ActualState, now: datetime) -> Eve
     connected = (s.device for s in actual.devices if s.device.node in actual.tunnels and s.state != "unreachable")
     for name, devices in grouped((device.node, device.id) for device in connected).items():
         offer, stamp = actual.offers[name], state[HOST_OFFERS].get(name)
-        withheld = tuple(device for device in devices if offer.state != "offering" or not offer.offers(device))
+        withheld = tuple(device for device in devices if not offer.takes_work_on(device))
         if name not in state[HOSTS] or not (stamp or withheld or offer.hours):
             continue
         if stamp:

@@ -21,6 +21,7 @@ import { auditPage } from "./operator/audit.js";
 import { configurationPage } from "./operator/configuration.js";
 import { devicesPage } from "./operator/devices.js";
 import { earningsPage } from "./operator/earnings.js";
+import { hostsPage } from "./operator/hosts.js";
 import { limitsPage } from "./operator/limits.js";
 import { importPage } from "./operator/litellm.js";
 import { modelsPage } from "./operator/models.js";
@@ -42,6 +43,7 @@ const COMMON_PAGES = {
 const TENANT_PAGES = { models: ["Models", offeredModelsPage] };
 const STAFF_PAGES = {
   devices: ["Devices", devicesPage],
+  hosts: ["Hosts", hostsPage],
   models: ["Models", modelsPage],
   tenants: ["Tenants", tenantsPage],
   limits: ["Limits", limitsPage],

@@ -70,6 +70,9 @@ function describe(claim) {
   if (claim.kind === "drain") {
     return { name: "Drained", onclick: tell("Drained", "This device is out of service until further notice.") };
   }
+  if (claim.kind === "not_offered") {
+    return { name: "Not offered", onclick: tell("Not offered", "This device's owner does not offer it at this time.") };
+  }
   if (claim.kind === "maintenance") {
     const remove = viewer.isOperator && action("Remove", () => (close(), removeMaintenance(claim)), "danger");
     return {

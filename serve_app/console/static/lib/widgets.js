@@ -59,9 +59,9 @@ export function failure(error, retry) {
 }
 
 const TONES = {
-  good: ["active", "ready", "passed", "completed", "booked"],
+  good: ["active", "ready", "passed", "completed", "booked", "connected"],
   busy: ["waiting", "scheduled", "loading", "verifying", "restarting", "changeover", "running", "in progress"],
-  warn: ["draining", "drained", "stopping", "maintenance", "unreachable", "inconclusive", "at risk", "refused", "expired"],
+  warn: ["draining", "drained", "paused", "leaving", "not offered", "stopping", "maintenance", "unreachable", "inconclusive", "at risk", "refused", "expired"],
   bad: ["failed", "lapsed", "lost", "quarantined", "unavailable"],
 };
 

@@ -51,8 +51,9 @@ const COLUMNS = [
   ),
 ];
 
-function stateOf({ state, drained, maintenance, changeover }) {
+function stateOf({ state, offered, drained, maintenance, changeover }) {
   if (state !== "ready") return state === "restart_required" ? "quarantined" : state;
+  if (!offered) return "not offered";
   return drained ? "drained" : maintenance ? "maintenance" : changeover ? "changeover" : state;
 }
 

@@ -146,6 +146,7 @@ async def test_a_host_whose_gateway_has_died_is_given_up(world):
 async def test_nothing_is_sold_outside_the_hours_and_they_extend_as_days_pass(world):
     w = await world([HEAD], capacity={"furthest_start": "90d"})
     await w.add(hours=UNTIL_TWO)
+    assert (await w.services.hosts.get("lab")).hours == "Mon, Tue, Wed, Thu, Fri, Sat, Sun 08:00 to 14:00 in UTC"
     await w.book(at=100, minutes=20)
     with pytest.raises(Conflict) as refusal:
         await w.book(at=121)
