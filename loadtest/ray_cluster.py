@@ -204,7 +204,7 @@ class RayCluster:
 
     def _environment(self, node: Node) -> dict[str, str]:
         (paths := self._ray_paths(node)).run.mkdir(mode=0o700, exist_ok=True)
-        settings = ray_environment(paths, "127.0.0.1", self._longest_run)
+        settings = ray_environment(paths) | ray_internals.haproxy_environment(paths, self._longest_run)
         if node.enter:  # The namespace has no route out, so the node need not be kept on loopback.
             del settings[ray_internals.LOOPBACK_ONLY]
         elif node is not self.head:

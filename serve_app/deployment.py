@@ -15,7 +15,7 @@ from cluster.common import logs
 from cluster.common.errors import SlotbookError, Unavailable
 from cluster.common.event_loop import freeze_loaded_objects
 from cluster.config.schema import Config
-from cluster.deploy import actors, ray_internals, serving
+from cluster.deploy import actors, endpoint, ray_internals, serving
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.ledger.stores import SharedStores
 
@@ -39,7 +39,10 @@ class _Ingress(ray_internals.BuildsAppInReplica):
 
     async def build_app(self) -> Any:
         """Waits until this node may have a gateway, and builds it. Only replicas need the imports below."""
+        from serve_app import serve_hook
         from serve_app.api.app import App
+        from serve_app.api.connections import allow_many_files
+        from serve_app.api.listener import Listener
         from serve_app.api.tls_listener import TlsListener
         from serve_app.gateway.gateway import Gateway
         from serve_app.gateway.node_lock import NodeLock
@@ -56,9 +59,13 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
         app = App(self._gateway, actors.NodeActors(), SharedStores.open(self._config.ledger, identity.paths))
-        self._tls = TlsListener(self._gateway, app)
+        allow_many_files()
+        self._plain, self._tls = Listener(app), TlsListener(self._gateway, app)
         if self._has_peers:
             self._yielding = asyncio.create_task(self._lock.yield_to_successors(self._gateway, self._change_log_file))
+            serve_hook.gateway_app = app
+        else:
+            await self._plain.listen(sock=await asyncio.to_thread(endpoint.take, identity.paths))
         freeze_loaded_objects()
         return app
 
@@ -86,13 +93,13 @@ class _Ingress(ray_internals.BuildsAppInReplica):
                 raise SlotbookError("Slotbook has given this node back.")
 
     async def __del__(self) -> None:
-        """Serve calls this once the requests that came through the gateway have ended, and kills it afterwards."""
+        """Serve calls this once the requests that came through its proxies have ended, and kills it afterwards."""
         gateway, until_s = self._gateway, time.monotonic() + serving.STOP_WITHIN_S
         # A gateway that has failed may never ship its journal, so it leaves that to the next.
         while gateway and not (self._failure or gateway.fault):
             # Serve may stop an outdated gateway before it starts one on the same node, whose engines still need it.
             is_needed = gateway.is_outdated and not gateway.directory.is_retired
-            if not is_needed and self._tls.stop() and not gateway.unfinished:
+            if not is_needed and all([self._plain.stop(), self._tls.stop()]) and not gateway.unfinished:
                 await gateway.leave()
                 break
             if time.monotonic() > until_s and not (gateway.is_outdated or gateway.directory.is_retired):
@@ -120,7 +127,7 @@ def _peer_listener(first_port: int) -> socket.socket:
 
 
 def application(find_identity: Callable[[], NodeIdentity], config: Config, gateways: int | None) -> Any:
-    """Returns the application for Serve to run. With no count of `gateways` there is one, which has no peers."""
+    """Returns the application for Serve to run. With no count of `gateways` there is one, with no peers or proxy."""
     options: dict[str, Any] = {"num_cpus": 0}
     if gateways:
         of_job = ray.get_runtime_context().runtime_env  # It may name the environment in which this build is installed.

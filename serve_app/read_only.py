@@ -14,7 +14,7 @@ from cluster.control.plane.read_only import ReadOnlyLedger
 from cluster.ledger.stores import Folder, SharedStores
 from cluster.protocol.callers import BootInfo
 from serve_app.api.app import App
-from serve_app.api.header_deadline import HeaderDeadlineProtocol
+from serve_app.api.listener import uvicorn_config
 from serve_app.gateway.gateway import Gateway
 
 
@@ -28,8 +28,7 @@ async def serve(
         gateway = Gateway(ledger, replace(paths, state=Path(empty)))
         stores = SharedStores(Folder(Path(empty)), Folder(Path(empty)))
         app = App(gateway, None, stores)  # Only changes need the nodes' actors, and it refuses them all.
-        settings = uvicorn.Config(app, host, port, http=HeaderDeadlineProtocol, lifespan="off", log_level="warning")
-        serving = asyncio.create_task((server := uvicorn.Server(settings)).serve())
+        serving = asyncio.create_task((server := uvicorn.Server(uvicorn_config(app, host=host, port=port))).serve())
         try:
             while not (serving.done() or (server.started and gateway.is_ready)):
                 await asyncio.sleep(0.05)

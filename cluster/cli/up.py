@@ -38,7 +38,6 @@ from cluster.control.plane.certificates import tls_url
 from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.deploy import preflight, state_dir
 from cluster.deploy.ray_head import EmbeddedHead, embedded_head
-from cluster.deploy.ray_internals import has_fast_path
 from cluster.deploy.reaper import reaping_processes
 from cluster.devices.node import find_devices, read_devices
 from cluster.ledger.state import LedgerState
@@ -89,13 +88,10 @@ def run(
 
         server = LocalServer(client_url(host, port), str(paths.state), os.getpid())
         gpus = sum(device.kind != "cpu" for device in devices)
-        if not has_fast_path(host):
-            note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
         note("Starting Ray")
-        longest_run = config.gateway.run_timeout
         with (
             reaping_processes(paths.workspaces),
-            embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head,
+            embedded_head(paths, port, claims, gpus=gpus) as head,
         ):
             # This imports Ray, which must not happen before the head's settings are in the environment.
             from cluster.deploy.driver import EmbeddedDriver

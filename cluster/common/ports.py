@@ -12,8 +12,7 @@ _LOOPBACK = "127.0.0.1"
 class PortClaims(ExitStack):
     """Holds each claim until it exits, or until this process dies.
 
-    Finding a port free is not enough: Ray listens on it only seconds later, and Serve's proxies then share a port
-    with another proxy rather than fail.
+    Finding a port free is not enough, since Ray listens on it only seconds later.
     """
 
     def claim(self, host: str, port: int) -> bool:

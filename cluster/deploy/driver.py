@@ -15,7 +15,7 @@ from cluster.common.logs import logged
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.control.plane.actor import Ledger
-from cluster.deploy import actors, serving
+from cluster.deploy import actors, endpoint, serving
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo
@@ -112,14 +112,15 @@ class EmbeddedDriver(Driver):
             arguments = device, paths, cache, name, WorkspaceContext(ledger, host)
             owners[device] = actors.start(owner, name, *arguments, num_gpus=int(device.kind != "cpu"))
         super().__init__(config, ledger, ActorClients(owners, {node: cache}))
-        self._find_identity = partial(NodeIdentity, node, paths)
+        self._paths, self._find_identity = paths, partial(NodeIdentity, node, paths)
 
     async def start(self, host: str, port: int) -> None:
         """Starts the gateway and the reconciler, and returns once the endpoint is ready.
 
         It raises if no model at all could be started, and only logs the problems of some.
         """
-        gateway = serving.start(self._find_identity, self._config, host, port, None)
+        self._offering = endpoint.offer(self._paths, host, port)
+        gateway = serving.start(self._find_identity, self._config, None)
         await asyncio.gather(gateway, self._begin_reconciling())
         await self.until_ready()
         if self.fatal:

@@ -67,5 +67,4 @@ class GatewayKeeper:
 
     async def _start(self, *, wait: bool) -> None:
         await self._ledger.check_term()
-        cluster, count = self._config.cluster, self._nodes.size
-        await serving.start(partial(register_node, cluster), self._config, cluster.host, cluster.port, count, wait=wait)
+        await serving.start(partial(register_node, self._config.cluster), self._config, self._nodes.size, wait=wait)

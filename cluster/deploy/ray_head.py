@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -33,9 +32,7 @@ class EmbeddedHead:
 
 
 @contextmanager
-def embedded_head(
-    paths: Paths, host: str, port: int, claims: PortClaims, *, gpus: int, longest_run: timedelta
-) -> Iterator[EmbeddedHead]:
+def embedded_head(paths: Paths, port: int, claims: PortClaims, *, gpus: int) -> Iterator[EmbeddedHead]:
     """Runs a head for the length of the block, under the settings of `ray_internals.ray_environment`.
 
     Those settings move HOME, so the workers are given the real one back.
@@ -44,7 +41,7 @@ def embedded_head(
     real_home = str(Path.home())
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES"):
         os.environ.pop(name, None)  # Engines are given their GPUs by UUID.
-    os.environ.update(ray_internals.ray_environment(paths, host, longest_run))
+    os.environ.update(ray_internals.ray_environment(paths))
     os.environ.update(ray_internals.port_environment(claims, port))
     os.chdir(paths.run)  # Ray puts the working directory on its workers' import path.
     import ray

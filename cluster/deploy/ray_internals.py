@@ -10,7 +10,6 @@ Importing this module does not import Ray, because Ray reads its environment onc
 import math
 import os
 import secrets
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -27,8 +26,8 @@ HEAD_RESOURCE = "node:__internal_head__"
 """Only the head node has this resource."""
 VITAL_PROCESSES = ("gcs_server", "raylet")
 """Ray restarts no actor once one of its processes with these names has died."""
-NO_DISCONNECT_WATCH = (b"x-request-disconnect-disabled", b"?1")
-"""Serve does not watch for the disconnect of a request that has this header."""
+SERVES_OWN_PATHS = "/-/"
+"""Serve answers its health checks under this path, on a replica's own port."""
 INLINE_REPLIES = {"RAY_max_direct_call_object_size": str(1 << 20)}
 """This setting of a gateway keeps its replies out of the object store.
 
@@ -56,23 +55,18 @@ WORKER_PROXY_PORT = "RAY_SERVE_WORKER_PROXY_HTTP_PORT"
 
 _THROUGHPUT = "RAY_SERVE_THROUGHPUT_OPTIMIZED"
 _HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
+_DIRECT_INGRESS = "RAY_SERVE_ENABLE_DIRECT_INGRESS"
 _HARD_STOP = "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"
 _SERVER_TIMEOUT = "RAY_SERVE_HAPROXY_TIMEOUT_SERVER_S"
 _BALANCE = "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM"
 _MAXCONN = "RAY_SERVE_HAPROXY_MAXCONN"
 _NICENESS = "RAY_worker_niceness"
-_GATEWAY_PORTS = 100
 
 ADVISED_SETTINGS = (_THROUGHPUT, _HAPROXY, _HARD_STOP, _SERVER_TIMEOUT, "RAY_AUTH_MODE", _NICENESS)
 """`settings_advice` looks at these variables of a node."""
 
 
-def has_fast_path(host: str) -> bool:
-    """Says whether HAProxy can be used. Ray ships it for Linux only, and it reaches gateways at 127.0.0.1 alone."""
-    return sys.platform == "linux" and host in ("127.0.0.1", "0.0.0.0")
-
-
-def ray_environment(paths: Paths, host: str, longest_run: timedelta) -> dict[str, str]:
+def ray_environment(paths: Paths) -> dict[str, str]:
     """Returns the environment under which Slotbook and its tests start Ray, and writes the files that it names.
 
     Never start Ray without the first three settings. By default it calls addresses outside this machine.
@@ -81,14 +75,13 @@ def ray_environment(paths: Paths, host: str, longest_run: timedelta) -> dict[str
     files.replace(home / "ray_bootstrap_config.yaml", b"{}\n")
     if not paths.ray_token.exists():
         files.replace(paths.ray_token, secrets.token_hex(32).encode())
-    longest_s, is_fast = int(longest_run.total_seconds()), has_fast_path(host)
     return {
         # Without that file in its HOME, Ray asks cloud metadata addresses where it is, even with statistics off.
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         # Despite the variable's name, this keeps a Linux node on loopback.
         LOOPBACK_ONLY: "0",
-        # Two of Serve's listeners bind every interface all the same, so they need a token.
+        # Some of Serve's listeners bind every interface all the same, so they need a token.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(paths.ray_token),
         "GRPC_VERBOSITY": "ERROR",
@@ -100,13 +93,22 @@ def ray_environment(paths: Paths, host: str, longest_run: timedelta) -> dict[str
         "RAY_worker_maximum_startup_concurrency": "16",
         # By default workers, and so the gateway and the engines, yield to every other program on the machine.
         _NICENESS: "0",
+        # The first runs a gateway on its replica's own event loop. That of `up` needs no proxy or port of Serve's.
+        _THROUGHPUT: "1",
+        _HAPROXY: "0",
+        _DIRECT_INGRESS: "0",
+    }
+
+
+def haproxy_environment(paths: Paths, longest_run: timedelta) -> dict[str, str]:
+    """Returns what the tests' clusters add to `ray_environment`, so as to have HAProxy as the manual's recipes do."""
+    longest_s = int(longest_run.total_seconds())
+    return {
+        _HAPROXY: "1",
+        _DIRECT_INGRESS: "1",
+        HOOK: PROXY_HOOK,
         # By default Serve kills a proxy that takes 15 s to start, as one does on a busy machine, and the start fails.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-        # These turn on the fast path. Without HAProxy, Serve's own proxy takes the public port.
-        _THROUGHPUT: "1",
-        _HAPROXY: str(int(is_fast)),
-        "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(is_fast)),
-        HOOK: "serve_app.serve_hook:middlewares" if is_fast else PROXY_HOOK,
         # One thread outruns the gateway. For metrics of its own, HAProxy would have Python parse a line per request.
         "RAY_SERVE_HAPROXY_NBTHREAD": "1",
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
@@ -129,20 +131,8 @@ def ray_environment(paths: Paths, host: str, longest_run: timedelta) -> dict[str
 
 def port_environment(claims: PortClaims, endpoint: int) -> dict[str, str]:
     """Claims a port for each listener of Ray's whose default two installations on one machine would share."""
-    first_free = partial(claims.first_free, endpoint=endpoint)
-    # A gateway that is replaced gets the next port of a range. In a shared range, HAProxy could pass requests to
-    # another installation's gateway, which had taken the port of one that died.
-    gateways = first_free(range(30_000, 32_700, _GATEWAY_PORTS))
-    ports = {
-        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": gateways,
-        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": gateways + _GATEWAY_PORTS,
-        FALLBACK_PROXY_PORT: first_free(range(20_000, 20_100)),
-        METRICS_PORT: first_free(range(9101, 9201)),
-        "AUTOSCALER_METRIC_PORT": first_free(range(44_217, 44_317)),
-        "DASHBOARD_METRIC_PORT": first_free(range(44_227, 44_327)),
-    }
-    # By default a port rests for longer than the longest run, and a gateway that kept failing would use the range up.
-    return {name: str(port) for name, port in ports.items()} | {"RAY_SERVE_PORT_QUARANTINE_S": "60"}
+    firsts = {"AUTOSCALER_METRIC_PORT": 44_217, "DASHBOARD_METRIC_PORT": 44_227}
+    return {name: str(claims.first_free(range(port, port + 100), endpoint=endpoint)) for name, port in firsts.items()}
 
 
 def replicas_have_ports() -> bool:

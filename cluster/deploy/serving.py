@@ -95,15 +95,9 @@ async def gateways() -> GatewayReplicas | None:
 
 
 async def start(
-    find_identity: Callable[[], NodeIdentity],
-    config: Config,
-    host: str,
-    port: int,
-    count: int | None,
-    *,
-    wait: bool = True,
+    find_identity: Callable[[], NodeIdentity], config: Config, count: int | None, *, wait: bool = True
 ) -> None:
-    """Deploys `count` gateways, and starts Serve if needed. With no count there is one, which has no peers.
+    """Deploys `count` gateways, and starts Serve if needed. With no count there is one, with no peers or proxy.
 
     Each gateway calls `find_identity` on its own node to learn that node's name and folders.
     """
@@ -111,7 +105,10 @@ async def start(
     target = serve.RunTarget(application, NAME, logging_config=_QUIET, external_scaler_enabled=count is not None)
 
     def deploy() -> None:
-        if not ray_internals.serve_address():  # A Serve that runs already keeps its address, limits and logging.
+        if count is None:
+            serve.start(proxy_location="Disabled", logging_config=_QUIET)
+        elif not ray_internals.serve_address():  # A Serve that runs already keeps its address, limits and logging.
+            host, port = config.cluster.host, config.cluster.port
             environment = ray_internals.controller_environment(on_every_node=not config.cluster.node_labels)
             serve.start(
                 http_options={"host": host, "port": port, "keep_alive_timeout_s": proxy_limits.IDLE_WITHIN_S},

@@ -10,39 +10,27 @@ import ssl
 from collections.abc import Iterator
 
 import psutil
-import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.server import ServerState
 from yarl import URL
 
 from cluster.common.clock import utc_now
 from cluster.common.errors import Refusal, explain
 from cluster.control.plane.certificates import TlsSettings
-from cluster.deploy.proxy_limits import HEADERS_WITHIN_S, IDLE_WITHIN_S
+from cluster.deploy.proxy_limits import HEADERS_WITHIN_S
 from cluster.protocol.hosts import PINNED_NAME
-from serve_app.api.header_deadline import HeaderDeadlineProtocol
+from serve_app.api.listener import Listener
 from serve_app.gateway.gateway import Gateway
 
 ASK_EVERY_S = 5.0
-_BACKLOG = 2048
 
 
 class TlsListener:
     """Follows the ledger's settings, so that a reload or a renewed certificate takes effect and cuts no connection."""
 
     def __init__(self, gateway: Gateway, app: ASGIApp) -> None:
-        self._gateway, self._state = gateway, ServerState()
-        self._uvicorn = uvicorn.Config(
-            app,
-            lifespan="off",
-            proxy_headers=False,
-            timeout_keep_alive=IDLE_WITHIN_S,
-            log_config=None,
-            access_log=False,
-        )
+        self._gateway, self._listener = gateway, Listener(app)
         self._applied: tuple[TlsSettings, int] | None = None
         self._address: tuple[str, int] | None = None
-        self._server: asyncio.Server | None = None
         self._is_stopped = False
         gateway.run_housekeeping(self._follow)
 
@@ -50,17 +38,14 @@ class TlsListener:
         """Takes no further requests, and says whether all that it took have been answered. WebSockets stay open."""
         self._is_stopped = True
         self._close()
-        connections = [one for one in self._state.connections if isinstance(one, HeaderDeadlineProtocol)]
-        for connection in connections:
-            connection.shutdown()
-        return all(one.transport.is_closing() and not one.transport.get_write_buffer_size() for one in connections)
+        return self._listener.stop()
 
     async def _follow(self) -> None:
         try:
             await self._apply(await self._gateway.ledger.certificates.settings())
             self._gateway.tls_fault = None
         except (Refusal, OSError) as error:  # What listens already goes on, as all serving does without the ledger.
-            self._gateway.tls_fault = None if self._server else f"A gateway cannot serve TLS. {explain(error)}"
+            self._gateway.tls_fault = None if self._address else f"A gateway cannot serve TLS. {explain(error)}"
         await asyncio.sleep(ASK_EVERY_S)
 
     async def _apply(self, settings: TlsSettings | None) -> None:
@@ -74,13 +59,8 @@ class TlsListener:
             self._close()
             (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).sni_callback = self._choose_certificate
             # A gateway shares the port with the one that replaces it, so that an upgrade refuses nobody.
-            self._server = await asyncio.get_running_loop().create_server(
-                lambda: HeaderDeadlineProtocol(self._uvicorn, self._state, {}),
-                *address,
-                ssl=context,
-                reuse_port=True,
-                backlog=_BACKLOG,
-                ssl_handshake_timeout=HEADERS_WITHIN_S,
+            await self._listener.listen(
+                host=address[0], port=address[1], ssl=context, reuse_port=True, ssl_handshake_timeout=HEADERS_WITHIN_S
             )
             self._address = address
         return None
@@ -89,9 +69,8 @@ class TlsListener:
         connection.context = self._for_hosts if name == PINNED_NAME else self._for_clients
 
     def _close(self) -> None:
-        if self._server:
-            self._server.close()
-        self._server = self._address = None
+        self._listener.close()
+        self._address = None
 
 
 def _own_names(settings: TlsSettings) -> Iterator[str]:

@@ -26,6 +26,7 @@ from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
 from cluster.runtime.workspace import WorkspaceContext
 from serve_app.api.app import App
+from serve_app.api.listener import uvicorn_config
 from serve_app.api.tls_listener import TlsListener
 from serve_app.gateway.gateway import Gateway
 from tests.support.server import Server
@@ -145,7 +146,7 @@ class Standalone:
         gateway = gateways[0]
         app, *_ = [build_app(one, self, paths) for one in gateways]  # Each App adds its peer methods.
         self.tls = TlsListener(gateway, app)
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
+        server = uvicorn.Server(uvicorn_config(app, timeout_graceful_shutdown=1))
         serving = asyncio.create_task(server.serve([listener]))
         try:
             await eventually(lambda: server.started and gateway.is_ready)

@@ -74,14 +74,13 @@ def both(tmp_path_factory, in_bucket):
     with_bug = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(PLANTED_BUG), os.environ.get("PYTHONPATH")])),
         "PLANT_BUG_IN": str(folder),
-        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
     }
     with (
         Server(folder, serving("first"), env=with_bug) as first,
         Server(tmp_path_factory.mktemp("second"), in_bucket, "--simulate", "1", env=CREDENTIALS) as second,
     ):
         first.launch()
-        second.launch(*under_ulimit("-n 1024", second))  # With Ray's own settings, HAProxy would refuse to start.
+        second.launch(*under_ulimit("-n 1024", second))
         yield first.wait_until_ready(), second.wait_until_ready()
 
 
@@ -108,7 +107,7 @@ def killed(second):
 
 @pytest.fixture(scope="module")
 def restarted(tmp_path_factory, in_bucket, second, killed):
-    """On this address Serve's own proxy stands in for HAProxy, so that is tested too."""
+    """It has another address, and the low limit on open files that most shells set."""
     shutil.rmtree(second.state / "projection")
     where = {"host": "127.0.0.2", "state": second.state}
     with Server(tmp_path_factory.mktemp("again"), in_bucket, "--simulate", "1", env=CREDENTIALS, **where) as server:
@@ -156,12 +155,12 @@ def test_started_in_turn_each_serves_its_own(first, unbooked):
     assert_they_are_apart({"first": first, "sim": unbooked})
 
 
-def test_serves_own_proxy_closes_idle_connections_and_no_slow_request(unbooked):
+def test_under_a_shells_limit_on_files_it_closes_idle_connections_and_no_slow_request(unbooked):
     with slow_requests(unbooked.tenant()):
         assert_it_answers_beside_idle_connections_and_closes_them(unbooked.url)
 
 
-def test_a_file_passes_through_serves_own_proxy_into_the_bucket_and_back(unbooked):
+def test_a_file_passes_into_the_bucket_and_back(unbooked):
     client, content = unbooked.tenant().openai, jsonl(request_line(str(n), "x" * 50_000) for n in range(100))
     assert client.files.content(upload(client, content).id).content == content
 

@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from starlette.middleware import Middleware
 
 from cluster.deploy import ray_internals
 from tests.support.locations import ROOT
@@ -44,7 +45,7 @@ PRIVATE_NAME = re.compile(
             r"from ray[\w.]* import [^\n]*\b_\w+",
             r"\bray\.serve\.context\b",
             r"\b(_get_global_client|_controller|_temp_dir|get_serve_details|http_config|RayParams|gcs_server)\b",
-            r"__serve_\w+|__internal_head__|ray_bootstrap_config|x-request-disconnect-disabled",
+            r"__serve_\w+|__internal_head__|ray_bootstrap_config",
             r"timeout http-request|fd-hard-limit",
             SETTING,
         ]
@@ -170,9 +171,10 @@ async def test_serve_has_a_replica_build_its_own_application():
     assert await getattr(Ingress(), replica.SERVE_BUILD_ASGI_APP_METHOD)() == "the application"
 
 
-def test_the_header_turns_off_serves_watch_for_a_disconnect():
-    assert http_util.parse_disconnect_disabled_header(dict([ray_internals.NO_DISCONNECT_WATCH]))
-    assert not http_util.parse_disconnect_disabled_header({})
+def test_a_replica_answers_only_serves_own_paths_itself_and_wraps_our_middleware_around_its_own():
+    answered = re.search(r"if route in (\[.*\]):", inspect.getsource(replica.Replica._direct_ingress_asgi))
+    assert all(path.startswith(ray_internals.SERVES_OWN_PATHS) for path in ast.literal_eval(answered[1]))
+    assert http_util._apply_middlewares(None, [Middleware(lambda app: "ours")]) == "ours"
 
 
 def test_serve_leaves_the_choice_of_an_http_protocol_to_uvicorn():

@@ -1,6 +1,6 @@
 """Other people's clients work against a real model, given little but an address and a key. See docs/clients.md.
 
-tests/system/shared_cluster/test_third_party_clients.py has the cases that also depend on Ray Serve and HAProxy.
+tests/system/shared_cluster/test_third_party_clients.py has the cases that also depend on `slotbook up`.
 """
 
 import json

@@ -1,8 +1,8 @@
-"""Idle connections cannot keep clients from HAProxy, and slow requests are not taken for idle ones."""
+"""Idle connections cannot keep clients from the endpoint, and slow requests are not taken for idle ones."""
 
 from tests.support.idle_connections import assert_it_answers_beside_idle_connections_and_closes_them, slow_requests
 
 
-def test_haproxy_closes_idle_connections_and_no_slow_request(server, tenant):
+def test_the_gateway_closes_idle_connections_and_no_slow_request(server, tenant):
     with slow_requests(tenant):
         assert_it_answers_beside_idle_connections_and_closes_them(server.url)

@@ -75,7 +75,7 @@ def test_the_dashboard_shows_the_actors_by_name_to_those_with_its_token(server):
     assert {("Ledger", "ledger"), ("ModelCache", f"model-cache:{node}"), owner} <= names
 
 
-def test_only_rays_two_listeners_leave_loopback_and_no_connection_does(server):
+def test_only_one_listener_of_rays_leaves_loopback_and_no_connection_does(server):
     def is_loopback(address):
         return address.ip.removeprefix("::ffff:") in ("127.0.0.1", "::1")
 
@@ -88,5 +88,5 @@ def test_only_rays_two_listeners_leave_loopback_and_no_connection_does(server):
         for name, c in sockets
         if not is_loopback(c.laddr) and c.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)
     ]
-    assert sorted(exposed) == ["HAProxyManager", "ServeReplica"]
+    assert sorted(exposed) == ["ServeReplica"]
     assert [c for _, c in sockets if c.raddr and not is_loopback(c.raddr)] == []

@@ -1,4 +1,4 @@
-"""Each HTTP stack that docs/clients.md names reaches real models through Ray Serve and HAProxy.
+"""Each HTTP stack that docs/clients.md names reaches real models through `slotbook up`.
 
 tests/system/real_engines/test_clients.py has the cases that do not depend on what stands before the gateway.
 This file comes last in its folder: fetching a model leaves a connection to the hub, which test_control.py forbids.

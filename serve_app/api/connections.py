@@ -1,0 +1,98 @@
+"""What uvicorn lacks to face clients with no proxy in front: bounds on connections and headers, and requests' ids.
+
+Every proxy of Serve's imports this module, which must therefore import little.
+"""
+
+import asyncio
+import re
+import resource
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from cluster.common.ids import new_id
+from cluster.deploy.proxy_limits import CONNECTIONS_PER_FILE, HEADERS_WITHIN_S, MOST_HEADER_BYTES, OPEN_FILES
+
+_OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
+
+
+def allow_many_files() -> None:
+    """Shells and `ray start` leave the limit at 1,024, and each stream takes two."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+
+
+def with_request_ids(app: ASGIApp) -> ASGIApp:
+    """Gives each request an `x-request-id` unless it has one, and repeats that in the answer, as Serve's proxies do."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        if not (request_id := dict(scope["headers"]).get(b"x-request-id")):
+            scope["headers"].append((b"x-request-id", request_id := new_id("req").encode()))
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            await send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return call
+
+
+class BoundedProtocol(HttpToolsProtocol):
+    """Closes a connection that is one too many, is slow to begin a request, or sends headers without end.
+
+    Uvicorn's only timer starts after a response and stops at the next byte, so a client that sends nothing, or half
+    a request, would keep its connection for ever.
+    """
+
+    _header_timer: asyncio.TimerHandle | None = None
+    _header_bytes = 0
+    """This much has come since the last of a body. Trailers are headers too."""
+    _is_between_requests = True
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_header_timer()
+        if len(self.connections) > CONNECTIONS_PER_FILE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        # Java's client and `curl --http2` offer an upgrade, and the parser would then drop the request's body.
+        if self._is_between_requests and (offer := _OFFER_OF_HTTP2.search(data, 0, data.find(b"\r\n\r\n") + 2)):
+            data = data[: offer.start()] + data[offer.end() :]
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > MOST_HEADER_BYTES:
+            self.send_400_response(f"The headers are larger than the limit of {MOST_HEADER_BYTES} bytes.")
+        elif self.cycle and self.cycle.response_complete and self.transport.get_protocol() is self:
+            self._start_header_timer()  # Unless it has become a WebSocket, the next request has begun.
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        self._stop_header_timer()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_message_begin(self) -> None:
+        self._is_between_requests = False
+        super().on_message_begin()
+
+    def on_message_complete(self) -> None:
+        self._is_between_requests = True
+        super().on_message_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_header_timer()
+        super().connection_lost(exc)
+
+    def _start_header_timer(self) -> None:
+        self._header_timer = self._header_timer or self.loop.call_later(HEADERS_WITHIN_S, self.transport.close)
+
+    def _stop_header_timer(self) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+            self._header_timer = None
