@@ -6,17 +6,18 @@ are all credited, and the statement shows each step from the price to the charge
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cluster.common.units import HOUR_US, MICROSECOND, format_duration, to_nanos
 from cluster.config.schema import ANY_GPU_TYPE, CapacityConfig
 from cluster.perf.seat_capacity import SeatCapacity
 from cluster.protocol.booking import Assignment, Booking, Downtime, Seat
+from cluster.protocol.records import UsageRecord
 from cluster.protocol.snapshot import TokenPrices
 from cluster.protocol.verification import Profile
 
@@ -124,25 +125,56 @@ def opening_charge(booking: Booking, now: datetime) -> int:
     return booking.opening_nanos if delivered(booking, now) > timedelta(0) else 0
 
 
-def charge_by_assignment(booking: Booking, now: datetime) -> Iterator[tuple[Assignment, timedelta, int]]:
-    """Yields each assignment so far, with the time served in it and its part of the charge.
+class AssignmentCharge(NamedTuple):
+    """The part of a booking's charge that belongs to one assignment."""
 
-    The parts add up exactly to the charge.
+    assignment: Assignment
+    served: timedelta
+    time_nanos: int
+    credit_nanos: int
+    """The credit for misses, which is negative."""
+    fee_nanos: int = 0
+
+    @property
+    def nanos(self) -> int:
+        return self.time_nanos + self.credit_nanos + self.fee_nanos
+
+
+def charge_by_assignment(booking: Booking, now: datetime) -> Iterator[AssignmentCharge]:
+    """Divides the charge so far among the assignments. The parts add up to it exactly.
+
+    Each is paid for the time that it served, and bears the credit for its own misses. The last gets any fee.
     """
-    until, served, nanos = paid_until(booking, now), delivered(booking, now), charged(booking, now)
+    until, served = paid_until(booking, now), delivered(booking, now)
     start, end = billing_window(booking, until)
-    counted, given = timedelta(0), 0
+    for_time = time_charge(booking.hour_nanos, served)
+    nanos, credit = opening_charge(booking, now) + for_time, _time_charge_so_far(booking, now) - for_time
+    counted, missed, given, credited = timedelta(0), timedelta(0), 0, 0
     for assignment in booking.left:
         so_far = delivered_until(booking, left_at := min(assignment.end, until))
-        due = nanos * (so_far // MICROSECOND) // max(served // MICROSECOND, 1)
-        yield Assignment(assignment.devices, start, left_at), so_far - counted, due - given
-        start, counted, given = left_at, so_far, due
-    yield Assignment(booking.devices, start, end), served - counted, nanos - given
+        due, due_credit = (
+            _part(nanos, so_far, served),
+            _part(credit, missed := missed + assignment.missed, booking.missed),
+        )
+        left = Assignment(assignment.devices, start, left_at)
+        yield AssignmentCharge(left, so_far - counted, due - given, due_credit - credited)
+        start, counted, given, credited = left_at, so_far, due, due_credit
+    last, fee = Assignment(booking.devices, start, end), charged(booking, now) - nanos - credit
+    yield AssignmentCharge(last, served - counted, nanos - given, credit - credited, fee)
 
 
-def with_misses(booking: Booking, missed: timedelta, now: datetime) -> Booking:
-    """Credits the booking for missed stream time. Usage may arrive after it has ended, and its charge then falls."""
-    credited = replace(booking, missed=booking.missed + missed)
+def _part(nanos: int, time: timedelta, whole: timedelta) -> int:
+    return nanos * (time // MICROSECOND) // max(whole // MICROSECOND, 1)
+
+
+def with_misses(booking: Booking, runs: Iterable[UsageRecord], now: datetime) -> Booking:
+    """Credits the booking for its runs' missed time. Usage may arrive after it has ended, and its charge then falls."""
+    left, missed = list(booking.left), booking.missed
+    for run in runs:
+        missed += (lost := timedelta(milliseconds=run.missed_ms))
+        if (place := next((place for place, one in enumerate(left) if run.at < one.end), None)) is not None:
+            left[place] = replace(left[place], missed=left[place].missed + lost)
+    credited = replace(booking, missed=missed, left=tuple(left))
     if booking.settled_nanos is None:
         return credited
     refund = _time_charge_so_far(booking, now) - _time_charge_so_far(credited, now)

@@ -19,6 +19,7 @@ from cluster.cli import (
     capacity,
     configuration,
     drain,
+    host_earnings,
     hosting,
     hosts,
     invoices,
@@ -186,6 +187,10 @@ for command in (
 ):
     app.command()(command)
 _move_examples_to_epilog(app)
+hosts.host.command("earnings")(host_earnings.list_accounts)
+hosts.host.command("statement")(host_earnings.host_statement)
+hosts.host.command()(host_earnings.payout)
+hosts.host.command()(host_earnings.reverse_payout)
 for name, group in {
     "workspace": workspaces.workspace,
     "tenant": tenants.tenant,

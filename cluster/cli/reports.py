@@ -104,7 +104,7 @@ def usage(
         "user": user,
         "tag": tag,
     }
-    query |= {"group_by": by, **_read_days(first, last)}
+    query |= {"group_by": by, **read_days(first, last)}
     if not (report := fetch_or_export(("usage",), query, as_csv, as_json)):
         return
 
@@ -132,22 +132,22 @@ def earnings(
     as_csv: AsCsv = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what the hardware earned, how busy it was, and what providers and rent cost.
+    """Show what the hardware earned, how busy it was, and what providers, rent and hosts cost.
 
     $ slotbook earnings --by node
     """
 
     def columns(part: Any) -> tuple[object, ...]:
-        names = ("booking", "spot", "earned", "provider_charged", "provider_cost", "rent")
+        names = ("booking", "spot", "earned", "provider_charged", "provider_cost", "rent", "host_share")
         amounts = (format_nanos(part[f"{name}_nanos"]) for name in names)
         shares = (f"{part[f'{name}_percent']:.1f}%" if part["known_s"] else None for name in ("booked", "busy"))
         return *shares, part["requests"], *amounts
 
     by = _lowered(by) or ["node", "device"]
     if report := fetch_or_export(
-        ("earnings",), {"node": node, "group_by": by, **_read_days(first, last)}, as_csv, as_json
+        ("earnings",), {"node": node, "group_by": by, **read_days(first, last)}, as_csv, as_json
     ):
-        amounts = ("bookings", "spot", "earned", "charged on provider", "provider cost", "rent")
+        amounts = ("bookings", "spot", "earned", "charged on provider", "provider cost", "rent", "hosts' share")
         headings = ("booked", "busy", "requests", *amounts)
         _show_groups(report, by, headings, columns)
 
@@ -200,7 +200,7 @@ def fetch_or_export(path: Sequence[str], query: dict[str, Any], as_csv: bool, as
     return show_json(report) if as_json else report
 
 
-def _read_days(first: str | None, last: str | None) -> dict[str, object]:
+def read_days(first: str | None, last: str | None) -> dict[str, object]:
     days = (times.read_day(text, ZoneInfo("UTC"), utc_now(), prefer="past") for text in (first, last))
     return dict(zip(("from", "to"), days, strict=True))
 

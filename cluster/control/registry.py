@@ -27,6 +27,8 @@ from cluster.control.bookings.service import BookingService
 from cluster.control.common import idempotency
 from cluster.control.common.service import ServiceContext
 from cluster.control.hosts import records as hosts
+from cluster.control.hosts.earnings import records as earnings
+from cluster.control.hosts.earnings.service import EarningsService
 from cluster.control.hosts.service import HostService
 from cluster.control.invoices import records as invoices
 from cluster.control.invoices.service import InvoiceService
@@ -61,6 +63,7 @@ SCHEMA = Schema(
     nodes.FEATURE,
     hosts.FEATURE,
     rentals.FEATURE,
+    earnings.FEATURE,
     provider_keys.FEATURE,
     reloads.FEATURE,
     idempotency.FEATURE,
@@ -94,6 +97,7 @@ class Services:
         self.rentals = RentalService(context)
         self.calendar = calendar.CalendarService(context)
         self.reports = ReportService(context, self.bookings)
+        self.earnings = EarningsService(context)
         self.invoices = InvoiceService(context)
         self.audit = audit.AuditService(context, SCHEMA)
         self.metrics = metrics.MetricsService(context)

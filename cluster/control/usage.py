@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from cluster.booking.seat_demand import SeatDemand
 from cluster.booking.usage import SpeedHistory, spend_of_runs
-from cluster.control.common import label_bounds, sums, uninvoiced
+from cluster.control.common import host_accounts, label_bounds, sums, uninvoiced
 from cluster.control.common.accounts import TENANTS, account_nanos, transfer
 from cluster.control.common.indexes import grouped, summed
 from cluster.control.keys.records import count_spending
@@ -47,7 +47,7 @@ def _within_balances(state: LedgerState, runs: Iterable[UsageRecord]) -> Iterato
     for run in runs:
         if state[TENANTS][run.tenant].prepaid:
             if run.nanos > (left := max(0, account_nanos(state, run.tenant, "available") - spent[run.tenant])):
-                run = run.model_copy(update={"nanos": left})
+                run = run.lowered_to(left)
             spent[run.tenant] += run.nanos
         yield run
 
@@ -63,6 +63,7 @@ def _apply(state: LedgerState, batch: UsageShipped, at: datetime, author: str) -
     for tenant, nanos in summed((run.tenant, run.nanos) for run in batch.runs).items():
         transfer(state, tenant, "available", "spot", nanos)
     count_spending(state, spend_of_runs(batch.runs))
+    host_accounts.count_runs(state, batch.runs)
 
 
 def _project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:

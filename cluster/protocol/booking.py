@@ -122,6 +122,8 @@ class Assignment:
     devices: DeviceSet
     start: datetime
     end: datetime
+    missed: timedelta = timedelta(0)
+    """This part of a seat's missed stream time is of requests that came while it had these devices."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,7 +223,8 @@ class Booking:
     @property
     def assignments(self) -> tuple[Assignment, ...]:
         """Returns every assignment in order of time, ending with the current one."""
-        return (*self.left, Assignment(self.devices, self.left[-1].end if self.left else self.start, self.end))
+        missed = self.missed - sum((one.missed for one in self.left), timedelta(0))
+        return (*self.left, Assignment(self.devices, self.left[-1].end if self.left else self.start, self.end, missed))
 
     @property
     def booked_end(self) -> datetime:

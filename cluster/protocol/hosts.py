@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import Any
 
 from cluster.common.errors import Invalid
+from cluster.protocol.earnings import HostStatement
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.host_offer import HostBooking, HostOffer
 from cluster.protocol.models import CacheStatus
@@ -97,3 +98,5 @@ class TunnelNews:
     now: datetime
     bookings: tuple[HostBooking, ...] = ()
     """The soonest bookings of the host's devices, which it ends by its own timers while it is cut off."""
+    statement: HostStatement | None = None
+    """The host's recent earnings and payouts. It is None if they are as they were last sent."""

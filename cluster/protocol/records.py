@@ -3,13 +3,15 @@
 The log is kept for ever, so no field may change its name or its meaning.
 """
 
+from collections.abc import Iterator
 from datetime import date
-from typing import Literal
+from operator import not_
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from cluster.common.units import Instant
-from cluster.protocol.booking import ModelBookingKind, OverflowReason
+from cluster.protocol.booking import DeviceSet, ModelBookingKind, OverflowReason
 from cluster.protocol.verification import Fingerprint, Profile
 
 Role = Literal["operator", "reader", "tenant"]
@@ -89,6 +91,21 @@ class UsageRecord(Stored):
     """The tags of the request and of its key, in order."""
     cost_nanos: dict[str, int] = {}
     """What each provider that took an attempt charges the operator for it, by the provider's id as a device."""
+    moved_nanos: dict[str, int] = Field(default={}, exclude_if=not_)
+    """These parts of `nanos` were earned by the devices of other replicas, on which the run was continued."""
+
+    @property
+    def device_ids(self) -> DeviceSet:
+        return self.devices or (self.replica.rpartition("@")[2],)
+
+    def nanos_by_devices(self) -> Iterator[tuple[DeviceSet, int]]:
+        yield self.device_ids, self.nanos - sum(self.moved_nanos.values())
+        yield from (((device,), nanos) for device, nanos in self.moved_nanos.items())
+
+    def lowered_to(self, nanos: int) -> Self:
+        """Forgives the rest of the charge, which all the devices that earned it then lose alike."""
+        moved = {device: part * nanos // self.nanos for device, part in self.moved_nanos.items() if self.nanos}
+        return self.model_copy(update={"nanos": nanos, "moved_nanos": moved})
 
     @property
     def statement_of(self) -> str | None:

@@ -14,6 +14,7 @@ from serve_app.api.control import (
     audit,
     bookings,
     configuration,
+    earnings,
     feeds,
     fleet,
     hosts,
@@ -51,7 +52,7 @@ def build_api(
     for router in (scrape.router, console.router, sign_in.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
     of_tenants = (tenants, members, imports, litellm, feeds, bookings, waitlist, workspaces, reports, requests)
-    for part in (*of_tenants, invoices, audit, configuration, fleet, hosts, rentals):
+    for part in (*of_tenants, invoices, audit, configuration, fleet, hosts, earnings, rentals):
         api.include_router(part.router, prefix="/api/v1")
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer_error)

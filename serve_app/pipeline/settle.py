@@ -46,11 +46,16 @@ class Meter:
         """The attempts whose booking ended while they ran."""
         self.cost_nanos: dict[str, int] = {}
         """What each provider charges the operator for the run."""
+        self._paid_after: list[tuple[Replica, int]] = []
+        """Each attempt that added tokens which are paid for has the number of such output tokens at its end."""
 
     def add_attempt(self, request: ScheduledRequest, count: TokenCount | None) -> None:
         """Adds an attempt that has given back its slots. `count` is of the whole answer so far."""
         is_covered = request.booking is not None and request not in self.outlived_bookings
+        before = self.count
         self._advance_to(count, is_covered=is_covered)
+        if request.replica and count and not is_covered and (not before or count[:2] != before[:2]):
+            self._paid_after.append((request.replica, count.output_tokens - self.free_output_tokens))
         self.first_request = (self.first_request or request) if count else None
         self.busy_s += request.busy_s
         self.missed_s += missed_s(request) if is_covered else 0
@@ -60,6 +65,7 @@ class Meter:
         self.add_attempt(request, None)
         self.busy_s = self.missed_s = self.paused_s = 0.0
         self.outlived_bookings.clear()
+        self._paid_after.clear()
 
     def add_cost(self, provider: Replica, count: TokenCount) -> None:
         """A provider charges for each attempt that it took, whoever pays for the run and whatever the client got."""
@@ -81,6 +87,27 @@ class Meter:
         paid_input = count.input_tokens - self.free_input_tokens
         cached = min(paid_input, count.billed_cached_tokens or 0)
         return prices.charge(paid_input, count.output_tokens - self.free_output_tokens, cached)
+
+    def moved_nanos(self, prices: TokenPrices, nanos: int, first: Replica) -> dict[str, int]:
+        """Returns the parts of the charge that other replicas than the first have earned, by device.
+
+        Each earns the output that the answer kept of it. The prompt's price goes to the last, or it would pay a host to
+        break every answer off after one token.
+        """
+        moved: dict[str, int] = {}
+        if all(replica is first for replica, _ in self._paid_after):
+            return moved
+        rest = nanos
+        for place in reversed(range(len(self._paid_after))):
+            replica, kept = (
+                self._paid_after[place][0],
+                min(tokens for _, tokens in self._paid_after[max(place - 1, 0) :]),
+            )
+            earlier = min(rest, prices.charge(0, kept)) if place else 0
+            part, rest = rest - earlier, earlier
+            for rank, device in enumerate(sorted(replica.devices) if part and replica.id != first.id else ()):
+                moved[device] = moved.get(device, 0) + (part + rank) // len(replica.devices)
+        return moved
 
     def _advance_to(self, count: TokenCount | None, *, is_covered: bool) -> None:
         """A count can also fall, when tokens are taken back to be generated again."""
@@ -206,6 +233,7 @@ def _usage_record(
         estimated=count.estimated,
         busy_ms=round(1000 * meter.busy_s),
         devices=tuple(sorted(replica.devices)) if replica.is_provider or len(replica.devices) > 1 else (),
+        moved_nanos=meter.moved_nanos(run.route.prices, nanos, replica),
         wait_ms=round(1000 * (request.granted_s - request.arrived_s)),
         tokens_per_s=speed and round(speed, 2),
         paused_ms=math.ceil(1000 * meter.paused_s),

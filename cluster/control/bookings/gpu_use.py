@@ -5,9 +5,11 @@ periods for an hour, 105 for a day and 225 for a year, however often the booking
 """
 
 import sqlite3
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from itertools import product
 from statistics import fmean
 from typing import Literal
 
@@ -15,10 +17,13 @@ from pydantic import BaseModel, Field
 
 from cluster.booking.calendar import Calendar, microseconds
 from cluster.booking.pricing import cancellation_fee
-from cluster.common.units import Instant, format_duration
+from cluster.booking.usage import prorate
+from cluster.common.units import MICROSECOND, Instant, format_duration
 from cluster.control.bookings import lifecycle
-from cluster.control.bookings.records import LIVE_BOOKINGS, ReleaseAnnounced
+from cluster.control.bookings.history import ended_booking
+from cluster.control.bookings.records import LIVE_BOOKINGS, BookingEnded, ReleaseAnnounced
 from cluster.control.capacity import capacity_at
+from cluster.control.common import sums
 from cluster.ledger.records import Event
 from cluster.ledger.schema import Feature
 from cluster.ledger.state import ChangedRows, Events, LedgerState
@@ -47,9 +52,15 @@ class GpuUseMeasured(Stored):
 
 
 def _project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
-    measured = (event for event in events if isinstance(event, GpuUseMeasured))
-    rows = [(one.booking, microseconds(one.use.start), one.use.model_dump_json()) for one in measured]
-    db.executemany("REPLACE INTO gpu_use VALUES (?, ?, ?)", rows)
+    """A booking's use joins the sums when it ends, as its charge does. Its last period is recorded after that."""
+    for name in (event.booking for event in events if isinstance(event, BookingEnded)):
+        if (uses := gpu_use_of(db, name)) and (booking := ended_booking(db, name)):
+            sums.add(db, busy_time(booking, uses))
+    for one in (event for event in events if isinstance(event, GpuUseMeasured)):
+        row = one.booking, microseconds(one.use.start), one.use.model_dump_json()
+        db.execute("REPLACE INTO gpu_use VALUES (?, ?, ?)", row)
+        if booking := ended_booking(db, one.booking):
+            sums.add(db, busy_time(booking, [one.use]))
 
 
 FEATURE = Feature(
@@ -64,6 +75,18 @@ FEATURE = Feature(
 def gpu_use_of(db: sqlite3.Connection, booking_id: str) -> list[GpuUse]:
     rows = db.execute("SELECT use FROM gpu_use WHERE booking = ? ORDER BY start_us", (booking_id,))
     return [GpuUse.model_validate_json(use) for (use,) in rows]
+
+
+def busy_time(booking: Booking, uses: Sequence[GpuUse]) -> sums.SumRows:
+    """Returns for how long a bare booking kept each of its GPUs busy, taking them all to be as busy as their mean."""
+    rows: sums.SumRows = defaultdict(Counter)
+    for use, assignment in product(uses, booking.assignments):
+        start, end = max(use.start, assignment.start), min(use.end, assignment.end)
+        if start < end and use.utilization_percent:
+            busy_us = round((end - start) / MICROSECOND * use.utilization_percent / 100)
+            for (day, its_us), device in product(prorate(busy_us, start, end, "day"), assignment.devices):
+                rows[sums.EARNINGS, (str(day), device)].update(busy_us=its_us)
+    return rows
 
 
 @dataclass

@@ -15,10 +15,11 @@ from cluster.config.schema import LONGEST_GRACE
 from cluster.control.bookings import records
 from cluster.control.bookings.records import ENDED_BOOKINGS, LATE_MISSES, LIVE_BOOKINGS, BookingMade, MissesCredited
 from cluster.control.common import sums, uninvoiced
+from cluster.control.common.host_accounts import settlement
 from cluster.ledger.records import Event
 from cluster.ledger.state import ChangedRows, Events, LedgerState
 from cluster.protocol.booking import Assignment, Booking, BookingState
-from cluster.protocol.records import UsageShipped
+from cluster.protocol.records import UsageRecord, UsageShipped
 
 SQL = """
     CREATE TABLE IF NOT EXISTS bookings (
@@ -57,7 +58,7 @@ class DeviceTime(NamedTuple):
 
 def look_up_booking(state: LedgerState, db: sqlite3.Connection, booking_id: str) -> Booking | None:
     """Returns any booking. The state comes first, as it shows a change that is still being decided."""
-    return records.recent_booking(state, booking_id) or _ended_booking(db, booking_id)
+    return records.recent_booking(state, booking_id) or ended_booking(db, booking_id)
 
 
 def booking_ids(
@@ -95,7 +96,11 @@ def _after_credit(credit: MissesCredited | None, booking: Booking) -> Booking:
     """Returns a booking as a late credit leaves it, whether or not it shows that credit already."""
     if not credit:
         return booking
-    return replace(booking, missed=credit.missed_ms * _MILLISECOND, settled_nanos=credit.settled_nanos)
+    left = [
+        replace(one, missed=ms * _MILLISECOND) for one, ms in zip(booking.left, credit.left_missed_ms, strict=False)
+    ]
+    missed, settled_nanos = credit.missed_ms * _MILLISECOND, credit.settled_nanos
+    return replace(booking, missed=missed, settled_nanos=settled_nanos, left=tuple(left) or booking.left)
 
 
 def project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
@@ -105,14 +110,14 @@ def project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRow
     for table, key in changed:
         if table.spec is ENDED_BOOKINGS and key in table:
             _save_ended(db, table[key].value)
-        elif table.spec is LATE_MISSES and (booking := _ended_booking(db, key)):
+        elif table.spec is LATE_MISSES and (booking := ended_booking(db, key)):
             _save_ended(db, _after_credit(table[key], booking))
 
 
 def _save_ended(db: sqlite3.Connection, booking: Booking) -> None:
     rows = sums.of_booking(booking, booking.end)
     # If misses were credited after its end, it has been saved before, and only the difference is added.
-    if earlier := _ended_booking(db, booking.id):
+    if earlier := ended_booking(db, booking.id):
         for row, measures in sums.of_booking(earlier, earlier.end).items():
             rows[row].subtract(measures)
     sums.add(db, rows)
@@ -124,7 +129,7 @@ def _save_ended(db: sqlite3.Connection, booking: Booking) -> None:
             db.executemany("REPLACE INTO stays VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", times)
 
 
-def _ended_booking(db: sqlite3.Connection, booking_id: str) -> Booking | None:
+def ended_booking(db: sqlite3.Connection, booking_id: str) -> Booking | None:
     found = db.execute("SELECT ended FROM bookings WHERE id = ? AND ended NOT NULL", (booking_id,)).fetchone()
     return _BOOKING.validate_json(found[0]) if found else None
 
@@ -137,17 +142,17 @@ def with_late_credits(state: LedgerState, db: sqlite3.Connection, events: Iterab
     credit is worked out here and recorded as an event.
     """
     for event in events:
-        for name, ms in (records.missed_ms(event.runs) if isinstance(event, UsageShipped) else {}).items():
+        for name, runs in (records.missed_runs(event.runs) if isinstance(event, UsageShipped) else {}).items():
             is_kept = name in state[LIVE_BOOKINGS] or (
                 name in state[ENDED_BOOKINGS] and state[ENDED_BOOKINGS][name].at >= now - LONGEST_GRACE
             )
             if not is_kept and (booking := look_up_booking(state, db, name)):
-                yield _credit(_after_credit(state[LATE_MISSES].get(name), booking), ms * _MILLISECOND, now)
+                yield _credit(state, _after_credit(state[LATE_MISSES].get(name), booking), runs, now)
         yield event
 
 
-def _credit(old: Booking, missed: timedelta, now: datetime) -> MissesCredited:
-    new = with_misses(old, missed, now)
+def _credit(state: LedgerState, old: Booking, runs: Sequence[UsageRecord], now: datetime) -> MissesCredited:
+    new = with_misses(old, runs, now)
     changes = usage_change(old, new).items()
     return MissesCredited(
         booking=new.id,
@@ -156,4 +161,6 @@ def _credit(old: Booking, missed: timedelta, now: datetime) -> MissesCredited:
         credit_nanos={quota.period: -nanos for quota, nanos in changes if quota.kind == "spend" and quota.key},
         missed_ms=new.missed // _MILLISECOND,
         settled_nanos=charged(new, now),
+        left_missed_ms=tuple(one.missed // _MILLISECOND for one in new.left),
+        payments=tuple(settlement(state, old, new)),
     )

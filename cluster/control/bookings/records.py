@@ -1,7 +1,6 @@
 """Each event in a booking's life changes the booking, and may move its tenant's money."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import takewhile
@@ -13,7 +12,8 @@ from cluster.booking.usage import usage_change
 from cluster.common.units import Instant
 from cluster.config.schema import LONGEST_GRACE
 from cluster.control.common.accounts import transfer
-from cluster.control.common.indexes import summed
+from cluster.control.common.host_accounts import Payment, count_elsewhere, count_payments, settlement
+from cluster.control.common.indexes import grouped
 from cluster.control.keys.records import count_spending
 from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.booking import (
@@ -151,6 +151,10 @@ class MissesCredited(Stored):
     missed_ms: int
     settled_nanos: int
     """Like `missed_ms`, this is the booking's new total, and not a difference."""
+    left_missed_ms: tuple[int, ...] = ()
+    """These are the new totals of the assignments that the booking has left."""
+    payments: tuple[Payment, ...] = ()
+    """The devices bear the credit in these parts. Records from before there were hosts have none."""
 
 
 _BookingChange = (
@@ -184,9 +188,9 @@ def ended_since(state: LedgerState, at: datetime) -> list[Booking]:
     return [stamp.value for stamp in takewhile(lambda stamp: stamp.at >= at, reversed(state[ENDED_BOOKINGS].values()))]
 
 
-def missed_ms(runs: Iterable[UsageRecord]) -> Counter[str]:
-    """Returns, for each booking, the time for which these requests missed its terms."""
-    return +summed((run.booking or "", run.missed_ms) for run in runs)
+def missed_runs(runs: Iterable[UsageRecord]) -> Mapping[str, list[UsageRecord]]:
+    """Returns, for each booking, those of these requests that missed its terms."""
+    return grouped((run.booking or "", run) for run in runs if run.missed_ms)
 
 
 def booking_of(made: BookingMade, at: datetime, author: str) -> Booking:
@@ -214,14 +218,16 @@ def apply_booking_event(state: LedgerState, event: BookingEvent | UsageShipped, 
             _put(state, old, new)
             ended.put(new.id, Stamped(at, author, new))
         case UsageShipped():
-            for name, ms in missed_ms(event.runs).items():
+            for name, runs in missed_runs(event.runs).items():
                 if booking := recent_booking(state, name):
-                    _put(state, booking, new := with_misses(booking, timedelta(milliseconds=ms), at))
+                    _put(state, booking, new := with_misses(booking, runs, at))
                     if name in ended:
                         ended.put(name, replace(ended[name], value=new))
         case MissesCredited():
             ended.put(event.booking, None)  # If it were still there, the usage that follows would credit it again.
             state[LATE_MISSES].put(event.booking, event)
+            count_payments(state, event.payments)
+            count_elsewhere(state, 0 if event.payments else -sum(event.credit_nanos.values()))
             for month, nanos in event.credit_nanos.items():
                 transfer(state, event.tenant, "bookings", "available", nanos)
                 count_spending(state, dict.fromkeys(spend_quotas(event.tenant, event.key, month), -nanos))
@@ -240,6 +246,7 @@ def _put(state: LedgerState, old: Booking | None, new: Booking) -> None:
         transfer(state, new.tenant, "held", "bookings", new.settled_nanos)
         transfer(state, new.tenant, "held", "available", held - new.settled_nanos)
     count_spending(state, usage_change(old, new))
+    count_payments(state, settlement(state, old, new))
     state[LIVE_BOOKINGS].put(new.id, new if new.is_live else None)
 
 

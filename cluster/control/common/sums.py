@@ -15,7 +15,7 @@ from typing import Any, get_args
 from cluster.booking import pricing
 from cluster.booking.usage import prorate
 from cluster.common.units import MICROSECOND
-from cluster.control.common.indexes import grouped
+from cluster.control.common.indexes import grouped, summed
 from cluster.protocol.booking import Booking, OverflowReason
 from cluster.protocol.records import MissReason, UsageRecord
 
@@ -92,8 +92,11 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
         nanos, busy_us = sum(run.nanos for run in batch), 1000 * sum(run.busy_ms for run in batch)
         group = (run.tenant, day, run.key, run.model, run.tier, run.user, ",".join(run.tags), run.member or "")
         rows[USAGE, group].update(tokens, charged_nanos=nanos)
-        for device, parts in _divide(tokens | {"spot_nanos": nanos}, devices_of(run)):
+        moved = summed(part for run in batch for part in run.moved_nanos.items())
+        for device, parts in divide(tokens | {"spot_nanos": nanos - moved.total()}, run.device_ids):
             rows[EARNINGS, (day, device)].update(parts, busy_us=busy_us)
+        for device, its_nanos in moved.items():
+            rows[EARNINGS, (day, device)].update(spot_nanos=its_nanos)
     return rows
 
 
@@ -105,14 +108,15 @@ def of_booking(booking: Booking, now: datetime) -> SumRows:
     """Returns what a booking has come to so far, spread over the days and devices on which it ran."""
     rows: SumRows = defaultdict(Counter)
     member = booking.member or ""
-    for assignment, served, charged in pricing.charge_by_assignment(booking, now):
+    for part in pricing.charge_by_assignment(booking, now):
+        assignment, served, charged = part.assignment, part.served, part.nanos
         window, booked_us = (assignment.start, assignment.end), int(served // MICROSECOND * booking.share)
         days = zip(prorate(charged, *window, "day"), prorate(booked_us, *window, "day"), strict=True)
         for (day, nanos), (_, time_us) in days:
             if nanos or time_us:
                 group = (booking.tenant, str(day), booking.made_by, booking.model, booking.kind, "", "", member)
                 rows[USAGE, group].update(charged_nanos=nanos)
-                for device, parts in _divide({"booking_nanos": nanos}, assignment.devices):
+                for device, parts in divide({"booking_nanos": nanos}, assignment.devices):
                     rows[EARNINGS, (str(day), device)].update(parts, booked_us=time_us)
     return rows
 
@@ -218,7 +222,7 @@ def _delivered(run: UsageRecord) -> dict[str, int]:
     }
 
 
-def _divide(measures: Mapping[str, int], devices: Sequence[str]) -> Iterable[tuple[str, dict[str, int]]]:
+def divide(measures: Mapping[str, int], devices: Sequence[str]) -> Iterable[tuple[str, dict[str, int]]]:
     """Splits whole numbers evenly among devices, so that the shares add up exactly."""
     for rank, device in enumerate(devices):
         yield device, {name: (value + len(devices) - 1 - rank) // len(devices) for name, value in measures.items()}

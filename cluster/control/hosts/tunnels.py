@@ -24,6 +24,7 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import LEDGER, Cached, ServiceContext
 from cluster.control.hosts import reports
 from cluster.control.hosts.decisions import host_with_token, remove_host, spend_token
+from cluster.control.hosts.earnings.service import OwnerStatements
 from cluster.control.hosts.engines import AskedEngines, engines_in
 from cluster.control.hosts.records import HOSTS, Host
 from cluster.protocol.engines import DeviceStatus
@@ -54,6 +55,7 @@ class _Tunnel:
     bookings_version: int | None = None
     waiting: list[HostCall] = field(default_factory=list)
     unanswered: dict[str, tuple[HostCall, OnAnswer]] = field(default_factory=dict)
+    statements: OwnerStatements = field(default_factory=OwnerStatements)
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -141,7 +143,8 @@ class Tunnels:
         contact, _ = self._find(tunnel_id)
         calls, tunnel.waiting = tuple(tunnel.waiting), []
         tunnel.has_news.clear()
-        return TunnelNews(calls, contact.host.terms, self._context.clock(), tunnel.bookings)
+        statement = tunnel.statements.changed(self._context.state, contact.host.id, self._context.clock())
+        return TunnelNews(calls, contact.host.terms, self._context.clock(), tunnel.bookings, statement)
 
     async def answer(self, tunnel_id: str, call_id: str, error: str | None) -> None:
         contact, tunnel = self._find(tunnel_id)

@@ -13,6 +13,7 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.capacity import CAPACITIES, CapacitySet
 from cluster.control.common.accounts import ACCOUNTS, TENANTS, account_nanos
 from cluster.control.common.indexes import by_device, summed
+from cluster.control.hosts.earnings.records import earnings_violations
 from cluster.control.keys.records import KEYS
 from cluster.control.tenants import TenantCreated, recreate_missing
 from cluster.ledger.records import Event
@@ -30,7 +31,9 @@ def violations(state: LedgerState, ended: Iterable[Booking] = ()) -> list[str]:
     begun = [*ended, *(booking for booking in state[LIVE_BOOKINGS].values() if booking.is_active)]
     served = [part for booking in begun for part in _parts(booking) if part.end > part.start]
     promised = [_parts(booking)[-1] for booking in state[LIVE_BOOKINGS].values()]
-    return list(dict.fromkeys([*_of_money(state), *_of_devices(promised), *_of_devices(served)]))
+    return list(
+        dict.fromkeys([*_of_money(state), *earnings_violations(state), *_of_devices(promised), *_of_devices(served)])
+    )
 
 
 def _parts(booking: Booking) -> list[Booking]:

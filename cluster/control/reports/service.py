@@ -9,16 +9,18 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, S
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from cluster.booking.calendar import Calendar
 from cluster.common.errors import Invalid
 from cluster.common.event_loop import in_slices
-from cluster.control.bookings.gpu_use import gpu_use_of
+from cluster.control.bookings.gpu_use import busy_time, gpu_use_of
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import bodies, sums
 from cluster.control.common.accounts import TENANTS, balance_of, require_tenant
+from cluster.control.common.host_accounts import HOST_DAYS, accruing
 from cluster.control.common.service import Service, ServiceContext
 from cluster.control.rentals.records import RENTALS, rent_by_day
 from cluster.control.reports import views
@@ -103,23 +105,28 @@ class ReportService(Service):
         """
         now = self.context.clock()
         due = [b for b in self.state[Calendar].due(now) if query.only.get("tenant", b.tenant) == b.tenant]
+        uses = {b.id: gpu_use_of(self.context.db, b.id) for b in due if b.bare and table is sums.EARNINGS}
         async with _rows_as_of_now(self.context.db, *sums.select(table, query)) as rows:
             async for part in in_slices(sums.stored(table, query, rows)):
                 yield part
         async for booking in in_slices(due, 1):  # A long booking has a part for each day.
-            for part in sums.matching(table, query, sums.of_booking(booking, now)):
-                yield part
+            for live in (sums.of_booking(booking, now), busy_time(booking, uses.get(booking.id, ()))):
+                for part in sums.matching(table, query, live):
+                    yield part
 
     async def _earnings(self, query: sums.ReportQuery) -> _Parts:
         """Yields what each device earned, and then the time in which it could have, grouped as the query asks."""
         state, now, used = self.state, self.context.clock(), set[str]()
         by_device = replace(query, only={}, by=("device", "day") if "day" in query.by else ("device",))
+        host_days = [*state[HOST_DAYS].values(), *accruing(state, state[Calendar].due(now), now)]
         async with aclosing(self._parts(sums.EARNINGS, by_device)) as earned:
             async for part in earned:
                 used.add(part[0][0])
                 if regrouped := views.earnings_part(state, query, part):
                     yield regrouped
-        async for part in in_slices(views.known_time(state, query, used, now)):
+        async for part in in_slices(
+            chain(views.host_shares(query, host_days), views.known_time(state, query, used, now))
+        ):
             if regrouped := views.earnings_part(state, query, part):
                 yield regrouped
         async with aclosing(self._rent(replace(query, only={}, by=sums.RENT.dimensions))) as rent:

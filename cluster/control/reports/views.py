@@ -1,6 +1,6 @@
 """These views show reports of usage, earnings and accounts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, datetime, timedelta
 from functools import cache
 from typing import Annotated, Any, Literal, cast, get_args
@@ -12,6 +12,7 @@ from cluster.booking.usage import midnight, prorate
 from cluster.common.units import MICROSECOND
 from cluster.control.common import sums
 from cluster.control.common.accounts import AccountKind, account_nanos
+from cluster.control.common.host_accounts import HostDay
 from cluster.control.devices import DEVICES, FORMER_HOSTS
 from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
@@ -20,7 +21,7 @@ from cluster.protocol.verification import PROVIDER_PREFIX
 UsageDimension = Literal["tenant", "member", "key", "model", "tier", "day", "user", "tag", "tags"]
 EarningsDimension = Literal["node", "device", "day"]
 CachedInputTokens = Annotated[int, Field(description="The part of input_tokens that a tenant's own cache held")]
-EARNINGS_MEASURES = (*sums.EARNINGS.measures, "known_us", "provider_charged_nanos", "rent_nanos")
+EARNINGS_MEASURES = (*sums.EARNINGS.measures, "known_us", "provider_charged_nanos", "rent_nanos", "host_share_nanos")
 
 
 class UsageGroup(TypedDict):
@@ -54,13 +55,14 @@ class Earnings(BaseModel):
     output_tokens: int
     known_s: float = Field(description="Device time in these days, from when each was first seen until any removal")
     booked_s: float = Field(description="Served under bookings; a seat counts as its share of a device")
-    busy_s: float = Field(description="With a tenant's request running")
+    busy_s: float = Field(description="With a tenant's request running, or by a bare GPU's measured utilization")
     booked_percent: float | None = Field(description="Null for a provider, whose time is not Slotbook's to count")
     busy_percent: float | None
     cached_input_tokens: CachedInputTokens
     provider_charged_nanos: int = Field(description="What tenants were charged for bookings and tokens on providers")
     provider_cost_nanos: int = Field(description="What providers charge for every attempt, at their `cost` prices")
     rent_nanos: int = Field(description="What rented machines have cost so far. It belongs to a node, and to no device")
+    host_share_nanos: int = Field(description="The part of earned_nanos that is owed to hosts, and so a cost")
 
 
 class EarningsGroup(Earnings):
@@ -115,6 +117,16 @@ def earnings_group(query: sums.ReportQuery, part: sums.Part) -> EarningsGroup:
 def account_views(state: LedgerState, tenant: str) -> list[AccountView]:
     kinds = get_args(AccountKind)
     return [AccountView(tenant=tenant, account=kind, nanos=account_nanos(state, tenant, kind)) for kind in kinds]
+
+
+def host_shares(query: sums.ReportQuery, days: Iterable[HostDay]) -> Iterator[sums.Part]:
+    """Yields what hosts earn through each device within the query's days."""
+    first, last = query.days
+    for day in days:
+        if first <= (name := str(day.key.day)) <= last:
+            for devices, nanos in day.earned_by_devices():
+                for device, part in sums.divide({"host_share_nanos": nanos}, devices):
+                    yield (device, name) if "day" in query.by else (device,), part
 
 
 def known_time(state: LedgerState, query: sums.ReportQuery, used: set[str], now: datetime) -> Iterator[sums.Part]:

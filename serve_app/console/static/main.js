@@ -22,6 +22,7 @@ import { configurationPage } from "./operator/configuration.js";
 import { devicesPage } from "./operator/devices.js";
 import { earningsPage } from "./operator/earnings.js";
 import { hostsPage } from "./operator/hosts.js";
+import { hostStatementPage } from "./operator/host-earnings.js";
 import { limitsPage } from "./operator/limits.js";
 import { importPage } from "./operator/litellm.js";
 import { modelsPage } from "./operator/models.js";
@@ -49,7 +50,7 @@ const STAFF_PAGES = {
   limits: ["Limits", limitsPage],
   configuration: ["Configuration", configurationPage],
   import: ["Import", importPage],
-  earnings: ["Earnings", earningsPage],
+  earnings: ["Earnings", (query, host) => (host ? hostStatementPage(query, host) : earningsPage(query))],
   audit: ["Audit trail", auditPage],
 };
 

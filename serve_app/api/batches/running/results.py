@@ -129,7 +129,7 @@ class Results:
                     if has_money:
                         nanos = gateway.lease_pool.settle(await gateway.hold_balance(bounds, 1, run.nanos), run.nanos)
                 has_money = nanos > 0
-            gateway.batch_usage.add(run.model_copy(update={"nanos": nanos}))
+            gateway.batch_usage.add(run.lowered_to(nanos))
             self._taken_over.add(run.id)
 
     def _advance(self, part: ResultPart) -> None:

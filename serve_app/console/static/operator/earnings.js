@@ -9,6 +9,7 @@ import { bars } from "../lib/plots.js";
 import { liveQuery } from "../lib/query.js";
 import { column, numeric, pager, table } from "../lib/table.js";
 import { card, empty, meter, page, stack, stats, twoLines } from "../lib/widgets.js";
+import { hostAccounts } from "./host-earnings.js";
 import { loadRentals, rentalsCard } from "./rentals.js";
 
 const ROWS = 50;
@@ -30,10 +31,10 @@ async function load({ days: period }) {
     ["day", "node,device"].map((group_by) => api.get("/earnings", { from: days[0], group_by })),
   );
   const parts = Object.groupBy(devices.groups, kindOf);
-  return { days, daily, rentals: await loadRentals(), devices: [], ...parts };
+  return { days, daily, hosts: await api.list("/host-accounts"), rentals: await loadRentals(), devices: [], ...parts };
 }
 
-function draw({ days, daily, devices, providers, rent, rentals }, first, turn) {
+function draw({ days, daily, hosts, devices, providers, rent, rentals }, first, turn) {
   const byDay = new Map(daily.groups.map((group) => [group.group.day, group]));
   const series = [
     ["Bookings", "booking_nanos"],
@@ -48,7 +49,8 @@ function draw({ days, daily, devices, providers, rent, rentals }, first, turn) {
       ["Earned", money(daily.earned_nanos), `${money(daily.spot_nanos)} of it from spot`],
       ["Device time", hours(daily.known_s), `in ${days.length} days`],
       ["Booked", share(daily.booked_percent), hours(daily.booked_s)],
-      ["Used", share(daily.busy_percent), `${hours(daily.busy_s)} with a request running`],
+      ["Used", share(daily.busy_percent), `${hours(daily.busy_s)} with work running`],
+      hosts.length > 0 && ["Hosts' share", money(daily.host_share_nanos), "of what was earned"],
       providers && ["Provider cost", money(daily.provider_cost_nanos), "for every attempt"],
       rent && ["Rent", money(daily.rent_nanos), "of machines, so far"],
     ),
@@ -62,6 +64,7 @@ function draw({ days, daily, devices, providers, rent, rentals }, first, turn) {
       }),
       pager({ first: first > 0 && turn(""), next: first + ROWS < devices.length && turn(first + ROWS) }),
     ),
+    hosts.length > 0 && hostAccounts(hosts),
     providers &&
       card(
         "By provider",
