@@ -7,8 +7,9 @@ from typing import Annotated
 import platformdirs
 import typer
 
+from cluster.cli.host_earnings import show_statement
 from cluster.cli.options import TimeZone
-from cluster.cli.output import note, say
+from cluster.cli.output import AsJson, note, say, show_json
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.host.folder import HostFolder, Wish
@@ -62,6 +63,19 @@ def status(state_dir: HostDir = None) -> None:
     if not (summary := _joined(state_dir).summary()):
         raise SlotbookError("`slotbook join` is not running.")
     say("\n".join(summary.lines))
+
+
+@hosting.command()
+def statement(state_dir: HostDir = None, as_json: AsJson = False) -> None:
+    """Show what this host earned on each of the last 92 days, and its payouts.
+
+    $ slotbook hosting statement
+    """
+    if not (found := (folder := HostFolder(_paths(state_dir).state)).statement()):
+        raise SlotbookError(f"{folder.path} has no statement. Run `slotbook join`, or give its --state-dir.")
+    if not folder.summary():
+        note("`slotbook join` is not running, so this is the last statement that it got.")
+    show_json(found) if as_json else show_statement(found)
 
 
 @hosting.command()

@@ -17,6 +17,7 @@ from cluster.host.requests import require_harmless
 from cluster.host.withdrawal import Circumstances
 from cluster.models.actor import ModelCache
 from cluster.protocol.devices import Device
+from cluster.protocol.earnings import HostStatement
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.protocol.host_offer import HostOffer, OfferState
 from cluster.protocol.host_policy import spec_refusal
@@ -52,6 +53,7 @@ class HostAgent:
         self._engines: dict[str, EngineStatus] = {}
         self.circumstances = Circumstances(offer, cut_at=clock())
         self.news: TunnelNews | None = None
+        self.statement: HostStatement | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -61,6 +63,7 @@ class HostAgent:
 
     def follow(self, news: TunnelNews) -> None:
         self._ledger_clock.follow(news.now)
+        self.statement = news.statement or self.statement
         ahead = timedelta(seconds=round((self._clock() - self._ledger_clock()).total_seconds()))
         bookings = tuple(replace(one, start=one.start + ahead, end=one.end + ahead) for one in news.bookings)
         self.news, self.circumstances = news, replace(self.circumstances, bookings=bookings, cut_at=None)

@@ -1,19 +1,22 @@
 """The files in a host's state directory, through which the owner's commands reach `join` without any port."""
 
 import fcntl
+import json
 import os
 import secrets
 from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.common.units import GIB
+from cluster.protocol.earnings import HostStatement
 from cluster.protocol.hours import Hours
 
 Wish = Literal["pause", "leave", "now"]
@@ -102,6 +105,16 @@ class HostFolder:
     def publish(self, summary: HostSummary) -> None:
         with suppress(OSError):  # A full disk must not keep the devices from being freed.
             files.replace(self._summary, _SUMMARY.dump_json(summary))
+
+    def statement(self) -> Any:
+        """Returns the JSON of the last statement that the cluster sent, which is kept after the host has left."""
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads((self.path / "statement.json").read_bytes())
+        return None
+
+    def keep_statement(self, statement: HostStatement) -> None:
+        with suppress(OSError):
+            files.replace(self.path / "statement.json", to_json(statement))
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -11,7 +11,8 @@ from cluster.common.text import one_line
 from cluster.host.agent import HostAgent
 from cluster.host.dialling import WrongEndpoint, stay_joined
 from cluster.host.folder import HostFolder, HostSettings, HostSummary
-from cluster.host.summary import describe
+from cluster.host.summary import describe, describe_earnings
+from cluster.protocol.earnings import HostStatement
 from cluster.protocol.hosts import HostToken
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class HostSession:
         self._is_saved = False
         self._fault = f"Dialling {settings.url}."
         self._summary = HostSummary()
+        self._statement: HostStatement | None = None
 
     async def run(self) -> None:
         """Returns once the agent has stopped or left. If it raises or is cancelled, the engines end at once."""
@@ -70,6 +72,10 @@ class HostSession:
             self._is_saved = self._has_joined = True
         connection = f"Joined {self._settings.url} as {self._token.name}." if self._is_connected else self._fault
         lines = tuple(map(one_line, (connection, *describe(report, agent.circumstances, agent.news, utc_now()))))
+        lines += tuple(describe_earnings(agent.statement))
+        if (statement := agent.statement) and statement is not self._statement:
+            self._statement = statement
+            await asyncio.to_thread(self._folder.keep_statement, statement)
         if (summary := HostSummary(lines, wishes, agent.is_empty)) != self._summary:
             for line in lines:
                 if line not in self._summary.lines:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from cluster.common.units import format_size
+from cluster.common.units import format_nanos, format_size
 from cluster.host.withdrawal import Circumstances
+from cluster.protocol.earnings import HostStatement
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.hosts import HostReport, TunnelNews
 
@@ -30,6 +31,14 @@ def describe(report: HostReport, circumstances: Circumstances, news: TunnelNews 
     for booking in [booking for booking in circumstances.bookings if now < booking.end][:_MOST_BOOKINGS]:
         since = "" if booking.start <= now else f"from {_local(booking.start)} "
         yield f"{', '.join(booking.devices)} is booked for {booking.model} {since}until {_local(booking.end)}."
+
+
+def describe_earnings(statement: HostStatement | None) -> Iterator[str]:
+    """The amounts are cut to cents, or a busy host would log a line for every statement."""
+    if statement:
+        amounts = statement.earned_nanos + statement.accruing_nanos, statement.owed_nanos
+        earned, owed = (format_nanos(nanos - nanos % 10**7) for nanos in amounts)
+        yield f"The host has lately earned {earned}, and is owed {owed}. `slotbook hosting statement` has the days."
 
 
 def _offer(circumstances: Circumstances, now: datetime) -> str:

@@ -100,10 +100,6 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
     return rows
 
 
-def devices_of(run: UsageRecord) -> Sequence[str]:
-    return run.devices or (run.replica.removeprefix(f"{run.model}@"),)
-
-
 def of_booking(booking: Booking, now: datetime) -> SumRows:
     """Returns what a booking has come to so far, spread over the days and devices on which it ran."""
     rows: SumRows = defaultdict(Counter)

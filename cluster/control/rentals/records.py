@@ -147,7 +147,7 @@ def _apply(state: LedgerState, event: Event, at: datetime, author: str) -> None:
         case BookingMade() | BookingMoved() | ActiveBookingMoved() if live:
             _note_use(state, set(event.devices))
         case UsageShipped() if live:
-            _note_use(state, {device for run in event.runs for device in sums.devices_of(run)})
+            _note_use(state, {device for run in event.runs for device in run.device_ids})
         case RentalEnding() if rental := live.get(event.host):
             live.put(event.host, replace(rental, ending=Stamped(at, author, event)))
         case RentalEnded() if rental := live.get(event.host):

@@ -54,7 +54,9 @@ async def test_a_share_is_of_the_days_sum_and_a_change_of_it_reaches_no_earlier_
     w = await with_hosts(world, {"x": 70}, own="a")
     early = spot(w, "x", 1000)
     await w.ship(*[spot(w, "x", 1)] * 10, spot(w, "a", 500), spot(w, "x", 30, tier="batch", model="adapter"))
-    booking = await w.active(minutes=10, prefer_device="x")
+    w.lost.add("a")
+    await w.look()
+    booking = await w.active(minutes=10)
     await w.run(minutes=4)
     await w.services.hosts.change(AS_OPERATOR, "x", share_percent=50)
     assert (await w.services.earnings.statement("x")).accruing_nanos == 4 * MINUTE * 70 // 100
@@ -228,13 +230,14 @@ async def test_statements_sum_to_the_ledger_whatever_happens(world, seed):
 
 async def test_a_bare_gpu_is_as_busy_as_it_was_measured_to_be_during_its_booking_and_after(world):
     w = await world("a")
-    await w.bare(minutes=10)
+    booking = await w.bare(minutes=10)
     await w.run(5)
     w.readings["a"] = DeviceTelemetry(utilization_percent=50)
     await w.run(minutes=5)
     assert 100 < (await w.services.reports.earnings(ReportQuery({}))).busy_s <= 155
     await w.run(minutes=10)
-    assert (await w.services.reports.earnings(ReportQuery({}))).busy_s == pytest.approx(300, rel=0.02)
+    measured_s = sum((use.end - use.start).total_seconds() for use in (await w.statement(booking)).gpu_use)
+    assert (await w.services.reports.earnings(ReportQuery({}))).busy_s == measured_s / 2 > 250
 
 
 def test_a_log_with_hosts_earnings_opens():

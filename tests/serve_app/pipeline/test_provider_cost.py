@@ -46,7 +46,7 @@ def test_a_provider_earns_nothing_and_its_cost_is_kept_from_tenants(server, prov
     assert costs(server) == [(270_000, 3 * 3000 + 4 * 1000 + 2 * 50_000)]
     (row,) = csv.DictReader(server.api.get("/api/v1/earnings?format=csv&group_by=day").text.splitlines())
     assert (row["earned_nanos"], row["spot_nanos"], row["provider_cost"]) == ("0", "0", "0.000113000")
-    assert CliRunner().invoke(app, ["earnings"], env=server.env()).stdout.split()[-4:] == [
+    assert CliRunner().invoke(app, ["earnings"], env=server.env()).stdout.split()[-5:-1] == [
         "0.00",
         "0.00027",
         "0.000113",
