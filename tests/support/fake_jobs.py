@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 from tests.support.local_http import LocalHttp
+from tests.support.renting import RENT
 
 TOKEN = "hf_dummy"
 
@@ -85,3 +86,10 @@ class FakeJobs(LocalHttp):
             process.terminate()
             process.wait()
         return {}
+
+
+def renting(url, hub, **keys):
+    """Returns the sections of a configuration that rents one simulated GPU from the stand-in."""
+    jobs = {"image": "slotbook", "endpoint": hub.url, "join_args": ["--simulate", "1"]}
+    rent = RENT | {"max_machines": 1, "queued_for": "1s", "commands": None, "huggingface": jobs}
+    return {"gateway": {"public_url": url}, "rent": rent | keys}

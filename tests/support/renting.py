@@ -10,9 +10,11 @@ from cluster.control.hosts.records import HOSTS
 from cluster.control.rentals import renter
 from cluster.control.rentals.records import all_rentals
 from cluster.launchers.launcher import NothingStarted
+from cluster.protocol.devices import Device
 from tests.support.builders import gpu
 from tests.support.world import World
 
+CPU = Device("cpu", "node", "cpu", "CPU", 1 << 30, bookable=False)
 FLAVOR = {"name": "small", "gpu_type": "Simulated GPU", "gpu_memory": "24GiB", "hour_price": "1.20"}
 COMMANDS = {verb: ["true"] for verb in ("start", "stop", "list")}
 RENT = {"max_machines": 2, "max_spend": 100, "trusted": True, "flavors": [FLAVOR], "commands": COMMANDS}

@@ -180,7 +180,7 @@ class RentalPlanner:
         taken = {device for booking in self._state[Calendar].bookings_on(rental.devices) for device in booking.devices}
         for engine in self._engines(rental):
             if engine.state == "loading" or self._is_working(engine):
-                taken.update(engine.spec.device_ids)
+                taken.update(device.id for device in engine.spec.devices if device.kind != "cpu")
         return rental.terms.gpus - len(taken)
 
     # Ending

@@ -16,13 +16,11 @@ from cluster.control.rentals.records import RENTALS
 from cluster.control.rentals.renter import Renter
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR
-from cluster.protocol.devices import Device
 from cluster.protocol.hosts import HostToken
 from tests.support.builders import NOW, actual_state, after, gpu, model, run
-from tests.support.renting import FLAVOR, Machine, RentingWorld
+from tests.support.renting import CPU, FLAVOR, Machine, RentingWorld
 from tests.support.world import AS_OPERATOR, MODELS, PAIR, PRICES
 
-CPU = Device("cpu", "node", "cpu", "CPU", 1 << 30, bookable=False)
 TWO = FLAVOR | {"name": "pair", "gpus": 2, "hour_price": "2.40"}
 MINUTE = 20_000_000
 """A minute of the small flavor costs this many nanos."""
