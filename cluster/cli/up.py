@@ -130,7 +130,9 @@ async def _serve(
         signalled.clear()
         await _run_until_signal(signalled, driver.drain())
     finally:
-        if not head.lost():
+        if head.lost():
+            driver.abandon()
+        else:
             await driver.stop()
         for stop_signal in STOP_SIGNALS:  # Nothing is left to cut short, and the clean-up must finish.
             asyncio.get_running_loop().remove_signal_handler(stop_signal)

@@ -188,6 +188,8 @@ async def remove(config: Config) -> None:
             await _wind_down(config)
         except SlotbookError as error:
             logger.warning("It is removed without draining. %s", error)
+            if config.rent:
+                logger.warning("Any machine named rent-* runs until its timeout, unless you stop it.")
     await serving.remove()
     used = {actors.node_of(name) for name in actors.names()}
     for name in actors.names() | actors.reservations():

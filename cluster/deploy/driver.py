@@ -5,7 +5,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -32,6 +32,11 @@ logger = logging.getLogger(__name__)
 _FLUSH_WITHIN_S = 5
 _STOP_ENGINES_WITHIN_S = 45
 _END_RENTALS_WITHIN_S = 180
+
+
+def _warn_of_rentals(hosts: Collection[str]) -> None:
+    for host in sorted(hosts):
+        logger.warning("The rented machine %s may run until its timeout, unless you stop it or start Slotbook.", host)
 
 
 class Driver:
@@ -72,15 +77,17 @@ class Driver:
                 logger.warning("An owner did not stop its engines; they will be killed. %s", explain(outcome))
         await ending
 
+    def abandon(self) -> None:
+        """Takes the place of `stop` once Ray has died."""
+        _warn_of_rentals(self.reconciler.target.rented)
+
     async def _end_rentals(self) -> None:
-        try:
-            left = ", ".join(await within(_END_RENTALS_WITHIN_S, self._ledger.renter.end_all()))
-        except Exception as error:
-            left = (
-                f"those named rent-*, since the ledger did not answer ({explain(error)})" if self._config.rent else ""
-            )
-        if left:
-            logger.warning("These rented machines may run until their timeouts, unless you stop them: %s", left)
+        left: Collection[str] = self.reconciler.target.rented
+        with suppress(TimeoutError, SlotbookError):
+            if left := (await within(_FLUSH_WITHIN_S, self._ledger.target_state())).rented:
+                logger.info("Ending the rented machines")
+                left = await within(_END_RENTALS_WITHIN_S, self._ledger.renter.end_all())
+        _warn_of_rentals(left)
 
     async def _drain_gateways(self, limit_s: float, *, stopping: bool) -> None:
         with suppress(TimeoutError, Unavailable):  # Usage that was not shipped stays in the journals.

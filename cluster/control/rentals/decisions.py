@@ -156,7 +156,8 @@ class RentalPlanner:
             serves_until=timeout_at - self._target.drain_timeout - _TO_LEAVE,
             timeout_at=timeout_at,
             flavor_key=stable_hash(settings, flavor.name),
-            need_key=stable_hash(settings, need.key, self._target.models[need.model].model_dump(mode="json")),
+            # It names the tenant and not the entry, or a tenant could waste a machine with each new entry.
+            need_key=stable_hash(settings, need.tenant, self._target.models[need.model].model_dump(mode="json")),
         )
 
     def _refusal(self, rent: RentConfig, need: GpuNeed, terms: RentalBegun) -> str | None:

@@ -27,6 +27,7 @@ from cluster.protocol.hosts import HostToken
 
 logger = logging.getLogger(__name__)
 
+_MOST_COMMANDS = 8
 _LIST_EVERY = timedelta(seconds=30)
 _LIST_RARELY = timedelta(minutes=10)
 """With nothing rented, only orphans are looked for."""
@@ -69,6 +70,7 @@ class Renter:
         """A start is under its host's name, and a sweep under its launcher's prefix."""
         self._failed_start: _FailedStart | None = None
         self._is_stopping = False
+        self._at_once = asyncio.Semaphore(_MOST_COMMANDS)
 
     async def step(self) -> None:
         """Decides once. The launcher's calls go on in the background, so that a slow one delays no decision."""
@@ -169,7 +171,8 @@ class Renter:
 
         try:
             launcher = self._launchers[_prefix_of(host)].launcher
-            await launcher.start(host, terms.flavor, terms.timeout_at - rental.begun_at, str(token))
+            async with self._at_once:
+                await launcher.start(host, terms.flavor, terms.timeout_at - rental.begun_at, str(token))
         except SlotbookError as error:
             self._failed_start = _FailedStart(host, str(error), self._context.clock())
             if isinstance(error, NothingStarted):
@@ -197,7 +200,8 @@ class Renter:
 
         async def stop(host: str) -> None:
             try:
-                await known.launcher.stop(host)
+                async with self._at_once:
+                    await known.launcher.stop(host)
             except (SlotbookError, OSError) as error:
                 faults[host] = f"The rented machine {host} still runs. {explain(error)}"
 

@@ -1,6 +1,7 @@
 """A real gateway with no GPU rents jobs from the stand-in of the Jobs API, each of which really runs `join`."""
 
 import csv
+import json
 from contextlib import closing
 from datetime import timedelta
 
@@ -8,7 +9,6 @@ from typer.testing import CliRunner
 
 from cluster.cli.main import app
 from cluster.common.clock import utc_now
-from tests.support.builders import model
 from tests.support.fake_jobs import TOKEN, FakeJobs, renting
 from tests.support.joined import Joined
 from tests.support.local_http import free_port
@@ -17,14 +17,15 @@ from tests.support.standalone import Standalone
 from tests.support.waiting import until
 
 
-def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_is_ended(paths, tmp_path, monkeypatch):
+def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_ends_when_idle(paths, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_JOBS_TOKEN", TOKEN)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     with closing(FakeJobs(tmp_path / "jobs")) as hub:
         hub.faults, port = ["lost"], free_port()
-        server = Standalone(paths, [CPU], models=[model(min_replicas=0)], **renting(f"http://127.0.0.1:{port}", hub))
-        server.port = port
+        url, models = f"http://127.0.0.1:{port}", [{"name": "m", "engine": "simulated", "min_replicas": 0}]
+        server = Standalone(paths, [CPU], models=models, **renting(url, hub))
+        server.port, server.config_file = port, tmp_path / "slotbook.yaml"
 
         def cli(*arguments):
             done = CliRunner().invoke(app, arguments, env=server.env())
@@ -48,9 +49,11 @@ def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_is_ended(pa
             booking = tenant.book("m")
             assert booking["id"] in cli("rental", "end", name)
             tenant.cancel(booking)
-            assert "is draining" in cli("rental", "end", name)
+            server.config_file.write_text(json.dumps({"models": models} | renting(url, hub, idle_for="1s")))
+            assert "rent.idle_for" in cli("reload")
             until(lambda: server.api.get("/api/v1/rentals").json()["data"][0]["state"] == "ended")
             assert (hub.running(), len(hub.jobs), server.api.get("/api/v1/hosts").json()["data"]) == ([], 1, [])
+            assert "it was idle" in cli("rental", "list") and "is ended" in cli("rental", "end", name)
             rows = csv.DictReader(cli("earnings", "--csv", "--node", name).splitlines())
             cost = server.api.get("/api/v1/rentals").json()["data"][0]["cost_nanos"]
             assert sum(int(row["rent_nanos"]) for row in rows) == cost > 0

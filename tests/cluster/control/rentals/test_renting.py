@@ -224,6 +224,16 @@ async def test_a_machine_that_does_not_meet_its_need_is_not_rented_again_at_once
     assert "nobody used it. The next try" in world.unmet
 
 
+async def test_a_tenant_cannot_waste_a_machine_with_each_entry_that_it_withdraws(paths):
+    world = await RentingWorld(paths, [CPU]).open()
+    for minutes in (0, 20):
+        entry = await world.wait(at=minutes + 20, max_price_nanos=10**12)
+        await world.run(20)
+        await world.services.waitlist.withdraw(AS_OPERATOR, entry.id)
+        await world.run(minutes=19, step_s=60)
+    assert world.reasons == ["nobody used it"]
+
+
 @pytest.mark.parametrize("was_sent", [False, True])
 async def test_a_crash_around_the_call_never_asks_twice(paths, was_sent):
     async def dies(renter, rental, token):
