@@ -58,6 +58,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         self._paths, self._log = identity.paths, logs.write_to(identity.paths, "gateway")
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
+        self._gateway.is_stopping = ray_internals.is_replica_stopping
         app = App(self._gateway, actors.NodeActors(), SharedStores.open(self._config.ledger, identity.paths))
         allow_many_files()
         self._plain, self._tls = Listener(app), TlsListener(self._gateway, app)

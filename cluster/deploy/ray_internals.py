@@ -248,6 +248,13 @@ def kill_replica(actor_name: str) -> None:
         ray.kill(ray.get_actor(actor_name, SERVE_NAMESPACE))
 
 
+def is_replica_stopping() -> bool:
+    """Says whether Serve has begun to stop this replica. Serve itself says so only once all connections have ended."""
+    from ray._private.worker import global_worker
+
+    return any(actor._replica_impl._shutting_down for actor in global_worker.actors.values())
+
+
 def _serve_client() -> Any:
     from ray.serve.context import _get_global_client
 

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
+from urllib.parse import unquote_to_bytes
 
 import aiohttp
 
@@ -78,6 +79,8 @@ async def _dial(
     except aiohttp.ClientHttpProxyError as error:
         raise Unavailable("tunnel_closed", f"The proxy answers HTTP {error.status} for {url}.") from None
     except aiohttp.WSServerHandshakeError as error:
+        if error.headers and (goodbye := error.headers.get(messages.GOODBYE_HEADER)):
+            raise messages.decode_goodbye(unquote_to_bytes(goodbye)) from None
         # Serve answers 404 while it starts, so no status proves that the URL is wrong.
         cure = "If that lasts, check that it is Slotbook 0.5 or later, and that any proxy passes WebSockets."
         raise Unavailable("tunnel_closed", f"{url} answers HTTP {error.status}. {cure}") from None

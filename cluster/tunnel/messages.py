@@ -1,6 +1,6 @@
 """What the two ends of a tunnel say to each other.
 
-The host's hello is in the headers of its WebSocket. The gateway then either closes the tunnel with a `Goodbye`, or
+The host's hello is in the headers of its WebSocket. The gateway either refuses that with a `Goodbye`, or
 opens the control stream, on which `Orders` go down and an `Update` comes up. Each later stream carries one request to
 an engine: an `EngineRequest` and its body, and then an `EngineAnswer` and its body.
 
@@ -26,6 +26,8 @@ from cluster.tunnel.values import Codec
 
 PROTOCOL = OLDEST_PROTOCOL = 1
 PROTOCOL_HEADER, VERSION_HEADER = "x-slotbook-protocol", "x-slotbook-version"
+GOODBYE_HEADER = "x-slotbook-goodbye"
+"""A refused handshake carries its reason here, with percent escapes, since aiohttp does not read its body."""
 VERSION = version("slotbook")
 
 ARGUMENTS: Mapping[str, Codec[Any]] = {
@@ -102,7 +104,7 @@ class EngineAnswer:
 
 @dataclass(frozen=True)
 class Goodbye:
-    """Carries the refusal with which a gateway closes a tunnel."""
+    """Carries the refusal with which a gateway refuses or closes a tunnel."""
 
     kind: str
     code: str

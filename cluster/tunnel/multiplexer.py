@@ -248,7 +248,7 @@ class Multiplexer:
     async def _wait_for_room(self) -> None:
         """Large writes take turns, a frame at a time."""
         async with self._turn:
-            while self._window.is_full and not self._ended.done():
+            while (self._window.is_full or self._unsent_bytes > MESSAGE_BYTES) and not self._ended.done():
                 self._has_room.clear()
                 await self._has_room.wait()
 
@@ -261,6 +261,7 @@ class Multiplexer:
                 frames.append(self._unsent.popleft())
                 room -= len(frames[-1])
             self._unsent_bytes -= MESSAGE_BYTES - room
+            self._has_room.set()
             if not self._unsent:
                 self._has_unsent.clear()
             await self._channel.send(b"".join(frames))

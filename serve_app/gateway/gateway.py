@@ -137,8 +137,8 @@ class Gateway:
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
         self._is_leaving = False
-        self.is_stopping = False
-        """Serve waits for the gateway's connections to end, and will then stop it."""
+        self.is_stopping: Callable[[], bool] = lambda: False
+        """Says whether Serve waits for the gateway's connections to end, in order to stop it."""
 
         self._heartbeat_now.set()
         self.loops = LoopSupervisor()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
@@ -14,9 +15,16 @@ from cluster.common.errors import Invalid, Refusal, Unauthenticated, Unavailable
 from cluster.common.event_loop import within
 from cluster.protocol.callers import sha256
 from cluster.protocol.hosts import MACHINE_HEADER, Admission, HostToken
-from cluster.tunnel.messages import PROTOCOL_HEADER, VERSION_HEADER, encode_goodbye, require_same_protocol
+from cluster.tunnel.messages import (
+    GOODBYE_HEADER,
+    PROTOCOL_HEADER,
+    VERSION_HEADER,
+    encode_goodbye,
+    require_same_protocol,
+)
 from cluster.tunnel.multiplexer import Multiplexer, ProtocolViolation
 from cluster.tunnel.values import MalformedValue
+from serve_app.common.errors import error_response
 from serve_app.gateway.gateway import Gateway
 from serve_app.hosts.control import ControlRelay
 
@@ -45,25 +53,22 @@ class TunnelEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
-        multiplexer = Multiplexer(channel := _AsgiChannel(receive, send))
-        with suppress(ConnectionError):
-            try:
-                token, machine = self._read_hello(Headers(scope=scope))
-                admit = partial(self._gateway.ledger.tunnels.admit, token, machine, self._gateway.id)
-                relay = ControlRelay(self._gateway.ledger, await self._admit(admit), admit)
-            except Refusal as refusal:
-                # The refusal comes as a message, since neither Serve's proxy nor aiohttp passes on a handshake's body.
+        ledger, channel = self._gateway.ledger, _AsgiChannel(receive, send)
+        try:
+            token, machine = self._read_hello(Headers(scope=scope))
+            admit = partial(ledger.tunnels.admit, token, machine, self._gateway.id)
+            relay = ControlRelay(ledger, await self._admit(admit), admit)
+        except Refusal as refusal:
+            goodbye = refusal.with_headers({GOODBYE_HEADER: quote(encode_goodbye(refusal))})
+            return await error_response(goodbye)(scope, receive, send)
+        try:
+            with suppress(ConnectionError):
                 await channel.accept()
-                multiplexer.close(encode_goodbye(refusal))
-                await multiplexer.run()
-            else:
-                try:
-                    await channel.accept()
-                    await self._serve(multiplexer, relay, token)
-                finally:
-                    with suppress(Refusal, TimeoutError):
-                        await within(_CLOSE_WITHIN_S, self._gateway.ledger.tunnels.closed(relay.admission.tunnel))
-            await channel.close()
+                await self._serve(Multiplexer(channel), relay, token)
+                await channel.close()
+        finally:
+            with suppress(Refusal, TimeoutError):
+                await within(_CLOSE_WITHIN_S, ledger.tunnels.closed(relay.admission.tunnel))
 
     def _read_hello(self, headers: Headers) -> tuple[str, str]:
         """Returns the hashes of the host's token and of its machine's secret."""
@@ -119,7 +124,8 @@ class TunnelEndpoint:
         gateway = self._gateway
         if gateway.is_draining:
             return Unavailable("draining", "The cluster is stopping.")
-        if gateway.is_stopping or gateway.directory.is_retired or gateway.fault:
+        # An outdated gateway serves its node until it retires, even if Serve has begun to stop it.
+        if gateway.directory.is_retired or gateway.fault or (gateway.is_stopping() and not gateway.is_outdated):
             return Unavailable("tunnel_moved", "This gateway is being replaced.")
         return None
 

@@ -57,7 +57,8 @@ class Upstreams:
         if (traceparent := TRACEPARENT.get()) and not replica.is_outside:
             headers["traceparent"] = traceparent
         with self._place(replica, request) as placement:
-            priority = {"priority": engine_priority(request)} if request and replica.has_priorities else {}
+            has_priority = replica.has_priorities and (request or replica.host)
+            priority = {"priority": engine_priority(request)} if has_priority else {}
             if fields := {**placement.fields, **priority}:
                 body = b",".join((memoryview(body)[:-1], orjson.dumps(fields)[1:]))
             async with self._request(replica, "POST", f"{replica.url}/{path}", headers, body) as answer:
@@ -289,8 +290,13 @@ class EngineConnection(asyncio.Protocol):
         self.is_whole, self._ended_s = True, time.monotonic()
 
 
-def engine_priority(request: ScheduledRequest) -> int:
-    """An engine takes a lower number first, and evicts it last: booked work, a seat's overflow, spot, and batches."""
+def engine_priority(request: ScheduledRequest | None) -> int:
+    """An engine takes a lower number first, and evicts it last: booked work, a seat's overflow, spot, and batches.
+
+    A request of Slotbook's own passes for spot, so that a host cannot tell it by that.
+    """
+    if not request:
+        return 2
     return 3 if request.is_batch else 0 if request.booking else 1 if request.overflow else 2
 
 

@@ -177,6 +177,12 @@ def test_a_replica_answers_only_serves_own_paths_itself_and_wraps_our_middleware
     assert http_util._apply_middlewares(None, [Middleware(lambda app: "ours")]) == "ours"
 
 
+def test_a_replica_notes_that_it_is_being_stopped():
+    assert worker.global_worker.actors == {}
+    assert "self._replica_impl: Replica =" in inspect.getsource(replica.ReplicaActor.__init__)
+    assert "self._shutting_down = True" in inspect.getsource(replica.Replica._perform_graceful_shutdown)
+
+
 def test_serve_leaves_the_choice_of_an_http_protocol_to_uvicorn():
     calls = (found for found in ast.walk(ast.parse(inspect.getsource(http_util))) if isinstance(found, ast.Call))
     (config,) = (call for call in calls if ast.unparse(call.func) == "uvicorn.Config")
