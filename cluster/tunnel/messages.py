@@ -8,7 +8,7 @@ Give each new field a default, since an end ignores those that it does not know.
 that an older end cannot ignore, and keep speaking the one before it for a release.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -22,7 +22,7 @@ from cluster.config.models import ModelConfig
 from cluster.engines.dialects.adapter import Endpoint
 from cluster.protocol.engines import EngineSpec
 from cluster.protocol.hosts import HostCall, HostReport, TunnelNews
-from cluster.tunnel.values import Codec
+from cluster.tunnel.values import Codec, require_ordinary
 
 PROTOCOL = OLDEST_PROTOCOL = 1
 PROTOCOL_HEADER, VERSION_HEADER = "x-slotbook-protocol", "x-slotbook-version"
@@ -46,6 +46,7 @@ ARGUMENTS: Mapping[str, Codec[Any]] = {
 ENGINE_PATHS = {"/v1/models": "GET", "/metrics": "GET", **{f"/v1/{path}": "POST" for path in get_args(Endpoint)}}
 """The cluster may ask an engine only for these. vLLM has others, which load code or run any method of its workers."""
 
+_CALLS_AT_ONCE = 32
 _GOODBYES = {kind.__name__: kind for kind in (Conflict, Forbidden, Invalid, Unauthenticated, Unavailable)}
 
 
@@ -77,8 +78,11 @@ class Orders:
     calls: tuple[EncodedCall, ...] = ()
 
     @classmethod
-    def of(cls, news: TunnelNews) -> Self:
-        return cls(replace(news, calls=()), tuple(map(EncodedCall.of, news.calls)))
+    def of(cls, news: TunnelNews) -> Iterator[Self]:
+        """Yields at least one, and more if the calls would make it too large."""
+        for first in range(0, len(news.calls) or 1, _CALLS_AT_ONCE):
+            calls = news.calls[first : first + _CALLS_AT_ONCE]
+            yield cls(replace(news, calls=()), tuple(map(EncodedCall.of, calls)))
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,8 @@ class Goodbye:
     message: str
 
 
-ORDERS, UPDATE, ENGINE_REQUEST, ENGINE_ANSWER = Codec(Orders), Codec(Update), Codec(EngineRequest), Codec(EngineAnswer)
+ORDERS, UPDATE = Codec(Orders), Codec(Update, require_ordinary)
+ENGINE_REQUEST, ENGINE_ANSWER = Codec(EngineRequest), Codec(EngineAnswer)
 _GOODBYE = Codec(Goodbye)
 
 

@@ -1,8 +1,7 @@
 """Sends values through a stream as JSON, and checks those that arrive against their declared types."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
@@ -30,8 +29,8 @@ class MalformedValue(Invalid):
 class Codec(Generic[T]):
     """Ignores the fields that it does not know, so that the two ends may be of different releases."""
 
-    def __init__(self, kind: type[T]) -> None:
-        self._adapter = TypeAdapter(kind)
+    def __init__(self, kind: type[T], check: Callable[[T], None] = lambda value: None) -> None:
+        self._adapter, self._check = TypeAdapter(kind), check
 
     def encode(self, value: T) -> bytes:
         """Leaves out the keys of a model's configuration that are not written, since a written default means more."""
@@ -45,7 +44,7 @@ class Codec(Generic[T]):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             raise _malformed(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-        _require_ordinary(value)
+        self._check(value)
         return value
 
     async def read(self, stream: Stream) -> T:
@@ -66,13 +65,13 @@ async def read_sized(stream: Stream, most_bytes: int = _MOST_BYTES) -> bytes:
     return await stream.read_exactly(size)
 
 
-def _require_ordinary(value: Any) -> None:
+def require_ordinary(value: Any) -> None:
     """Refuses what has the right type, and yet would break the sums, comparisons or storage that it reaches."""
     if isinstance(value, str):
         if len(value) > _LONGEST_TEXT:
             raise _malformed("a text is too long")
     elif isinstance(value, int | float):
-        if not (0 <= value <= _LARGEST_NUMBER and math.isfinite(value)):
+        if not 0 <= value <= _LARGEST_NUMBER:
             raise _malformed("a number is out of range")
     elif isinstance(value, datetime):
         if value.tzinfo is None or value.year not in _YEARS:
@@ -80,7 +79,7 @@ def _require_ordinary(value: Any) -> None:
     elif isinstance(value, tuple | list | frozenset | Mapping) or dataclasses.is_dataclass(value):
         parts = vars(value) if dataclasses.is_dataclass(value) else value
         for part in (*parts, *parts.values()) if isinstance(parts, Mapping) else parts:
-            _require_ordinary(part)
+            require_ordinary(part)
 
 
 def _malformed(cause: str) -> MalformedValue:

@@ -33,7 +33,8 @@ class ControlRelay:
         while True:
             news: TunnelNews = await self._ask(self._ledger.tunnels.calls)
             self._unanswered.update(call.id for call in news.calls)
-            await ORDERS.write(stream, Orders.of(news))
+            for orders in Orders.of(news):
+                await ORDERS.write(stream, orders)
 
     async def pass_updates_up(self, stream: Stream) -> None:
         while True:

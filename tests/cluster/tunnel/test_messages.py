@@ -29,7 +29,8 @@ REPORT = HostReport(
 
 
 def tampered(old, new):
-    assert old in (text := UPDATE.encode(Update(REPORT)).decode())
+    text = UPDATE.encode(Update(REPORT)).decode()
+    assert old in text
     return text.replace(old, new).encode()
 
 
@@ -41,7 +42,7 @@ def test_a_report_arrives_equal_and_with_the_same_keys_written():
 
 @pytest.mark.parametrize(
     ("method", "arguments"),
-    [("start", (SPEC,)), ("drain", ("m@g", NOW)), ("drain", ("m@g", None)), ("retain", ({"a"}, frozenset("ab")))],
+    [("start", (SPEC,)), ("drain", ("m@g", NOW)), ("drain", ("m@g", None)), ("retain", (frozenset(), frozenset("ab")))],
 )
 def test_a_call_arrives_with_its_types(method, arguments):
     call = HostCall("1", "lab", "g", method, arguments)
