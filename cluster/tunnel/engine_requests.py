@@ -22,7 +22,7 @@ async def serve_engine_request(stream: Stream, socket_for: FindSocket) -> None:
     try:
         request, body = await ENGINE_REQUEST.read(stream), await read_sized(stream, _MOST_BODY_BYTES)
         if request.path not in ENGINE_PATHS:
-            raise Forbidden("host_refused", "A host passes no requests for that path to its engines.")
+            raise Forbidden("host_refuses", "A host passes no requests for that path to its engines.")
         socket = await socket_for(request.engine, request.generation, body)
     except Refusal as refusal:
         await ENGINE_ANSWER.write(stream, EngineAnswer(400, _JSON))

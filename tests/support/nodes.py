@@ -57,11 +57,11 @@ class _Linked:
 class Nodes:
     """The nodes `one` and `two` have a GPU each. The clock of `two` is forty days ahead."""
 
-    def __init__(self, paths, config):
+    def __init__(self, paths, config, with_gpus=NODES[1:]):
         self.paths = {node: replace(paths, node=node) for node in NODES}
         self.ledger = Ledger(config, paths, BootInfo("boot", sha256("operator"), node="head"))
         self.clients, self.gateways, self.servers, self.urls = ActorClients(), {}, {}, {}
-        for node in NODES[1:]:
+        for node in with_gpus:
             device = gpu(f"gpu-{node}", node)
             self.clients.caches[node] = ModelCache([device], self.paths[node], CacheConfig())
             self.clients.owners[device] = RuntimeOwner(device, self.paths[node], self.clients.caches[node])
@@ -121,9 +121,9 @@ class Nodes:
 
 
 @asynccontextmanager
-async def running_nodes(paths, *models, **config):
+async def running_nodes(paths, *models, with_gpus=NODES[1:], **config):
     """Starts the three nodes with these models, and yields them once their gateways know each other."""
-    nodes = Nodes(paths, Config(models=models, **config))
+    nodes = Nodes(paths, Config(models=models, **config), with_gpus)
     try:
         for node in NODES:
             nodes.start(node)

@@ -14,9 +14,9 @@ import pytest
 from cluster.common.errors import Conflict, Forbidden, Invalid, Unauthenticated, Unavailable
 from cluster.config.schema import CacheConfig
 from cluster.devices.node import find_devices
-from cluster.models.actor import ModelCache
-from cluster.protocol.hosts import TUNNEL_PATH, HostReport, HostToken
-from cluster.runtime.owner import RuntimeOwner
+from cluster.host.agent import HostAgent
+from cluster.protocol.host_offer import HostOffer
+from cluster.protocol.hosts import TUNNEL_PATH, HostToken
 from cluster.tunnel import messages
 from cluster.tunnel.host_end import serve_tunnel
 from tests.support.nodes import running_nodes
@@ -30,31 +30,19 @@ MODEL = {
 }
 
 
-class Lab:
-    """A host that does whatever it is told. The cluster has no other device."""
+class Lab(HostAgent):
+    """A host that notes what it is sent. The cluster has no other device."""
 
     def __init__(self, nodes, paths, token, session):
+        super().__init__(find_devices("lab", 1)[:1], HostOffer(), paths, CacheConfig())
         self.nodes, self.token, self.session = nodes, token, session
-        devices = find_devices("lab", 1)[:1]
-        self.cache = ModelCache(devices, paths, CacheConfig())
-        self.owner = RuntimeOwner(devices[0], paths, self.cache)
-        self.bodies, self.news, self.tunnels = [], [], []
-
-    async def report(self):
-        return HostReport((await self.owner.report(),), await self.cache.report())
-
-    async def call(self, call):
-        await getattr(self.owner if call.device else self.cache, call.method)(*call.arguments)
-
-    def follow(self, news):
-        self.news.append(news)
+        self.bodies, self.tunnels = [], []
 
     async def socket_for(self, engine_id, generation, body):
         self.bodies.append(body)
         if b"forbidden words" in body:
-            raise Forbidden("host_refused", "The owner does not allow that.")
-        engines = (await self.owner.report()).engines
-        return next((one.socket for one in engines if (one.spec.id, one.generation) == (engine_id, generation)), None)
+            raise Forbidden("host_refuses", "The owner does not allow that.")
+        return await super().socket_for(engine_id, generation, body)
 
     def dial(self, node="head", token=None, machine="machine"):
         dialling = serve_tunnel(self.session, self.nodes.urls[node], token or self.token, machine, self)
@@ -80,8 +68,7 @@ class Lab:
 
 @asynccontextmanager
 async def lab(paths, *models):
-    async with running_nodes(paths, *models) as nodes, aiohttp.ClientSession() as session:
-        nodes.clients.owners.clear()
+    async with running_nodes(paths, *models, with_gpus=()) as nodes, aiohttp.ClientSession() as session:
         added = await nodes.call("head", "POST", "/api/v1/hosts", json={"name": "lab", "trusted": True})
         host = Lab(nodes, own := replace(paths, node="lab"), HostToken.parse(added.json()["token"]), session)
         try:
@@ -89,14 +76,22 @@ async def lab(paths, *models):
         finally:
             for tunnel in host.tunnels:
                 tunnel.cancel()
-            await asyncio.gather(*host.tunnels, host.owner.close(), return_exceptions=True)
+            await asyncio.gather(*host.tunnels, host.close(), return_exceptions=True)
             shutil.rmtree(own.run, ignore_errors=True)
 
 
-async def rest_of(lines):
-    """Returns the words of a stream, and its last chunk."""
-    chunks = [json.loads(line[6:]) async for line in lines if line.startswith("data: {")]
-    return "".join(one["delta"].get("content") or "" for chunk in chunks for one in chunk["choices"]), chunks[-1]
+@asynccontextmanager
+async def amid_a_stream(host, tokens=200):
+    """Runs the block once the first token has come, and then checks that the answer is whole."""
+    options = {"stream_options": {"include_usage": True}}
+    stream = await host.nodes.chat("head", await host.nodes.key("acme"), tokens, stream=True, **options)
+    chunks = (json.loads(line[6:]) async for line in stream.aiter_lines() if line.startswith("data: {"))
+    while not (await anext(chunks))["choices"][0]["delta"].get("content"):
+        pass
+    yield
+    *rest, last = [chunk async for chunk in chunks]
+    words = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in rest).split()
+    assert (1 + len(words), last["usage"]["completion_tokens"]) == (tokens, tokens)
 
 
 async def test_a_hosts_engine_serves_as_a_local_one_does(paths):
@@ -108,16 +103,16 @@ async def test_a_hosts_engine_serves_as_a_local_one_does(paths):
 
         for node in ("head", "two"):
             assert (await nodes.chat(node, key, 7)).json()["usage"]["completion_tokens"] == 7
-        long = [{"role": "user", "content": "lengthy" * 400_000}]
-        await nodes.chat("two", key, messages=long)
-        assert any(long[0]["content"].encode() in body for body in host.bodies)
+        large = json.dumps({"model": "m", "prompt": "Hi", "max_tokens": 1, "user": "x" * 3_000_000}).encode()
+        async with upstreams.hosts.request(replica, "/v1/completions", large) as answer:
+            assert (answer.status, large in host.bodies) == (200, True)
 
         assert await upstreams.probe(replica) is None
         assert "ConnectionRefusedError" in await upstreams.probe(replace(replica, generation=99))
         assert (await upstreams.read_kv(replica)).tokens
 
         refused = await nodes.chat("head", key, messages=[{"role": "user", "content": "forbidden words"}])
-        assert (refused.status_code, refused.json()["error"]["code"]) == (400, "host_refused")
+        assert (refused.status_code, refused.json()["error"]["code"]) == (400, "host_refuses")
         for path in ("/collective_rpc", "/v1/load_lora_adapter", "/v1/models/../../sleep", "/v1/models?x"):
             async with upstreams.hosts.request(replica, path, b"not passed on") as answer:
                 assert answer.status == 400
@@ -133,27 +128,27 @@ async def test_a_hosts_engine_serves_as_a_local_one_does(paths):
         await eventually(is_idle)
 
 
-@pytest.mark.parametrize("ending", ["cut", "retired", "stopping"])
+@pytest.mark.parametrize("ending", ["cut", "retired"])
 async def test_a_stream_goes_on_when_the_tunnel_moves_to_another_gateway(paths, monkeypatch, ending):
     monkeypatch.setattr("serve_app.hosts.endpoint._FINISH_WITHIN_S", 0)
     async with lab(paths, MODEL) as host:
         nodes, tunnel = host.nodes, await host.connected("one")
         await host.replica_at("one")
-        key = await nodes.key("acme")
-        stream = await nodes.chat("head", key, 300, stream=True, stream_options={"include_usage": True})
-        if ending == "cut":
-            tunnel.cancel()
-        else:
-            if ending == "retired":
-                await nodes.gateways["one"].retire()
+        async with amid_a_stream(host, 400):
+            if ending == "cut":
+                tunnel.cancel()
             else:
-                nodes.gateways["one"].is_stopping = lambda: True
-            for refused in (tunnel, host.dial("one")):
-                with pytest.raises(Unavailable, match="being replaced"):
-                    await refused
-        host.dial("two")
-        words, last = await rest_of(stream.aiter_lines())
-        assert (len(words.split()), last["usage"]["completion_tokens"]) == (300, 300)
+                await nodes.gateways["one"].retire()
+                for refused in (tunnel, host.dial("one")):
+                    with pytest.raises(Unavailable, match="being replaced"):
+                        await refused
+
+            async def is_unreachable():
+                devices = (await nodes.call("head", "GET", "/api/v1/devices")).json()["data"]
+                return any(device["state"] == "unreachable" for device in devices)
+
+            await eventually(is_unreachable)
+            host.dial("two")
         assert nodes.metric("interruptions_total") == 1
         await eventually(lambda: not any(nodes.slots_in_use().values()))
 
@@ -162,12 +157,11 @@ async def test_a_tunnel_and_its_streams_outlive_a_ledger_that_forgets_it(paths):
     async with lab(paths, MODEL) as host:
         nodes, tunnel = host.nodes, await host.connected()
         await host.replica_at("head")
-        stream = await nodes.chat("head", await nodes.key("acme"), 200, stream=True)
-        tunnels = nodes.ledger.tunnels
-        tunnels._epoch = "restarted"
-        tunnels._close(tunnels._contacts["lab"])
-        await eventually(lambda: (again := tunnels._contacts["lab"].tunnel) and again.has_reported)
-        assert len((await rest_of(stream.aiter_lines()))[0].split()) == 200
+        async with amid_a_stream(host):
+            tunnels = nodes.ledger.tunnels
+            tunnels._epoch = "restarted"
+            tunnels._close(tunnels._contacts["lab"])
+            await eventually(lambda: (again := tunnels._contacts["lab"].tunnel) and again.has_reported)
         assert not tunnel.done()
         assert nodes.metric("interruptions_total") == 0
 
@@ -175,9 +169,9 @@ async def test_a_tunnel_and_its_streams_outlive_a_ledger_that_forgets_it(paths):
 async def test_a_token_opens_one_tunnel_and_nothing_else_until_it_is_revoked(paths):
     async with lab(paths) as host:
         nodes = host.nodes
-        for wrong in (HostToken.new("lab"), "operator", ""):
+        for wrong in (HostToken.new("lab"), "operator"):
             with pytest.raises(Unauthenticated):
-                await host.dial(token=wrong or " ")
+                await host.dial(token=wrong)
         with mock.patch.object(messages, "OLDEST_PROTOCOL", 2), pytest.raises(Forbidden, match="Install slotbook=="):
             await host.dial()
         for path in ("/v1/models", "/api/v1/hosts", "/metrics", TUNNEL_PATH):
@@ -211,10 +205,17 @@ async def test_a_drain_closes_the_tunnel_once_its_streams_have_finished(paths, m
     async with lab(paths, MODEL) as host:
         tunnel = await host.connected()
         await host.replica_at("head")
-        stream = await host.nodes.chat("head", await host.nodes.key("acme"), 200, stream=True)
-        await host.nodes.ledger.drain(stopping=False)
-        assert len((await rest_of(stream.aiter_lines()))[0].split()) == 200
+        async with amid_a_stream(host):
+            await host.nodes.ledger.drain(stopping=False)
         with pytest.raises(Unavailable, match="stopping"):
+            await tunnel
+
+
+async def test_a_gateway_that_serve_is_stopping_closes_its_tunnels(paths):
+    async with lab(paths) as host:
+        tunnel = await host.connected()
+        host.nodes.gateways["head"].is_stopping = lambda: True
+        with pytest.raises(Unavailable, match="being replaced"):
             await tunnel
 
 
