@@ -32,7 +32,7 @@ class LoadClient:
         reuse: dict[str, Any] = {"keepalive_timeout": 2} if target.keeps_connections else {"force_close": True}
         self._session = aiohttp.ClientSession(
             target.url,
-            headers={"authorization": f"Bearer {target.key}", "content-type": "application/json"},
+            headers={"authorization": f"Bearer {target.key}", "content-type": "application/json", **target.headers},
             connector=aiohttp.TCPConnector(limit=0, **reuse),
             timeout=aiohttp.ClientTimeout(),
         )

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from cluster.deploy.proxy_limits import IDLE_WITHIN_S, UNREAD_WITHIN_S
+from cluster.tunnel.multiplexer import MESSAGE_BYTES
 from serve_app.api.connections import BoundedProtocol, with_request_ids
 
 _BACKLOG = 4096
@@ -26,6 +27,9 @@ def uvicorn_config(app: ASGIApp, **settings: Any) -> uvicorn.Config:
         log_config=None,
         log_level="error",
         access_log=False,
+        ws_max_size=MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_interval=None,  # A tunnel has pings of its own.
         **settings,
     )
 
