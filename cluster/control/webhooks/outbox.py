@@ -12,6 +12,7 @@ MAX_WAITING = 1000
 
 _MAX_NEW_PER_TICK = 100
 _RETRY_DELAYS_S = (5, 30, 120, 600, 1800, 3600, 7200, 14_400, 28_800)
+_LONGEST_PAUSE = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Outbox:
     given_up: int = 0
     """Counts the notices that were given up. It is reset once a day has passed without another."""
     given_up_at: Instant | None = None
+    paused_until: Instant | None = None
+    """The receiver has asked, by `Retry-After`, to be sent nothing before this time."""
 
     def copy(self) -> "Outbox":
         return replace(self, waiting=dict(self.waiting))
@@ -51,14 +54,17 @@ class Outbox:
 
     def due(self, now: datetime) -> list[Notice]:
         """Returns the notices to send now. New ones come first, so that one which is always refused holds up none."""
+        if self.paused_until and now < self.paused_until:
+            return []
         due = (each for each in self.waiting.values() if each.try_at <= now)
         return [each.notice for each in sorted(due, key=lambda each: each.attempts)]
 
     def delivered(self, notice: Notice) -> None:
         self.waiting.pop(notice.id, None)
 
-    def failed(self, notice: Notice, now: datetime) -> None:
-        """Schedules the notice's next attempt, or gives it up after the last."""
+    def failed(self, notice: Notice, now: datetime, retry_at: datetime | None = None) -> None:
+        """Schedules the notice's next attempt, or gives it up after the last. `retry_at` holds back all notices."""
+        self.paused_until = retry_at and min(retry_at, now + _LONGEST_PAUSE)
         if not (waiting := self.waiting.get(notice.id)):
             return
         if waiting.attempts >= len(_RETRY_DELAYS_S):

@@ -7,7 +7,10 @@ import logging
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -18,12 +21,27 @@ from cluster.common.errors import SlotbookError
 from cluster.common.proxies import proxy_for
 from cluster.config.schema import WebhookConfig
 from cluster.config.secrets import read_secret
-from cluster.control.webhooks.notices import Notice
+from cluster.control.webhooks.notices import MAX_NOTICE_AGE, Notice
 from cluster.control.webhooks.outbox import MAX_WAITING, Outbox
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 10
+
+
+class DeliveryFailure(NamedTuple):
+    cause: str
+    retry_after: str = ""
+    """The answer's `Retry-After`, if it had one."""
+
+    def retry_at(self, now: datetime) -> datetime | None:
+        """Reads a number of seconds or an HTTP date, and ignores anything else."""
+        with suppress(ValueError, OverflowError):
+            return now + timedelta(seconds=min(float(self.retry_after), MAX_NOTICE_AGE.total_seconds()))
+        with suppress(ValueError, OverflowError):
+            at = parsedate_to_datetime(self.retry_after)
+            return at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC)
+        return None
 
 
 class WebhookSender:
@@ -81,10 +99,10 @@ class WebhookSender:
             body = notice.body.encode()
             headers = signed_headers(secret, notice.id, body, self._clock())
             if failure := await post(self.webhook.url, headers, body, self._resolver):
-                if failure != self._failure:
-                    logger.warning("The webhook at %s fails: %s.", self._host, failure)
-                self._failure = failure
-                self.outbox.failed(notice, self._clock())
+                if failure.cause != self._failure:
+                    logger.warning("The webhook at %s fails: %s.", self._host, failure.cause)
+                self._failure, now = failure.cause, self._clock()
+                self.outbox.failed(notice, now, failure.retry_at(now))
                 return
             self.outbox.delivered(notice)
             if not any(each.attempts for each in self.outbox.waiting.values()):
@@ -113,7 +131,7 @@ class ThreadResolver(AbstractResolver):
         self._thread.shutdown(wait=False, cancel_futures=True)
 
 
-async def post(url: str, headers: Mapping[str, str], body: bytes, resolver: ThreadResolver) -> str | None:
+async def post(url: str, headers: Mapping[str, str], body: bytes, resolver: ThreadResolver) -> DeliveryFailure | None:
     """Makes one attempt at a delivery. Returns why it failed, or None if it succeeded.
 
     The response's body is never read. aiohttp's errors quote the URL, so none of their text is passed on.
@@ -124,19 +142,20 @@ async def post(url: str, headers: Mapping[str, str], body: bytes, resolver: Thre
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(resolver=resolver), auto_decompress=False) as session,
             session.post(url, data=body, headers=headers, allow_redirects=False, proxy=proxy_for(url)) as answer,
         ):
-            if 300 <= answer.status < 400:
-                return f"it answered {answer.status}, and redirects are not followed"
-            return None if 200 <= answer.status < 300 else f"it answered {answer.status}"
+            if 200 <= answer.status < 300:
+                return None
+            more = ", and redirects are not followed" * (300 <= answer.status < 400)
+            return DeliveryFailure(f"it answered {answer.status}{more}", answer.headers.get("retry-after", ""))
     except TimeoutError:
-        return f"it did not answer within {_TIMEOUT_S} s"
+        return DeliveryFailure(f"it did not answer within {_TIMEOUT_S} s")
     except aiohttp.ClientSSLError:
-        return "its TLS or its certificate was not accepted"
+        return DeliveryFailure("its TLS or its certificate was not accepted")
     except aiohttp.ClientConnectorDNSError:
-        return "its name was not found"
+        return DeliveryFailure("its name was not found")
     except aiohttp.ClientConnectorError:
-        return "no connection could be made"
+        return DeliveryFailure("no connection could be made")
     except Exception as error:
-        return f"the request failed with {type(error).__name__}"
+        return DeliveryFailure(f"the request failed with {type(error).__name__}")
 
 
 def signed_headers(secret: bytes, notice_id: str, body: bytes, now: datetime) -> dict[str, str]:

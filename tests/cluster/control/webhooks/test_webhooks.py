@@ -237,6 +237,34 @@ async def test_retries_back_off_follow_no_redirect_and_end(world, receivers, cap
     assert notifier.faults == []
 
 
+@pytest.mark.parametrize(
+    ("header", "wait_s"),
+    [
+        ("90", 90),
+        ("{:%a, %d %b %Y %H:%M:%S GMT}", 600),
+        ("{:%a %b %d %H:%M:%S %Y}", 600),
+        ("9" * 5000, 3600),
+        ("Fri, 31 Dec 9999 23:59:59 GMT", 3600),
+        *((ignored, 5) for ignored in ("0", "-7", "nan", "-inf", "soon", "Sun, 06 Nov 1994 08:49:37 GMT")),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+async def test_a_receiver_is_sent_nothing_for_as_long_as_it_asks_within_bounds(world, receivers, header, wait_s):
+    world, receiver = await with_poor_tenant(world), receivers()
+    notifier, webhook = notifier_of(world), hook(receiver.url)
+    receiver.status, receiver.answer = 429, {"retry_after": header.format(world.clock() + timedelta(minutes=10))}
+    await tick(notifier, world, webhook)
+    receiver.status = 204
+    await notifier.close()
+    if wait_s > 5:
+        await world.services.tenants.create(AS_OPERATOR, "poorer", 1)
+
+    await tick(notifier := notifier_of(world), world, webhook, seconds=wait_s - 1)
+    assert len(receiver.ids) == 1
+    await tick(notifier, world, webhook, seconds=1)
+    assert receiver.ids.count(receiver.ids[0]) == 2
+
+
 async def test_a_full_queue_holds_new_notices_back_until_it_has_space(world, receivers, monkeypatch):
     monkeypatch.setattr(outbox, "MAX_WAITING", 1)
     world, receiver = await with_poor_tenant(world), receivers()
