@@ -16,6 +16,7 @@ from cluster.common.paths import Paths
 from cluster.devices.node import find_devices
 from cluster.protocol.hosts import PINNED_NAME
 from serve_app.api import tls_listener
+from tests.support.local_http import free_port
 from tests.support.standalone import OPERATOR_KEY, Standalone
 from tests.support.waiting import until
 
@@ -23,8 +24,7 @@ from tests.support.waiting import until
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.setattr(tls_listener, "ASK_EVERY_S", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def start(**tls):
         paths, models = Paths(tmp_path / "state", tmp_path / "cache"), [{"name": "sim", "engine": "simulated"}]
