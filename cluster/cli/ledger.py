@@ -15,7 +15,7 @@ ledger = typer.Typer(help="The ledger's log, with or without a server.", no_args
 ItsConfig = Annotated[
     Path | None, typer.Option("--config", help="For its `ledger` section.", show_default="as at the last start")
 ]
-Place = Annotated[str, typer.Argument(help="A folder, or s3://bucket/prefix.")]
+Place = Annotated[str, typer.Argument(help="A folder, s3://bucket/prefix or hf://buckets/namespace/name/prefix.")]
 Endpoint = Annotated[str | None, typer.Option(help="Of that bucket's server.", show_default="that of the ledger")]
 
 

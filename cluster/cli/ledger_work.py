@@ -127,9 +127,10 @@ def _require_true_checkpoint(whole: Reader, paths: Paths) -> None:
 
 
 def _place(text: str, endpoint: str | None, like: LedgerConfig) -> Store:
-    """Opens a backup's folder or bucket. A bucket takes the settings that it is not given from `like`."""
+    """Opens a backup's folder or bucket. A bucket takes other settings from `like`, if that is of the same kind."""
     if "://" not in text:
         return Folder(expand_user(text).resolve())
+    like = like if like.is_on_hub != text.startswith("s3://") else LedgerConfig()
     try:
         config = LedgerConfig.model_validate(dict(like) | {"url": text, "endpoint": endpoint or like.endpoint})
     except ValidationError as error:

@@ -24,6 +24,7 @@ ANY_GPU_TYPE = "default"
 """The entry of a price table that applies to the types of GPU that no other entry matches."""
 HOST = r"[a-z0-9][a-z0-9._-]*(?::[0-9]{1,5})?"
 """Matches a host name or an IPv4 address, with an optional port."""
+HUB_BUCKETS = "hf://buckets/"
 LONGEST_GRACE = timedelta(minutes=10)
 
 WebhookEvent = Literal[
@@ -131,8 +132,11 @@ class LedgerConfig(Section):
     @field_validator("url")
     @classmethod
     def _bucket_url(cls, url: str) -> str:
-        if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]+(/[\w.=-]+)*/?", url, re.ASCII) or "/." in url:
-            raise ValueError(f"{url!r} is not a bucket's URL. Write one such as s3://my-bucket/slotbook")
+        url = url.replace("https://huggingface.co/buckets/", HUB_BUCKETS, 1)
+        bucket = rf"s3://[a-z0-9][a-z0-9.-]+|{HUB_BUCKETS}\w[\w.-]*/\w[\w.-]*"
+        if not re.fullmatch(rf"({bucket})(/[\w.=-]+)*/?", url, re.ASCII) or "/." in url:
+            examples = f"s3://my-bucket/slotbook or {HUB_BUCKETS}my-org/my-bucket/slotbook"
+            raise ValueError(f"{url!r} is not a bucket's URL. Write one such as {examples}")
         return url.rstrip("/")
 
     @field_validator("endpoint")
@@ -146,7 +150,13 @@ class LedgerConfig(Section):
     def _names_its_bucket(self) -> Self:
         if self.url is None and (self.endpoint or self.region or self.instance_credentials):
             raise ValueError("needs a url, such as s3://my-bucket/slotbook")
+        if self.is_on_hub and (self.region or self.instance_credentials):
+            raise ValueError("takes no region or instance_credentials for a bucket on the hub")
         return self
+
+    @property
+    def is_on_hub(self) -> bool:
+        return bool(self.url and self.url.startswith(HUB_BUCKETS))
 
 
 class CacheConfig(Section):

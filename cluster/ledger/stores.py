@@ -19,6 +19,7 @@ from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.schema import LedgerConfig
+from cluster.ledger.bucket_address import locate
 
 _SUFFIX = ".record"
 _READS_AT_ONCE = 16
@@ -161,9 +162,8 @@ class Bucket:
     def __init__(self, config: LedgerConfig) -> None:
         assert config.url is not None
         self._url = config.url
-        bucket, _, prefix = config.url.removeprefix("s3://").partition("/")
-        endpoint = config.endpoint or os.environ.get("AWS_ENDPOINT_URL", "").strip()
-        settings: Any = {"endpoint": endpoint, "region": config.region, **_credentials(config)}
+        bucket, prefix, settings = locate(config)
+        endpoint = settings["endpoint"] or ""
         with self._failures():
             self._store = S3Store(
                 bucket,
@@ -253,20 +253,3 @@ Store = Folder | Bucket
 class BucketFailed(OSError, SlotbookError):
     def __str__(self) -> str:
         return f"{self.filename} cannot be used: {self.strerror}. Check the bucket, its endpoint and the credentials."
-
-
-def _credentials(config: LedgerConfig) -> dict[str, str]:
-    """Returns the credentials in the environment, and refuses to go on without any unless that is configured.
-
-    Given none, the library would ask a cloud's metadata address for those of the instance.
-    """
-    names = ("access_key_id", "secret_access_key", "session_token")
-    found = {name: os.environ.get(f"AWS_{name.upper()}", "").strip() for name in names}
-    if found["access_key_id"] and found["secret_access_key"]:
-        return found
-    if config.instance_credentials:
-        return {}
-    raise SlotbookError(
-        f"There are no credentials for {config.url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or, to use "
-        "those of the cloud instance, `ledger.instance_credentials: true`."
-    )
