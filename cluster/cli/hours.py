@@ -34,7 +34,7 @@ def _windows(text: str) -> Iterator[tuple[int, int]]:
     ranges = [(_minute(*found[:3]), _minute(*found[3:])) for found in _RANGE.findall(times)]
     if any(bool(found[2]) != bool(found[5]) for found in _RANGE.findall(times)):
         raise ValueError("put am or pm after both times, or after neither")
-    for day in cast(list[Day], as_days(words)) or DAYS:
+    for day in cast(list[Day], as_days(words.rstrip(": "))) or DAYS:
         for opens, closes in ranges or [(0, DAY_MINUTES)]:
             start = (DAYS.index(day) * DAY_MINUTES + opens) % WEEK_MINUTES
             yield start, start + ((closes - opens) % DAY_MINUTES or DAY_MINUTES)

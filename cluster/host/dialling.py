@@ -1,15 +1,17 @@
 """Keeps a host's tunnel open: it finds the proxy, knows the cluster by its certificate, and dials again after a cut."""
 
-import asyncio
 import random
 import time
+from asyncio import sleep
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
 import aiohttp
+from yarl import URL
 
-from cluster.common.errors import Forbidden, Refusal, SlotbookError, Unauthenticated
+from cluster.common.errors import Forbidden, Refusal, SlotbookError, Unauthenticated, Unavailable
 from cluster.common.proxies import proxy_for
 from cluster.protocol.hosts import PINNED_NAME, HostToken
 from cluster.tunnel.host_end import HostedNode, serve_tunnel
@@ -38,13 +40,13 @@ async def stay_joined(
             on_cut(error)
             if time.monotonic() - began_s > _STEADY_AFTER_S or getattr(error, "code", None) == "tunnel_moved":
                 longest_s = _FIRST_PAUSE_S
-        await asyncio.sleep(random.uniform(longest_s / 4, longest_s))
+        await sleep(random.uniform(longest_s / 4, longest_s))
         longest_s = min(2 * longest_s, _LONGEST_PAUSE_S)
 
 
 async def _dial(url: str, token: HostToken, machine: str, host: HostedNode) -> NoReturn:
     """The token goes only to a server that the system's authorities vouch for, or that has the token's certificate."""
-    proxy = proxy_for(url) or proxy_for(url.replace("https:", "http:", 1))  # Either carries TLS through CONNECT.
+    proxy = _proxy(url)
     async with aiohttp.ClientSession(middlewares=[_refuse_redirects]) as session:
         serve = partial(serve_tunnel, session, url, token, machine, host, proxy=proxy)
         try:
@@ -61,6 +63,19 @@ async def _dial(url: str, token: HostToken, machine: str, host: HostedNode) -> N
             ) from None
         except aiohttp.ClientSSLError:
             raise WrongEndpoint(f"{url} does not speak TLS. Use the cluster's --tls-port, not its --port.") from None
+        except Unavailable as error:
+            through = f" The proxy in between is {proxy.origin()}." if proxy else ""
+            raise Unavailable(error.code, f"{error}{through}") from None
+
+
+def _proxy(url: str) -> URL | None:
+    """Either variable's proxy carries TLS. An error must not quote it, since it may hold a password."""
+    if not (text := proxy_for(url) or proxy_for(url.replace("https:", "http:", 1))):
+        return None
+    with suppress(ValueError):
+        if (proxy := URL(text.strip())).scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise WrongEndpoint("HTTPS_PROXY or HTTP_PROXY names no HTTP proxy. Write it as http://user:password@proxy:3128.")
 
 
 async def _refuse_redirects(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:

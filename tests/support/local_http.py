@@ -25,9 +25,12 @@ def free_port():
 class LocalHttp:
     """An HTTP server on a thread of its own. Subclasses define `handle(request)`."""
 
+    address = "127.0.0.1"
+    """Only a test in a network namespace of its own gives another."""
+
     def __init__(self):
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{self.address}:{self.port}"
         self.start()
 
     def start(self):
@@ -51,7 +54,7 @@ class LocalHttp:
             def log_message(self, *arguments):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        self._server = ThreadingHTTPServer((self.address, self.port), Handler)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
