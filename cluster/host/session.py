@@ -21,7 +21,7 @@ _TICK_S = 0.25
 _LAST_REPORT_S = 1
 """The tunnel has this long to send the last report, from which the cluster learns that the host has left."""
 _LEAVE_WITHIN_S = 10
-_CLOSE_WITHIN_S = 15
+CLOSE_WITHIN_S = 15
 
 
 class HostSession:
@@ -51,7 +51,7 @@ class HostSession:
             dialling.cancel()
             await asyncio.gather(dialling, return_exceptions=True)
             with suppress(TimeoutError):  # The reaper kills what is left.
-                await within(_CLOSE_WITHIN_S, agent.close())
+                await within(CLOSE_WITHIN_S, agent.close())
 
     @property
     def _is_leaving(self) -> bool:

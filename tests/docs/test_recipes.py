@@ -14,6 +14,8 @@ from cluster.config.file import load_config
 from cluster.deploy import requirements
 from cluster.deploy.ray_internals import HOOK, PROXY_HOOK
 from cluster.deploy.ray_nodes import cluster_warnings
+from cluster.host.agent import DRAIN_FOR
+from cluster.host.session import CLOSE_WITHIN_S
 from tests.support.locations import CONFIGS
 
 PROJECT = tomllib.loads((CONFIGS.parent / "pyproject.toml").read_text())["project"]
@@ -118,3 +120,10 @@ def test_a_driver_is_submitted_until_one_ends_on_purpose(outcomes, tmp_path):
     subprocess.run([CONFIGS / "keep-driver.sh", "/c.yaml"], cwd=tmp_path, env=environment, check=True, timeout=30)
     commands = [line.partition(" -- ")[2] for line in (tmp_path / "submitted").read_text().splitlines()]
     assert commands == ["slotbook deploy --config /c.yaml"] * len(outcomes.split())
+
+
+def test_a_hosts_unit_outlasts_a_drain_and_does_not_loop_on_a_revoked_token():
+    unit = ConfigParser(interpolation=None)
+    unit.read(CONFIGS / "slotbook-host.service")
+    assert str(os.EX_CONFIG) in unit["Service"]["RestartPreventExitStatus"].split()
+    assert int(unit["Service"]["TimeoutStopSec"]) > DRAIN_FOR.total_seconds() + CLOSE_WITHIN_S

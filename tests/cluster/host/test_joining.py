@@ -16,9 +16,10 @@ FAST = ("--step-ms", "1", "--sequence-ms", "0")
 
 @pytest.fixture
 def server(paths):
-    """The cluster's own GPU is too small for the model, so all that is served is served by the host."""
+    """The cluster's own node is drained, so all that is served is served by the host."""
     models = [model("m", gib=8, args=FAST, min_replicas=0, context=8192)]
-    with Standalone(paths, [gpu("small", gib=4)], models=models, prices={"gpu_hour": "3.60"}) as server:
+    with Standalone(paths, [gpu("own")], models=models, prices={"gpu_hour": "3.60"}) as server:
+        until(lambda: server.api.post("/api/v1/nodes/node/drain").is_success)
         yield server
 
 
