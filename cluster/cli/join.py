@@ -37,6 +37,8 @@ from cluster.protocol.host_offer import MOST_NAMES, HostOffer
 from cluster.protocol.host_policy import PERMISSIONS
 from cluster.protocol.hosts import HostToken
 
+STOP_WITHIN_S = DRAIN_FOR.seconds + 10
+"""A drain that has not ended by then, as when an engine hangs in its driver, is cut short."""
 _LEFT_FREE = ByteSize(2 * GIB)
 _THREADS = 256
 """Owners and the cache share one pool here, in which downloads must not keep an engine from being stopped."""
@@ -108,6 +110,7 @@ async def _serve(
             note(f"Draining for up to {DRAIN_FOR.seconds} s. Press Ctrl+C again to cut running requests short.")
             agent.begin_stopping()
             signalled_s = time.monotonic()
+            asyncio.get_running_loop().call_later(STOP_WITHIN_S, serving.cancel)
         elif time.monotonic() - signalled_s > _SAME_SIGNAL_S:
             serving.cancel()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from cluster.protocol.host_offer import HostOffer, OfferState
 from cluster.protocol.host_policy import spec_refusal
 from cluster.protocol.hosts import HostCall, HostReport, TunnelNews
 from cluster.protocol.models import cache_key
+from cluster.protocol.reconcile import SILENT_FOR_S
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
 from cluster.runtime.owner import RuntimeOwner
 
@@ -33,6 +35,7 @@ DRAIN_FOR = timedelta(seconds=30)
 MOST_ENGINES, MOST_MODELS, MOST_FETCHES, _MOST_OLD_LOGS = 32, 1024, 16, 16
 """These bound the engines on one device, the models that the cache knows and fetches, and the logs of ended engines."""
 
+_READ_WITHIN_S = 3
 _UNCHECKED = ("drain", "restart", "sleep", "stop", "note_booking", "clear_quarantine")
 """These methods of an owner take nothing that reaches a command or a path."""
 
@@ -50,6 +53,9 @@ class HostAgent:
         self._ledger_clock = LedgerClock(clock)
         self._stop_by: dict[str, datetime] = {}
         self._begun: set[asyncio.Task[None]] = set()
+        self._readings: dict[str, asyncio.Task[None]] = {}
+        self._asked_s: dict[str, float] = {}
+        self._statuses = {device.id: DeviceStatus(device) for device in offered}
         self._engines: dict[str, EngineStatus] = {}
         self.circumstances = Circumstances(offer, cut_at=clock())
         self.news: TunnelNews | None = None
@@ -84,7 +90,7 @@ class HostAgent:
 
     async def report(self) -> HostReport:
         now = self._ledger_clock()
-        read = await asyncio.gather(*(owner.report(now) for owner in self._owners.values()))
+        read = await self._read_devices(now)
         self._engines = {engine.spec.id: engine for status in read for engine in (*status.engines, *status.asleep)}
         statuses = {status.device.id: self._as_offered(status) for status in read}
         # What the owner does with its other devices is not the cluster's to know.
@@ -137,6 +143,25 @@ class HostAgent:
     async def close(self) -> None:
         await self._cache.retain((), ())  # This cancels its fetches.
         await asyncio.gather(*(owner.close() for owner in self._owners.values()))
+
+    async def _read_devices(self, now: datetime) -> list[DeviceStatus]:
+        """Callers share a reading that is under way, since a sick driver can block it for ever."""
+
+        async def read(owner: RuntimeOwner) -> None:
+            status = await owner.report(now)
+            self._statuses[status.device.id] = status
+
+        for device, owner in self._owners.items():
+            if device not in self._readings or self._readings[device].done():
+                self._readings[device], self._asked_s[device] = asyncio.create_task(read(owner)), time.monotonic()
+        readings = dict(self._readings)
+        await asyncio.wait(readings.values(), timeout=_READ_WITHIN_S)
+        for device, reading in readings.items():
+            if reading.done():
+                reading.result()
+            elif time.monotonic() - self._asked_s[device] >= SILENT_FOR_S:
+                self._statuses[device] = replace(self._statuses[device], state="lost", cause="Its driver hangs.")
+        return list(self._statuses.values())
 
     def _begin(self, work: Coroutine[None, None, None]) -> None:
         self._begun.add(task := asyncio.create_task(work))

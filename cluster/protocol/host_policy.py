@@ -35,7 +35,7 @@ _SIMULATOR_FLAGS = frozenset(
 )
 """These are Slotbook's own, and none names a file or a port."""
 _WORD = re.compile(r"\w[\w.+-]{0,127}", re.ASCII)
-_RELATIVE = re.compile(r"(?!.*\.\.)\w[\w.+/ ()-]{0,255}", re.ASCII)
+_RELATIVE = re.compile(r"(?![/-]|.*\.\.)[^\x00-\x1f]{1,255}")
 _NUMBER = re.compile(r"-[\d.]+")
 
 Rule = Callable[[Any, Set[str]], Iterator[str]]

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from cluster.cli.join import STOP_WITHIN_S
 from cluster.config.file import load_config
 from cluster.deploy import requirements
 from cluster.deploy.ray_internals import HOOK, PROXY_HOOK
 from cluster.deploy.ray_nodes import cluster_warnings
-from cluster.host.agent import DRAIN_FOR
 from cluster.host.session import CLOSE_WITHIN_S
 from tests.support.locations import CONFIGS
 
@@ -126,4 +126,4 @@ def test_a_hosts_unit_outlasts_a_drain_and_does_not_loop_on_a_revoked_token():
     unit = ConfigParser(interpolation=None)
     unit.read(CONFIGS / "slotbook-host.service")
     assert str(os.EX_CONFIG) in unit["Service"]["RestartPreventExitStatus"].split()
-    assert int(unit["Service"]["TimeoutStopSec"]) > DRAIN_FOR.total_seconds() + CLOSE_WITHIN_S
+    assert int(unit["Service"]["TimeoutStopSec"]) > STOP_WITHIN_S + CLOSE_WITHIN_S

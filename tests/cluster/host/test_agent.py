@@ -1,6 +1,7 @@
 """The agent with real owners and simulated engines, on a fake clock. The test speaks for the cluster."""
 
 import json
+import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -14,9 +15,11 @@ from cluster.host import agent as agent_module
 from cluster.host.agent import HostAgent
 from cluster.host.requests import require_harmless
 from cluster.host.withdrawal import Circumstances
+from cluster.protocol.devices import DeviceTelemetry
 from cluster.protocol.host_offer import HostBooking, HostOffer
 from cluster.protocol.hosts import HostCall, HostTerms, TunnelNews
 from cluster.protocol.hours import DAY_MINUTES, Hours
+from cluster.runtime import local_device
 from cluster.tunnel.messages import ARGUMENTS
 from tests.support.builders import NOW, FakeClock, after, model, spec
 from tests.support.waiting import eventually
@@ -129,6 +132,36 @@ async def test_the_cluster_gets_only_what_is_on_offer(paths):
         report = await agent.report()
         assert not report.cache and not any(one.engines for one in report.devices)
         assert report.devices[1].reading.used_bytes is None
+
+
+async def test_a_models_name_leads_out_of_no_folder(paths):
+    async with hosting(paths, FakeClock()) as agent:
+        await call(agent, FIRST, "start", spec(model("a/../../../escaped"), FIRST))
+        await until_engines(agent, "ready")
+        assert [path.parent for path in paths.state.parent.rglob("*escaped*")] == [paths.logs]
+
+
+async def test_a_driver_that_hangs_holds_up_no_other_device(paths, monkeypatch):
+    def read_device(device, folder):
+        if device == FIRST:
+            reads.append(device)
+            answers.wait()
+        return DeviceTelemetry()
+
+    async def states_are(*states):
+        return tuple(one.state for one in (await agent.step()).devices) == states
+
+    answers, reads = threading.Event(), []
+    monkeypatch.setattr(local_device, "read_device", read_device)
+    monkeypatch.setattr(agent_module, "_READ_WITHIN_S", 0.05)
+    monkeypatch.setattr(agent_module, "SILENT_FOR_S", 0.05)
+    async with hosting(paths, FakeClock()) as agent:
+        for _ in range(3):
+            await eventually(lambda: states_are("lost", "ready", "ready"))
+        asked = len(reads)
+        answers.set()
+        assert asked == 1
+        await eventually(lambda: states_are("ready", "ready", "ready"))
 
 
 def test_the_tunnel_carries_no_call_that_the_agent_has_not_judged():

@@ -88,7 +88,7 @@ async def test_it_dials_through_a_proxy_that_wants_a_password(server, paths, pro
         await dial(url, replace(server.token, certificate="0" * 64), paths)
     for wrong in (f"http://owner:mistyped@{proxy}", f"owner:mistyped@127.0.0.1:{free_port()}", "socks5://mistyped@["):
         monkeypatch.setenv(variable, wrong)
-        with pytest.raises((Unavailable, WrongEndpoint), match="(?i)proxy") as refused:
+        with pytest.raises((Unavailable, WrongEndpoint), match="proxy") as refused:
             await dial(url, server.token, paths)
         assert "mistyped" not in str(refused.value)
 

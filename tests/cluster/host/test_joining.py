@@ -2,6 +2,7 @@
 
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,21 @@ def test_sigterm_lets_a_running_answer_finish(server, host):
     assert not host.engines()
 
 
+def test_what_ended_while_the_machine_slept_is_not_brought_back(server, host):
+    tenant = server.tenant()
+    host.join(server.url, "--simulate", "1", token=add_host(server))
+    booking = book(server, tenant)
+    host.process.send_signal(signal.SIGSTOP)
+    tenant.cancel(booking)
+    server.api.post("/api/v1/models/m/unload").raise_for_status()
+    until(lambda: any(device["state"] == "unreachable" for device in server.devices()))
+    assert host.engines()
+    host.process.send_signal(signal.SIGCONT)
+    until(lambda: not host.engines() and all(device["state"] == "ready" for device in server.devices()))
+    assert "booked" not in host.hosting("status")
+    tenant.booking_in("cancelled", booking)
+
+
 def test_the_owner_pauses_resumes_and_leaves(server, host):
     token, tenant = add_host(server), server.tenant()
     host.join(server.url, "--simulate", "2", "--devices", "1", token=token)
@@ -85,15 +101,15 @@ def test_the_owner_pauses_resumes_and_leaves(server, host):
     assert "its devices are free" in host.hosting("pause", "--now")
     assert not host.engines()
     tenant.booking_in("failed", booking)
-    assert tenant.ask_to_book("m").status_code == 409
+    assert tenant.ask_to_book("m").status_code == 503
 
     host.hosting("resume")
     booking = book(server, tenant)
-    (host.state / "leave").touch()
+    leaving = ThreadPoolExecutor().submit(host.hosting, "leave")
     host.until_said("The host is leaving. It serves its bookings until")
     assert tenant.chat("m").is_success
     tenant.cancel(booking)
-    assert "has left" in host.hosting("leave")
+    assert "has left" in leaving.result()
     assert host.process.wait(60) == 0
     assert not [path for path in host.state.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
     until(lambda: not server.api.get("/api/v1/hosts").json()["data"])

@@ -74,6 +74,12 @@ def test_exactly_the_shards_that_the_index_names(hub, store, settings, tmp_path,
     assert is_local or names(fetch(store, config).folder, "*.safetensors") == shards
 
 
+def test_an_index_brings_in_no_pickle_and_no_code(hub, store, settings):
+    named = {"pytorch_model.bin": b"pickle", "modeling.py": b"code"}
+    hub.publish("acme/m", settings | weights("model") | named | index(*named))
+    assert not {*named, INDEX} & set(names(fetch(store).folder, "*"))
+
+
 def test_an_index_that_outlived_its_shards_is_left_behind(hub, store, settings):
     hub.publish("acme/m", settings | weights("model") | index("model-00001-of-00002.safetensors"))
     assert names(fetch(store).folder, "model.*") == ["model.safetensors"]
