@@ -1,4 +1,4 @@
-"""Injects seeded faults into a head and two workers under load, and checks that nothing was lost.
+"""Injects seeded faults into a head, two workers and two hosts under load, and checks that nothing was lost.
 
 Run it as root with `python -m loadtest.chaos`.
 """
@@ -52,6 +52,8 @@ def inside(options: argparse.Namespace) -> int:
         return 0 if trial.run(deployment, plan(options.seed, options.count, options.kinds), options.seed) else 1
     finally:
         ray.kill()
+        for host in deployment.hosts:
+            host.kill()
         if options.keep:
             shutil.copytree(ray.folder, options.keep, dirs_exist_ok=True)
             for logs in ray.logs():

@@ -110,9 +110,9 @@ def require_no_leaks(deployment: ChaosDeployment, before: Counter[str]) -> None:
     engines = deployment.engines()
     require(not (held := {e["id"]: e["slots_in_use"] for e in engines if e["slots_in_use"]}), f"slots are held: {held}")
     running = {process.pid for node in deployment.ray.nodes for process in node.processes(_ENGINE)}
-    require(
-        running == {engine["pid"] for engine in engines}, f"{len(running)} engines run, and {len(engines)} are known"
-    )
+    on_hosts = sum(host.count_engines() for host in deployment.hosts)
+    is_known = running == {engine["pid"] for engine in engines} - {None} and len(running) + on_hosts == len(engines)
+    require(is_known, f"{len(running) + on_hosts} engines run, and {len(engines)} are known")
     require(
         not (more := count_processes(deployment) - before), f"there are more processes than at the start: {dict(more)}"
     )

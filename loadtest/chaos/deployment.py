@@ -8,12 +8,14 @@ from typing import Any
 
 import httpx
 
+from cluster.deploy.node_actors import TYPE_LABEL
 from loadtest.chaos.client import BOOKER, CallFailed, RecordingClient
 from loadtest.chaos.history import RUN_TIMEOUT_S, Finding
+from loadtest.chaos.hosts import HOST_GPU, HOSTS, SHARE_PERCENT, ChaosHost
 from loadtest.harness import CREDIT, PRICES
 from loadtest.ray_cluster import Node, RayCluster
 
-SHARED, BOOKED, SPARE = "shared", "booked", "spare"
+SHARED, BOOKED, SPARE, HOSTED = "shared", "booked", "spare", "hosted"
 LONG_BOOKING = timedelta(hours=24)
 RECOVER_WITHIN_S = 180
 CREDIT_NANOS = CREDIT * 10**9
@@ -22,22 +24,26 @@ _GPUS = {"head": 0, "one": 2, "two": 2}
 _PORT, _RAY_PORTS = 8000, (6379, 8265)
 _KEEP_DRIVER = Path(__file__).parents[2] / "configs/keep-driver.sh"
 _MODEL = {"engine": "simulated", "slots": 8, "prices": PRICES}
+_ON_NODES = _MODEL | {"engine_env": {"CHAOS": "1"}}
+"""Hosts take no variables, so these models stay on the nodes."""
 _CONFIG = {
     "prices": {"gpu_hour": "0.50"},
     "capacity": {"gpus_at_once": 1000},
     "gateway": {"run_timeout": f"{RUN_TIMEOUT_S}s"},
     "workspaces": [{"name": "idle", "isolation": "command", "command": ["sh", "-c", "echo $$; exec sleep 600"]}],
     "models": [
-        {"name": SHARED, "min_replicas": 2, **_MODEL},
-        {"name": BOOKED, "min_replicas": 0, **_MODEL},
-        {"name": SPARE, "min_replicas": 0, **_MODEL},
+        {"name": SHARED, "min_replicas": 2, **_ON_NODES},
+        {"name": BOOKED, "min_replicas": 0, **_ON_NODES},
+        {"name": SPARE, "min_replicas": 0, **_ON_NODES},
+        {"name": HOSTED, "min_replicas": 0, "idle_timeout": "3s", **_MODEL},
     ],
 }
 _LONG_BOOKINGS: dict[str, dict[str, Any]] = {
-    "gpu": {"model": BOOKED},
-    "seat": {"model": SHARED, "tokens_per_s": 5, "streams": 2},
+    "gpu": {"kind": "gpu", "model": BOOKED},
+    "seat": {"kind": "seat", "model": SHARED, "tokens_per_s": 5, "streams": 2},
+    HOSTED: {"kind": "gpu", "model": HOSTED, "gpu_type": HOST_GPU},
 }
-"""The bookings that must be served throughout, by their kind, which is also their tenant's name.
+"""The bookings that must be served throughout, by their tenants' names.
 
 The seat has one stream for locust and one for the probes.
 """
@@ -53,15 +59,17 @@ def require(condition: object, otherwise: str) -> None:
 
 
 class ChaosDeployment:
-    """Slotbook on a head and two workers with simulated GPUs."""
+    """Slotbook on a head, two workers and two hosts, with simulated GPUs. Those of the hosts are of another type."""
 
     def __init__(self, folder: Path) -> None:
-        nodes = [Node(name, gpus, _PORT) for name, gpus in _GPUS.items()]
+        nodes = [Node(name, gpus, _PORT, labels={TYPE_LABEL: "A100"}) for name, gpus in _GPUS.items()]
         self.client = RecordingClient(nodes)
         settings = {"SLOTBOOK_ADMIN_KEY": self.client.keys["operator"], "SLOTBOOK_CACHE_DIR": str(folder / "cache")}
         self.ray = RayCluster(folder, nodes, _RAY_PORTS, settings, timedelta(seconds=RUN_TIMEOUT_S))
         self.workers = nodes[1:]
         self.long_bookings: dict[str, str] = {}
+        self.hosts: list[ChaosHost] = []
+        self.may_fail: set[str] = set()
         self._device_ids: set[str] = set()
 
     def deploy(self) -> None:
@@ -77,10 +85,18 @@ class ChaosDeployment:
             self.client.call("POST", "/tenants", {"name": name, "credit": CREDIT})
             self.client.keys[name] = self.client.call("POST", f"/tenants/{name}/keys", {})["key"]
         self.until(lambda: require(all(e["profile"] for e in self.engines(SHARED)), "the model has no profile"))
+        self.add_hosts()
         self._device_ids = {device["id"] for device in self.client.get_list("/devices")}
-        for kind in _LONG_BOOKINGS:
-            self._book_long(kind)
+        for tenant in _LONG_BOOKINGS:
+            self._book_long(tenant)
         self.until(self.require_healthy)
+
+    def add_hosts(self) -> None:
+        for name in HOSTS:
+            added = self.client.call("POST", "/hosts", {"name": name, "trusted": True, "share_percent": SHARE_PERCENT})
+            self.hosts.append(ChaosHost(name, added["token"], self.ray.head.url, self.ray.folder))
+            self.hosts[-1].start()
+        self.until(lambda: require(all(h["gateway"] for h in self.client.get_list("/hosts")), "a host has not joined"))
 
     def until(self, probe: Callable[[], object], within_s: float = RECOVER_WITHIN_S) -> None:
         """Repeats a probe until it passes, and raises Unhealthy if it has not within the time."""
@@ -115,9 +131,13 @@ class ChaosDeployment:
         require(ready == self._device_ids, f"these devices are missing or new: {sorted(ready ^ self._device_ids)}")
         require(not (faults := self.client.get_list("/faults")), " ".join(faults))
         engines = sorted((engine["model"], engine["state"]) for device in devices for engine in device["engines"])
-        require(engines == [(BOOKED, "ready"), *[(SHARED, "ready")] * 2], f"the engines are {engines}")
-        for kind in _LONG_BOOKINGS:
-            self._require_served(kind)
+        require(
+            engines == [(model, "ready") for model in (BOOKED, HOSTED, SHARED, SHARED)], f"the engines are {engines}"
+        )
+        require(all(host.is_running for host in self.hosts), "a host has exited")
+        for tenant in _LONG_BOOKINGS:
+            self.require_served(tenant)
+        self.may_fail.clear()
         for node in self.ray.nodes:
             self.require_gateway(node)
         self.require_serve()
@@ -134,22 +154,23 @@ class ChaosDeployment:
         states = [replica["state"] for replica in gateways["replicas"]]
         require(states == ["RUNNING"] * len(self.ray.nodes), f"Serve's gateways are {states}")
 
-    def _require_served(self, kind: str) -> None:
-        booking = self.client.call("GET", f"/bookings/{self.long_bookings[kind]}")
-        if booking["state"] in ("failed", "cancelled", "completed"):
-            self.add_finding(
-                f"The long {kind} booking is {booking['state']}, though there was capacity. {booking['reason']}"
-            )
-            self._book_long(kind)
-        is_healthy = booking["state"] == "active" and not booking["at_risk"]
-        require(is_healthy, f"the {kind} booking is {booking['state']}: {booking['at_risk']} {booking['waiting_for']}")
-        tier = self.client.chat(kind, booking["model"])["x-slotbook-tier"]
-        require(tier == kind, f"the {kind} booking is served as {tier}")
+    def require_served(self, tenant: str) -> None:
+        booking = self.client.call("GET", f"/bookings/{self.long_bookings[tenant]}")
+        state = booking["state"]
+        if state in ("failed", "cancelled", "completed"):
+            self._book_long(tenant)
+            if booking["id"] not in self.may_fail:
+                self.add_finding(
+                    f"The long {tenant} booking is {state}, though there was capacity. {booking['reason']}"
+                )
+        is_healthy = state == "active" and not booking["at_risk"]
+        require(is_healthy, f"the {tenant} booking is {state}: {booking['at_risk']} {booking['waiting_for']}")
+        tier = self.client.chat(tenant, booking["model"])["x-slotbook-tier"]
+        require(tier == booking["kind"], f"the {tenant} booking is served as {tier}")
 
-    def _book_long(self, kind: str) -> None:
-        self.long_bookings[kind] = self.client.book(
-            kind, {"kind": kind, "duration": LONG_BOOKING.total_seconds(), **_LONG_BOOKINGS[kind]}
-        )
+    def _book_long(self, tenant: str) -> None:
+        terms = {"duration": LONG_BOOKING.total_seconds(), **_LONG_BOOKINGS[tenant]}
+        self.long_bookings[tenant] = self.client.book(tenant, terms)
 
     def _restart_dead_workers(self) -> None:
         """Does what the recipe's systemd unit does. A raylet exits once it learns that Ray has declared it dead."""

@@ -18,7 +18,8 @@ from cluster.common.units import MIB
 from cluster.protocol.heartbeat import LEASE_S
 from loadtest.chaos import checks, network
 from loadtest.chaos.client import CallFailed
-from loadtest.chaos.deployment import BOOKED, SHARED, SPARE, ChaosDeployment, require
+from loadtest.chaos.deployment import BOOKED, HOSTED, SHARED, SPARE, ChaosDeployment, require
+from loadtest.chaos.host_faults import HOST_FAULTS
 from loadtest.chaos.plan import Fault
 from loadtest.ray_cluster import Node
 
@@ -41,7 +42,7 @@ def inject(deployment: ChaosDeployment, fault: Fault) -> Probe:
     node, process = _pick(found, fault)
     if verb == "pause":
         process.suspend()
-        time.sleep(_length_s(_PAUSE_S, fault))
+        time.sleep(fault.length_s(_PAUSE_S))
         with suppress(psutil.NoSuchProcess):  # Ray may have killed it meanwhile.
             process.resume()
     else:
@@ -88,7 +89,7 @@ def _probe_disk(deployment: ChaosDeployment) -> None:
 
 
 def _kill_engine(deployment: ChaosDeployment, fault: Fault) -> Probe:
-    engine = _pick(deployment.engines(), fault)
+    engine = _pick([engine for engine in deployment.engines() if engine["pid"]], fault)
     next(p for node in deployment.workers for p in node.processes() if p.pid == engine["pid"]).kill()
     if engine["model"] == BOOKED:  # Not even the operator may use a booked device.
         return partial(deployment.client.chat, "gpu", BOOKED)
@@ -98,12 +99,12 @@ def _kill_engine(deployment: ChaosDeployment, fault: Fault) -> Probe:
 def _kill_worker(deployment: ChaosDeployment, fault: Fault) -> Probe:
     """Kills a worker, which stays away until Ray has declared it dead or returns before that."""
     (node := _pick(deployment.workers, fault)).kill()
-    time.sleep(_length_s((1, 25), fault))
+    time.sleep(fault.length_s((1, 25)))
     return partial(_probe_node, deployment, node)
 
 
 def _fill_disk(deployment: ChaosDeployment, fault: Fault) -> Probe:
-    filler, until_s = deployment.ray.state / "filler", time.monotonic() + _length_s(_FULL_DISK_S, fault)
+    filler, until_s = deployment.ray.state / "filler", time.monotonic() + fault.length_s(_FULL_DISK_S)
     with filler.open("wb", buffering=0) as file:
         while time.monotonic() < until_s:  # Space that is freed meanwhile is filled too.
             try:
@@ -116,7 +117,7 @@ def _fill_disk(deployment: ChaosDeployment, fault: Fault) -> Probe:
 
 def _partition_briefly(deployment: ChaosDeployment, fault: Fault) -> Probe:
     with network.cut_off(node := _pick(deployment.workers, fault)):
-        time.sleep(_length_s(_SHORT_PARTITION_S, fault))
+        time.sleep(fault.length_s(_SHORT_PARTITION_S))
     return partial(_probe_node, deployment, node)
 
 
@@ -126,6 +127,8 @@ def _partition_past_lease(deployment: ChaosDeployment, fault: Fault) -> Probe:
     What it answers meanwhile is late usage, which the checks look for in the log like any other.
     """
     answered_s = []
+    # Both hosts' tunnels may end at that node's gateway, and the booking on them would then have nowhere to go.
+    deployment.may_fail.add(deployment.long_bookings[HOSTED])
     with network.cut_off(node := deployment.booked_node()):
         cut_s = time.monotonic()
         while (sent_s := time.monotonic() - cut_s) < _LONG_PARTITION_S:
@@ -163,10 +166,6 @@ def _pick(targets: Sequence[T], fault: Fault) -> T:
     return targets[int(fault.target * len(targets))]
 
 
-def _length_s(bounds: tuple[int, int], fault: Fault) -> float:
-    return bounds[0] + fault.length * (bounds[1] - bounds[0])
-
-
 _PARTS: dict[str, tuple[str, Callable[[ChaosDeployment, Node], None]]] = {
     "ledger": ("ray::Ledger", _probe_ledger),
     "cache": ("ray::ModelCache", _probe_caches),
@@ -183,4 +182,5 @@ _OTHERS: dict[str, Callable[[ChaosDeployment, Fault], Probe]] = {
     "short-partition": _partition_briefly,
     "long-partition": _partition_past_lease,
     "lose-cluster": _lose_cluster,
+    **HOST_FAULTS,
 }

@@ -15,13 +15,14 @@ from typing import TypeVar
 
 from cluster.common.clock import utc_now
 from loadtest.chaos.client import BOOKER, CallFailed
-from loadtest.chaos.deployment import BOOKED, LONG_BOOKING, SHARED, ChaosDeployment
+from loadtest.chaos.deployment import BOOKED, HOSTED, LONG_BOOKING, SHARED, ChaosDeployment
 from loadtest.chaos.history import HANGING_S, SentRequest
+from loadtest.chaos.hosts import HOST_GPU
 from loadtest.ray_cluster import BIN, Node
 
 T = TypeVar("T")
 
-_USERS = 6
+_USERS = 7
 HOURS = 6
 """Bookings start within so few hours that the booker is often refused for lack of capacity."""
 
@@ -33,6 +34,7 @@ def locust(deployment: ChaosDeployment) -> Iterator[None]:
     environment = {
         **{"LOCUST_SPOT_KEY": keys["spot"], "LOCUST_SEAT_KEY": keys["seat"], "CHAOS_BOOKED_KEY": keys["gpu"]},
         **{"CHAOS_BOOKED_MODEL": BOOKED, "CHAOS_NOTES": str(notes)},
+        **{"CHAOS_HOSTED_MODEL": HOSTED, "CHAOS_HOSTED_KEY": keys[HOSTED]},
         "CHAOS_URLS": " ".join(node.url for node in deployment.ray.nodes),
     }
     command = [
@@ -75,11 +77,10 @@ class Booker:
         while not self._stop.wait(0.5):
             start = self._first_hour + timedelta(minutes=self._chance.randrange(60 * HOURS))
             body: dict[str, object] = {"duration": "1h", "start": start.isoformat()}
-            body |= (
-                {"kind": "bare", "gpus": self._chance.randint(1, 3)}
-                if self._chance.random() < 0.3
-                else {"model": BOOKED}
-            )
+            bare = {"kind": "bare", "gpus": self._chance.randint(1, 3)}
+            body |= self._chance.choices([bare, {"model": BOOKED}, {"model": HOSTED, "gpu_type": HOST_GPU}], [3, 5, 2])[
+                0
+            ]
             if booking := self._retry(partial(self._client.book, BOOKER, body, idempotency_key=str(uuid.uuid4()))):
                 self._live.append(booking)
             elif self._live:

@@ -19,6 +19,11 @@ WEIGHTS = {
     "pause-driver": 4,
     "full-disk": 5,
     "short-partition": 5,
+    "cut-host": 5,
+    "delay-host": 3,
+    "restart-host": 3,
+    "silence-host": 2,
+    "lose-host": 1,
     "long-partition": 0,
     "lose-cluster": 0,
 }
@@ -32,6 +37,9 @@ class Fault:
     """A number from 0 to 1 that picks one of the processes or nodes that the fault could hit."""
     length: float
     """A number from 0 to 1 that picks how long the fault lasts, between the bounds for its kind."""
+
+    def length_s(self, bounds: tuple[float, float]) -> float:
+        return bounds[0] + self.length * (bounds[1] - bounds[0])
 
 
 def plan(seed: int, count: int, kinds: Sequence[str]) -> list[Fault]:

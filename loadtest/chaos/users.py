@@ -68,15 +68,19 @@ class Seat(RecordedUser, locustfile.SeatUser):
 
 
 class Booked(RecordedUser):
-    kind, fixed_count = "gpu", 1
+    kind, fixed_count, booking = "gpu", 1, "BOOKED"
 
     def on_start(self) -> None:
         super().on_start()
-        self.client.headers["authorization"] = f"Bearer {os.environ['CHAOS_BOOKED_KEY']}"
+        self.client.headers["authorization"] = f"Bearer {os.environ[f'CHAOS_{self.booking}_KEY']}"
 
     @property
     def model(self) -> str:
-        return os.environ["CHAOS_BOOKED_MODEL"]
+        return os.environ[f"CHAOS_{self.booking}_MODEL"]
 
     def fault(self, tier: str, speed: float | None) -> str | None:
         return None if tier == "gpu" else f"served as {tier}"
+
+
+class Hosted(Booked):
+    booking = "HOSTED"

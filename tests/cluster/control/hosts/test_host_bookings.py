@@ -251,3 +251,18 @@ async def test_a_host_with_only_a_cpu_serves_a_booking(world):
     w = await world([HEAD])
     await w.add(devices=[cpu_of("lab", bookable=True)])
     assert (await w.active()).devices == ["cpu-lab"]
+
+
+async def test_a_call_that_was_lost_on_its_way_is_made_again(world):
+    w = await world([HEAD], [model()])
+    host = await w.add()
+    await w.run(15)
+    host.offer, host.obeys = HostOffer(state="paused"), False
+    await w.look()
+    await w.look()
+    host.obeys = True
+    await w.run(50)
+    assert [engine.state for engine in host.engines.values()] == ["ready"]
+    await w.run(15)
+    await w.run(5)
+    assert host.engines == {}
