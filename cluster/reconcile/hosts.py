@@ -4,7 +4,7 @@ Their calls and reports all travel in one call to the ledger at each step, so no
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -73,19 +73,22 @@ class HostClients:
         calls, self._unsent, seen = self._unsent, [], self._news.version
         try:
             self._news = await self._tunnels.exchange(calls, seen)
-        except BaseException:  # The calls may have arrived, and the answers that were on their way are lost.
-            self._fail_all_but(())
+        except BaseException:  # The calls may not have arrived.
+            self._fail(call.id for call in calls)
             raise
         if self._news.version[0] != seen[0]:
-            self._fail_all_but(calls)
+            newer = {call.id for call in (*calls, *self._unsent)}
+            self._fail([call_id for call_id in self._unanswered if call_id not in newer])
         for call_id, error in self._news.answers.items():
-            if (answered := self._unanswered.pop(call_id, None)) and not answered.done():
-                answered.set_result(error)
+            self._answer(call_id, error)
 
-    def _fail_all_but(self, calls: Sequence[HostCall]) -> None:
-        for call_id in self._unanswered.keys() - {call.id for call in (*calls, *self._unsent)}:
-            if not (answered := self._unanswered.pop(call_id)).done():
-                answered.set_result("The ledger did not pass the host's answer on.")
+    def _fail(self, call_ids: Iterable[str]) -> None:
+        for call_id in call_ids:
+            self._answer(call_id, "The ledger did not pass the call on.")
+
+    def _answer(self, call_id: str, error: str | None) -> None:
+        if (answered := self._unanswered.pop(call_id, None)) and not answered.done():
+            answered.set_result(error)
 
     async def _call(self, host: str, device: str | None, method: str, *arguments: object) -> None:
         self._unsent.append(call := HostCall(new_id("call"), host, device, method, arguments))

@@ -3,6 +3,7 @@
 import os
 import secrets
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -39,6 +40,9 @@ class ChaosHost:
 
     def kill(self) -> None:
         """Kills all of the host's processes at once, as a power cut does."""
+        for process in processes.marked(_MARK, self._mark):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         processes.end_marked(_MARK, self._mark, grace_s=0)
         if self._process:
             self._process.wait()

@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from itertools import count
 from typing import TypeVar
 
 from cluster.common.errors import NotFound, Unavailable
 from cluster.control.plane.actor import Ledger
 from cluster.protocol.hosts import Admission, HostReport, TunnelNews
-from cluster.tunnel.messages import ORDERS, UPDATE, Orders
+from cluster.tunnel.messages import ORDERS, UPDATE, Orders, Update
 from cluster.tunnel.multiplexer import Stream
 from cluster.tunnel.values import read_sized
 
@@ -26,28 +27,37 @@ class ControlRelay:
     def __init__(self, ledger: Ledger, admission: Admission, admit: Callable[[], Awaitable[Admission]]) -> None:
         self._ledger, self.admission, self._admit = ledger, admission, admit
         self._admitting = asyncio.Lock()
-        self._last_report: HostReport | None = None
+        self._report_numbers = count()
+        self._last_report: tuple[HostReport, int] | None = None
+        self._received: frozenset[str] = frozenset()
         self._unanswered: set[str] = set()
 
     async def pass_calls_down(self, stream: Stream) -> None:
         while True:
-            news: TunnelNews = await self._ask(self._ledger.tunnels.calls)
-            self._unanswered.update(call.id for call in news.calls)
-            for orders in Orders.of(news):
+            for orders in Orders.of(await self.next_news()):
                 await ORDERS.write(stream, orders)
 
     async def pass_updates_up(self, stream: Stream) -> None:
         while True:
             data, began_s = await read_sized(stream), time.thread_time()
             update, took_s = UPDATE.decode(data), time.thread_time() - began_s
-            if update.report:
-                self._last_report = update.report
-                await self._ask(self._ledger.tunnels.report, update.report)
-            for call, error in update.answers.items():
-                if call in self._unanswered:
-                    self._unanswered.remove(call)
-                    await self._ask(self._ledger.tunnels.answer, call, error)
+            await self.pass_up(update)
             await asyncio.sleep(max(_UPDATE_AT_MOST_EVERY_S, _REST_FACTOR * took_s))
+
+    async def next_news(self) -> TunnelNews:
+        news: TunnelNews = await self._ask(self._ledger.tunnels.calls, self._received)
+        self._received = frozenset(call.id for call in news.calls)
+        self._unanswered |= self._received
+        return news
+
+    async def pass_up(self, update: Update) -> None:
+        if update.report:
+            self._last_report = update.report, next(self._report_numbers)
+            await self._ask(self._ledger.tunnels.report, *self._last_report)
+        for call, error in update.answers.items():
+            if call in self._unanswered:
+                self._unanswered.remove(call)
+                await self._ask(self._ledger.tunnels.answer, call, error)
 
     async def _ask(self, method: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Calls the ledger about this tunnel, and waits for it if it is away."""
@@ -65,5 +75,5 @@ class ControlRelay:
             if self.admission is forgotten:
                 admission = await self._admit()
                 if self._last_report:
-                    await self._ledger.tunnels.report(admission.tunnel, self._last_report)
+                    await self._ledger.tunnels.report(admission.tunnel, *self._last_report)
                 self.admission = admission

@@ -198,7 +198,7 @@ class Audit:
             for status in (ledger.plane.cluster.actual or ActualState()).devices
             if status.state == "ready"
         }
-        if away := {device.id for node in self._d.nodes.values() for device in node.devices} - in_service:
+        if away := {device.id for node in self._d.machines for device in node.devices} - in_service:
             yield f"not back in service: {sorted(away)}"
         held = sum(node.gateway.lease_pool.unspent()[BALANCE] for node in self._d.nodes.values())
         if (leased := ledger.plane.gateways.leased(BALANCE)) != held:
@@ -208,10 +208,10 @@ class Audit:
                 yield f"the booking {booking} is neither served nor ended"
 
     def _of_engines(self):
-        engines = [e for n in self._d.nodes.values() for owner in n.owners.values() for e in owner.engines.values()]
+        engines = [e for n in self._d.machines for owner in n.owners.values() for e in owner.engines.values()]
         engines = [engine for engine in engines if engine.state != "sleeping"]
         booked = {device for b in self.state[Calendar].due(ledger_time()) for device in b.devices}
-        free = sum(len(node.devices) for node in self._d.nodes.values()) - len(booked)
+        free = sum(len(node.devices) for node in self._d.machines) - len(booked)
         for model in (model for model in self._d.config.models if model.runs_engines):
             running = sum(engine.state == "ready" and engine.spec.model == model for engine in engines)
             if running < min(model.min_replicas, free):

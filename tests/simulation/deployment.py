@@ -24,6 +24,7 @@ from tests.simulation.audit import Audit
 from tests.simulation.batches import FilesBucket
 from tests.simulation.disks import Store
 from tests.simulation.fake_actors import Cache, Owner
+from tests.simulation.hosts import Host
 from tests.simulation.loop import PROCESS, Broken, Process, now_s, pause
 from tests.simulation.network import Network, Remote
 from tests.simulation.replicas import Replicas
@@ -65,10 +66,13 @@ class Deployment:
         self.setup, self.config, self.rng = setup, setup.config, rng
         self.network = Network(rng)
         self.nodes = {name: Node(name, folder) for name in GPUS}
+        self.hosts = [Host(self, folder)] * setup.has_host
+        if self.hosts:
+            self.nodes[HEAD].devices = self.nodes["one"].devices = []
         self.store = Store(rng, lambda: self.audit.read_on())
         self.files = FilesBucket(rng, self.store)
         self.audit = Audit(self)
-        self.replicas = Replicas(self.nodes, self.audit, rng, reasons=not setup.is_continuable)
+        self.replicas = Replicas(self.nodes, self.hosts, self.audit, rng, reasons=not setup.is_continuable)
         self.boot = BootInfo("boot", node=HEAD, secret=b"secret")
         self.ports, self.drivers = {}, []
         self.ledger = self.ledger_process = None
@@ -79,6 +83,10 @@ class Deployment:
         for node in self.nodes.values():
             self.start_node(node)
         self.start_driver()
+
+    @property
+    def machines(self):
+        return [*self.nodes.values(), *self.hosts]
 
     def remote_ledger(self, term=None):
         return Remote(self.network, lambda: (self.ledger_process, self.ledger), term)

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from cluster.common.errors import NotFound
 from cluster.protocol.heartbeat import LEASE_S
+from tests.simulation import hosts
 from tests.simulation.deployment import HEAD
 from tests.simulation.loop import pause
 
@@ -93,20 +94,31 @@ async def long_partition(d, node, duration_s):
     node.is_listed = node.is_up
 
 
+async def host_cut(d, node, duration_s):
+    """The longest cut outlasts the wait for a host."""
+    d.hosts[0].cut()
+    await _while_raised(d.hosts[0], "is_cut_off", 2 * duration_s)
+
+
+async def host_restart(d, node, duration_s):
+    d.hosts[0].restart()
+    await _while_raised(d.hosts[0], "is_cut_off", duration_s)
+
+
 async def maintenance(d, node, duration_s):
     with suppress(NotFound):  # It may be over before the answer is made.
-        await d.change("maintenance.schedule", (node.name,), None, timedelta(seconds=duration_s), None)
+        await d.change("maintenance.schedule", (_with_devices(node),), None, timedelta(seconds=duration_s), None)
     await pause(duration_s)
 
 
 async def drain(d, node, duration_s):
-    await d.change("nodes.drain", node.name)
+    await d.change("nodes.drain", _with_devices(node))
     await pause(duration_s)
-    await d.change("nodes.undo_drain", node.name)
+    await d.change("nodes.undo_drain", _with_devices(node))
 
 
 async def quarantine(d, node, duration_s):
-    if node.is_up:
+    if node.owners:
         await _while_raised(d.rng.choice(list(node.owners.values())), "is_quarantined", duration_s)
 
 
@@ -135,10 +147,16 @@ _OF_WORKERS = (node_death, disk_loss, long_partition)
 def draw(d, within_s):
     """Draws a seed's faults. Each is a time, a fault, a node and a duration."""
     drawn, rng, weights = [], d.rng, WEIGHTS | {provider_outage: 3 * d.setup.has_providers}
+    weights |= dict.fromkeys([host_cut, host_restart], 4 * d.setup.has_host)
     for fault in rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 8)):
         node = rng.choice([name for name in d.nodes if name != HEAD or fault not in _OF_WORKERS])
         drawn.append((round(rng.uniform(0, within_s), 2), fault, node, rng.choice([0.1, 0.5, 2, 5, 12, 20])))
     return sorted(drawn, key=lambda fault: fault[0])
+
+
+def _with_devices(node):
+    """Returns the node's name, or that of the host which has taken its place."""
+    return node.name if node.devices else hosts.NAME
 
 
 def _others(d, node):

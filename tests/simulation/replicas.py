@@ -24,7 +24,8 @@ _LOGPROBS = {"content": [{"top_logprobs": [{"token": TOKEN, "logprob": 0}]}]}
 class Replicas:
     """Stands in for every gateway's Upstreams, so that it sees all that is asked of a replica."""
 
-    def __init__(self, nodes, audit, rng, *, reasons):
+    def __init__(self, nodes, hosts, audit, rng, *, reasons):
+        self._hosts = hosts
         self._nodes, self._audit, self._rng, self._reasons = nodes, audit, rng, reasons
         self.abort_share = 0
         """This share of the steps of agents' answers is aborted, since few faults would fall inside a call."""
@@ -80,6 +81,9 @@ class Replicas:
     async def keep_only(self, replicas):
         """It has no connections to close."""
 
+    def cut_host(self):
+        self.streams[:] = [stream for stream in self.streams if isinstance(stream[0], str)]
+
     def _require_within_slots(self, replica):
         used = sum(address == _address(replica) and not process.is_dead for address, process, _ in self.streams)
         require(used <= replica.slots, f"oversold: {replica.id} has {used} streams in {replica.slots} slots")
@@ -91,12 +95,14 @@ class Replicas:
     def _is_running(self, replica):
         if replica.is_provider:
             return not self.outages[replica.url]
+        if replica.host:
+            return any(host.gateway is PROCESS.get() and host.runs(replica) for host in self._hosts)
         owners = self._nodes[PROCESS.get().node].owners.values()  # A socket is reached only from its own node.
         return any(e.socket and e.socket == replica.socket for owner in owners for e in owner.engines.values())
 
 
 def _address(replica):
-    return replica.socket or replica.url
+    return (replica.id, replica.generation) if replica.host else replica.socket or replica.url
 
 
 def _answer(length, *, reasons, calls):

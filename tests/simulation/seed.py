@@ -76,6 +76,8 @@ def play(setup, story, seed=0):
 async def _watched(deployment, loop, tell):
     async def from_the_start():
         await (tenants := Tenants(deployment)).enrol()
+        for host in deployment.hosts:
+            await host.join()
         await _until_none(lambda: [name for name, node in deployment.nodes.items() if not node.gateway.is_ready])
         return await tell(deployment, tenants)
 

@@ -40,6 +40,8 @@ class Setup(NamedTuple):
     """Otherwise Slotbook's own engines serve it."""
     has_fallbacks: bool = False
     """The two models fall back to each other."""
+    has_host: bool = False
+    """A host has three of the four GPUs, and the node `two` has the other."""
 
     @classmethod
     def of(cls, seed):
@@ -47,7 +49,13 @@ class Setup(NamedTuple):
         rounds, place = divmod(seed, ROUND)
         dialect, *choices = _COMBINATIONS[place]
         has_providers = dialect == "openai" or (rounds + sum(choices)) % 2 == 1
-        return cls(dialect, *choices, has_providers, has_fallbacks=(rounds + place) % 3 == 0)
+        return cls(
+            dialect,
+            *choices,
+            has_providers,
+            (rounds + place) % 3 == 0,
+            has_host=not has_providers and (rounds + place) % 4 < 2,
+        )
 
     @property
     def config(self):

@@ -81,7 +81,7 @@ class PretendHost(Machine):
             await self._report()
         except NotFound:
             await self.connect()
-        polling = asyncio.ensure_future(self._tunnels.calls(self.tunnel))
+        polling = asyncio.ensure_future(self._tunnels.calls(self.tunnel, {call.id for call in self.calls}))
         await asyncio.sleep(0)
         if polling.cancel():
             return

@@ -6,7 +6,7 @@ None of this is in the log. After a restart the gateways have their tunnels admi
 import asyncio
 import logging
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -51,6 +51,7 @@ class _Tunnel:
     gateway: str
     machine_sha256: str
     has_reported: bool = False
+    report_number: int = 0
     bookings: tuple[HostBooking, ...] = ()
     bookings_version: int | None = None
     waiting: list[HostCall] = field(default_factory=list)
@@ -80,7 +81,8 @@ class Tunnels:
         self._epoch, self._version = context.gateways.epoch, 0
         self._contacts: dict[str, _Contact] = {}
         self._by_tunnel: dict[str, _Contact] = {}
-        self._answers: dict[str, str | None] = {}
+        self._answers: dict[str, tuple[int, str | None]] = {}
+        """Each answer is kept, with its version, until the driver has seen that."""
         self._models = Cached[dict[str, ModelConfig]]()
         self._followed: int | None = None
 
@@ -103,15 +105,16 @@ class Tunnels:
         self._close(contact)
         contact.tunnel = tunnel = _Tunnel(new_id(self._epoch), gateway, machine_sha256)
         self._by_tunnel[tunnel.id] = contact
-        self._follow_bookings(
-            tunnel, contact.claimed or HostReport(reports.seen_devices(context.state, contact.host.name))
-        )
+        self._follow_bookings(tunnel, reports.seen_devices(context.state, contact.host.name))
         tunnel.has_news.set()
         return Admission(tunnel.id, contact.host.terms, context.clock())
 
-    async def report(self, tunnel_id: str, report: HostReport) -> None:
-        """Takes a host's report. One that cannot be true is refused, and closes the tunnel."""
+    async def report(self, tunnel_id: str, report: HostReport, number: int = 0) -> None:
+        """Takes a host's report, unless its number shows it to be late. One that cannot be true closes the tunnel."""
         (contact, tunnel), context = self._find(tunnel_id), self._context
+        if number < tunnel.report_number:
+            return
+        tunnel.report_number = number
         name, devices = contact.host.name, [status.device for status in report.devices]
         if not tunnel.has_reported or not contact.claimed or devices != [s.device for s in contact.claimed.devices]:
             claimed = (c.claimed.devices for c in self._contacts.values() if c.claimed and c is not contact)
@@ -128,23 +131,26 @@ class Tunnels:
         contact.asked.follow(report, context.clock(), is_first=not tunnel.has_reported)
         contact.claimed, contact.heard_at, contact.fault, tunnel.has_reported = report, context.clock(), None, True
         self._believe(contact)
-        self._follow_bookings(tunnel, report)
+        self._follow_bookings(tunnel, report.devices)
         stopping = {call.arguments[0] for call, _ in tunnel.unanswered.values() if call.method == "stop"}
         for spec in (engine.spec for engine in engines_in(report)):
             if spec.id not in contact.asked and spec.id not in stopping and spec.devices[0] in devices:
                 self._send(HostCall(new_id("call"), name, spec.devices[0].id, "stop", (spec.id,)), lambda error: None)
 
-    async def calls(self, tunnel_id: str) -> TunnelNews:
-        """Answers a gateway's long poll with the calls that wait, or with none if none comes for a while."""
+    async def calls(self, tunnel_id: str, received: Container[str] = ()) -> TunnelNews:
+        """Answers a gateway's long poll with the calls that wait, or with none if none comes for a while.
+
+        A call waits until a poll names it as `received`, since an answer may be lost on its way.
+        """
         _, tunnel = self._find(tunnel_id)
+        tunnel.waiting = [call for call in tunnel.waiting if call.id not in received]
         with suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_S):
+            async with asyncio.timeout(0 if tunnel.waiting else _POLL_S):
                 await tunnel.has_news.wait()
         contact, _ = self._find(tunnel_id)
-        calls, tunnel.waiting = tuple(tunnel.waiting), []
         tunnel.has_news.clear()
         statement = tunnel.statements.changed(self._context.state, contact.host.id, self._context.clock())
-        return TunnelNews(calls, contact.host.terms, self._context.clock(), tunnel.bookings, statement)
+        return TunnelNews(tuple(tunnel.waiting), contact.host.terms, self._context.clock(), tunnel.bookings, statement)
 
     async def answer(self, tunnel_id: str, call_id: str, error: str | None) -> None:
         contact, tunnel = self._find(tunnel_id)
@@ -188,7 +194,8 @@ class Tunnels:
         since = seen[1] if seen and seen[0] == self._epoch else -1
         now, gateways = self._context.clock(), self._gateways()
         hosts = {name: self._news(contact, gateways, since, now) for name, contact in self._contacts.items()}
-        answers, self._answers = self._answers, {}
+        self._answers = {call: answer for call, answer in self._answers.items() if answer[0] > since}
+        answers = {call: error for call, (_, error) in self._answers.items()}
         return FleetNews((self._epoch, self._version), hosts, answers)
 
     # The ledger calls this after each change.
@@ -235,7 +242,8 @@ class Tunnels:
                 on_answer(f"The host {contact.host.name} was cut off.")
 
     def _keep_answer(self, call_id: str, error: str | None) -> None:
-        self._answers[call_id] = error
+        self._version += 1
+        self._answers[call_id] = self._version, error
 
     def _send(self, call: HostCall, on_answer: OnAnswer) -> None:
         try:
@@ -271,7 +279,7 @@ class Tunnels:
         node = gateways.get(tunnel.gateway) if tunnel and tunnel.has_reported else None
         if node and tunnel and contact.claimed:
             contact.heard_at = now
-            self._follow_bookings(tunnel, contact.claimed)
+            self._follow_bookings(tunnel, contact.claimed.devices)
             if contact.asked.fail_overdue(now):
                 self._believe(contact)
         silent_s = (now - contact.heard_at).total_seconds()
@@ -286,9 +294,9 @@ class Tunnels:
         awaited = reports.seen_devices(self._context.state, terms.name) if since < 0 and not report else ()
         return HostNews(terms, state, node, silent_s, report, awaited if self._bookings_on(awaited) else ())
 
-    def _follow_bookings(self, tunnel: _Tunnel, report: HostReport) -> None:
+    def _follow_bookings(self, tunnel: _Tunnel, devices: Sequence[DeviceStatus]) -> None:
         if tunnel.bookings_version != (version := self._context.state[LIVE_BOOKINGS].version):
-            bookings, tunnel.bookings_version = self._bookings_on(report.devices), version
+            bookings, tunnel.bookings_version = self._bookings_on(devices), version
             if bookings != tunnel.bookings:
                 tunnel.bookings = bookings
                 tunnel.has_news.set()

@@ -253,16 +253,10 @@ async def test_a_host_with_only_a_cpu_serves_a_booking(world):
     assert (await w.active()).devices == ["cpu-lab"]
 
 
-async def test_a_call_that_was_lost_on_its_way_is_made_again(world):
+async def test_a_call_whose_poll_was_lost_on_its_way_comes_again(world):
     w = await world([HEAD], [model()])
-    host = await w.add()
-    await w.run(15)
-    host.offer, host.obeys = HostOffer(state="paused"), False
-    await w.look()
-    await w.look()
-    host.obeys = True
-    await w.run(50)
-    assert [engine.state for engine in host.engines.values()] == ["ready"]
-    await w.run(15)
-    await w.run(5)
-    assert host.engines == {}
+    host = await w.add(state="paused")
+    await w.ledger.tunnels.tell(["lab"], "retain", frozenset(), frozenset())
+    lost = await w.ledger.tunnels.calls(host.tunnel, {call.id for call in host.calls})
+    await host.turn()
+    assert host.news.calls == lost.calls != ()

@@ -53,8 +53,9 @@ async def test_revoking_a_token_ends_the_long_poll_of_its_tunnel(world, revoke):
     w = await world()
     host = await w.add()
     await host.turn()
-    polling = asyncio.create_task(w.ledger.tunnels.calls(host.tunnel))
+    polling = asyncio.create_task(w.ledger.tunnels.calls(host.tunnel, {call.id for call in host.calls}))
     await asyncio.sleep(0)
+    assert not polling.done()
     await getattr(w.services.hosts, revoke)(AS_OPERATOR, "lab")
     with pytest.raises(Conflict, match="revoked"):
         await within(20, polling)
