@@ -18,6 +18,7 @@ from cluster.booking.calendar import Calendar
 from cluster.common import files
 from cluster.common.build import encode
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable, explain
+from cluster.common.event_loop import within
 from cluster.common.ids import new_id
 from cluster.config.models import ModelConfig
 from cluster.control.bookings.records import LIVE_BOOKINGS
@@ -144,9 +145,9 @@ class Tunnels:
         """
         _, tunnel = self._find(tunnel_id)
         tunnel.waiting = [call for call in tunnel.waiting if call.id not in received]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(0 if tunnel.waiting else _POLL_S):
-                await tunnel.has_news.wait()
+        if not tunnel.waiting:
+            with suppress(TimeoutError):
+                await within(_POLL_S, tunnel.has_news.wait())
         contact, _ = self._find(tunnel_id)
         tunnel.has_news.clear()
         statement = tunnel.statements.changed(self._context.state, contact.host.id, self._context.clock())
