@@ -12,7 +12,8 @@ from pydantic import TypeAdapter
 
 from cluster.booking.seat_demand import SeatDemand
 from cluster.booking.usage import SpeedHistory, spend_of_runs
-from cluster.control.common import host_accounts, label_bounds, sums, uninvoiced
+from cluster.control import host_accounts
+from cluster.control.common import label_bounds, sums, uninvoiced
 from cluster.control.common.accounts import TENANTS, account_nanos, transfer
 from cluster.control.common.indexes import grouped, summed
 from cluster.control.keys.records import count_spending

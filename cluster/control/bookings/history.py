@@ -15,7 +15,7 @@ from cluster.config.schema import LONGEST_GRACE
 from cluster.control.bookings import records
 from cluster.control.bookings.records import ENDED_BOOKINGS, LATE_MISSES, LIVE_BOOKINGS, BookingMade, MissesCredited
 from cluster.control.common import sums, uninvoiced
-from cluster.control.common.host_accounts import settlement
+from cluster.control.host_accounts import settlement
 from cluster.ledger.records import Event
 from cluster.ledger.state import ChangedRows, Events, LedgerState
 from cluster.protocol.booking import Assignment, Booking, BookingState

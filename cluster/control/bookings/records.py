@@ -12,8 +12,8 @@ from cluster.booking.usage import usage_change
 from cluster.common.units import Instant
 from cluster.config.schema import LONGEST_GRACE
 from cluster.control.common.accounts import transfer
-from cluster.control.common.host_accounts import Payment, count_elsewhere, count_payments, settlement
 from cluster.control.common.indexes import grouped
+from cluster.control.host_accounts import Payment, count_elsewhere, count_payments, settlement
 from cluster.control.keys.records import count_spending
 from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.booking import (

@@ -20,8 +20,8 @@ from cluster.control.bookings.gpu_use import busy_time, gpu_use_of
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import bodies, sums
 from cluster.control.common.accounts import TENANTS, balance_of, require_tenant
-from cluster.control.common.host_accounts import HOST_DAYS, accruing
 from cluster.control.common.service import Service, ServiceContext
+from cluster.control.host_accounts import HOST_DAYS, accruing
 from cluster.control.rentals.records import RENTALS, rent_by_day
 from cluster.control.reports import views
 from cluster.control.reports.statement import StatementView, statement_view

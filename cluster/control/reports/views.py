@@ -12,8 +12,8 @@ from cluster.booking.usage import midnight, prorate
 from cluster.common.units import MICROSECOND
 from cluster.control.common import sums
 from cluster.control.common.accounts import AccountKind, account_nanos
-from cluster.control.common.host_accounts import HostDay
 from cluster.control.devices import DEVICES, FORMER_HOSTS
+from cluster.control.host_accounts import HostDay
 from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.verification import PROVIDER_PREFIX

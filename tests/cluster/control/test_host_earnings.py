@@ -12,8 +12,8 @@ import pytest
 
 from cluster.common.errors import Conflict, NotFound, Refusal
 from cluster.control.bookings.records import LIVE_BOOKINGS
-from cluster.control.common.host_accounts import HOST_ACCOUNTS, HOST_DAYS
 from cluster.control.common.sums import ReportQuery
+from cluster.control.host_accounts import HOST_ACCOUNTS, HOST_DAYS
 from cluster.control.hosts.earnings.records import PAYOUTS
 from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA

@@ -11,7 +11,8 @@ from typing import Literal
 from cluster.common.errors import Conflict, NotFound
 from cluster.common.units import format_nanos
 from cluster.control.common.accounts import ACCOUNTS
-from cluster.control.common.host_accounts import (
+from cluster.control.common.indexes import summed
+from cluster.control.host_accounts import (
     HOST_ACCOUNTS,
     HOST_DAYS,
     PAID_ELSEWHERE,
@@ -19,7 +20,6 @@ from cluster.control.common.host_accounts import (
     HostAccount,
     Share,
 )
-from cluster.control.common.indexes import summed
 from cluster.control.hosts.records import HostAdded, HostChanged, HostRemoved
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import Events, LedgerState, TableSpec

@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field
 from cluster.booking.calendar import Calendar
 from cluster.common.ids import new_id
 from cluster.control.common import bodies
-from cluster.control.common.host_accounts import HOST_ACCOUNTS, DaysByHost, HostAccount, HostDay, PaidItem, accruing
 from cluster.control.common.service import Service
 from cluster.control.devices import DEVICES
+from cluster.control.host_accounts import HOST_ACCOUNTS, DaysByHost, HostAccount, HostDay, PaidItem, accruing
 from cluster.control.hosts.earnings.records import PAYOUTS, find_account, record_payout, reverse_payout
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
