@@ -14,7 +14,8 @@ from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
 from cluster.models.actor import FetchCancelled, ModelCache
 from cluster.models.cache_disk import CacheDisk
-from cluster.protocol.models import cache_key
+from cluster.protocol.hosts import HostTerms
+from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.housekeeping import housekeeping_steps
 from tests.support.builders import actual_state, booking, engine, gpu, target_state
@@ -124,3 +125,13 @@ async def test_an_engine_keeps_its_files_when_its_models_name_is_given_to_other_
     with pytest.raises(SlotbookError, match="quota"):
         await cache.fetch(other)
     assert await cache.verify(old, weights.digest) is True
+
+
+async def test_a_cpu_reads_for_untrusted_hosts_a_model_that_it_cannot_run_itself(hub, paths):
+    embedder = publish(hub, "e").model_copy(update={"task": "embed"})
+    cache = ModelCache([gpu("cpu-head", "head", "cpu")], paths, CacheConfig())
+    with pytest.raises(SlotbookError, match=r"ONNX|onnx"):
+        await cache.inspect(embedder)
+    caches = {"head": await cache.report(), "lab": {cache_key(embedder): CacheStatus(embedder, inspected=True)}}
+    assert ActualState(caches=caches, hosts={"lab": HostTerms("lab")}).metadata(embedder).format == "safetensors"
+    assert ActualState(caches={"head": caches["head"]}).metadata(embedder) is None

@@ -23,6 +23,7 @@ from cluster.protocol.callers import QuotaKey
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.heartbeat import Heartbeat
 from tests.support.builders import actual_state, after, gpu, run
+from tests.support.host_world import HostWorld
 from tests.support.local_http import LocalHttp
 from tests.support.world import AS_OPERATOR
 
@@ -381,3 +382,12 @@ async def test_an_entry_of_the_waitlist_is_told_once_when_it_is_booked_or_has_la
     await w.run(minutes=6)
     assert (watch.tick(), watch.tick()) == (["waitlist.booked", "waitlist.lapsed"], [])
     assert [(data["id"], bool(data["booking"])) for data in watch.data] == [(booked.id, True), (lapsed.id, False)]
+
+
+async def test_a_lost_host_is_told_once_and_a_short_cut_not_at_all(paths):
+    watch = Watch(world := await HostWorld(paths).open())
+    host = await world.add()
+    await host.cut()
+    for seconds, told in ((20, []), (20, ["host.lost"]), (100, [])):
+        await world.run(seconds)
+        assert watch.tick() == told
