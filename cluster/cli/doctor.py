@@ -105,7 +105,7 @@ def _check_ledger(config: Config, paths: Paths) -> CheckResult:
     location.require_no_loss(paths, config.ledger)
     if config.ledger.url:
         require_no_overwrites(store)
-    reader = Reader(store, Projection(SCHEMA, paths.projection, read_only=True))
+    reader = Reader(store, Projection(SCHEMA, paths.projection, read_only=True), load="state")
     reader.check_skipped()
     return "ok", f"{reader.log.position.number} records in {store}"
 
@@ -131,7 +131,9 @@ def _check_hub_token() -> CheckResult:
 
 
 def _check_provider_keys(config: Config, paths: Paths) -> CheckResult:
-    reader = Reader(open_store(config.ledger, paths.ledger), Projection(SCHEMA, paths.projection, read_only=True))
+    reader = Reader(
+        open_store(config.ledger, paths.ledger), Projection(SCHEMA, paths.projection, read_only=True), load="state"
+    )
     require_provider_keys(config.models, reader.state[PROVIDER_KEYS])
     return "ok", "all set"
 

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from cluster.cli.output import note, say
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths, expand_user
+from cluster.common.units import format_time
 from cluster.config.file import load_config
 from cluster.config.schema import Config, LedgerConfig
 from cluster.control.bookings.history import booking_ids, look_up_booking
@@ -18,8 +19,9 @@ from cluster.control.invoices.checks import invoice_violations
 from cluster.control.plane.integrity import LedgerRepair, violations
 from cluster.control.registry import SCHEMA
 from cluster.deploy import state_dir
-from cluster.ledger import journal_file, location
-from cluster.ledger.log import DAMAGED_SUFFIX, Log
+from cluster.ledger import checkpoints, journal_file, location, segments
+from cluster.ledger.copying import copy_log
+from cluster.ledger.log import Log
 from cluster.ledger.migrations import TORN_SUFFIX
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -45,7 +47,7 @@ def verify(config_file: Path | None, state: Path | None) -> None:
     for damage in (journals := list(journal_file.damage_in(paths))):
         note(damage)
     known = _last_known(store, paths)
-    whole = Reader(store, Projection(SCHEMA))
+    whole = Reader(store, Projection(SCHEMA), load="nothing")
     whole.catch_up(known)
     ended = booking_ids(db := whole.projection.db, live=False)
     bookings = filter(None, (look_up_booking(whole.state, db, name) for name in ended))
@@ -53,8 +55,12 @@ def verify(config_file: Path | None, state: Path | None) -> None:
         raise SlotbookError(f"The ledger is not sound: {'; '.join(wrong[:10])}.")
     _require_true_checkpoint(whole, paths)
     counts = f"{len(whole.state[TENANTS])} tenants, {len(ended) + len(whole.state[LIVE_BOOKINGS])} bookings"
-    if kept := sorted(name for name in store.sizes() if name.endswith((DAMAGED_SUFFIX, TORN_SUFFIX))):
+    names = *store.sizes(), *store.names(segments.FOLDER)
+    if kept := sorted(name for name in names if name.endswith((segments.DAMAGED_SUFFIX, TORN_SUFFIX))):
         note(f"{store} keeps {len(kept)} records that were damaged, and have been replaced: {', '.join(kept[:10])}.")
+    headers = (segments.peek(store, block.start) for block in reversed(segments.listed(store)))
+    if summed := next((header for header in headers if header and header.is_summed), None):
+        note(f"Up to {format_time(summed.changed_at)}, the log has the totals of runs, and not each single one.")
     if journals:
         raise SlotbookError(f"The log is whole, but {len(journals)} of the usage journals are not.")
     say(f"The ledger is whole: {whole.log.position.number} records, {counts}.")
@@ -110,20 +116,27 @@ def _last_known(store: Store, paths: Paths) -> int:
 
 
 def _require_true_checkpoint(whole: Reader, paths: Paths) -> None:
-    """Raises if a start from the projection's checkpoint would reach another state than a replay of the whole log."""
-    if not (saved := Projection(SCHEMA, paths.projection, read_only=True)).position.number:
-        return
-    if saved.restore() is None:
-        note(f"The checkpoint in {paths.projection} is damaged. The next start makes it again from the log.")
-    quick = Reader(whole.log.store, saved)
+    """Raises if a start from the projection, or from the store's checkpoint, would differ from a whole replay."""
+    store = whole.log.store
+    if (saved := Projection(SCHEMA, paths.projection, read_only=True)).position.number:
+        if saved.restore() is None:
+            note(f"The checkpoint in {paths.projection} is damaged. The next start makes it again from the log.")
+        _require_same(whole, Reader(store, saved), str(paths.projection))
+    if checkpoints.Checkpoints(store).listed():
+        _require_same(whole, Reader(store, Projection(SCHEMA)), f"{store}/{checkpoints.FOLDER}")
+
+
+def _require_same(whole: Reader, quick: Reader, source: str) -> None:
     with suppress(SlotbookError):  # A server may be writing, and what it adds now is not being judged.
         whole.catch_up()
         quick.catch_up()
-    if quick.log.position == whole.log.position and (tables := whole.state.differences(quick.state)):
-        raise SlotbookError(
-            f"The log is whole, but the checkpoint differs from it in {', '.join(tables)}. Stop Slotbook and delete "
-            f"{paths.projection}; the next start makes it again."
-        )
+    if quick.log.position == whole.log.position:
+        history = (name for name, _ in whole.projection.digests().items() - quick.projection.digests().items())
+        if tables := [*whole.state.differences(quick.state), *sorted(history)]:
+            raise SlotbookError(
+                f"The log is whole, but the checkpoint differs from it in {', '.join(tables)}. Stop Slotbook and "
+                f"delete {source}; the next start makes it again."
+            )
 
 
 def _place(text: str, endpoint: str | None, like: LedgerConfig) -> Store:
@@ -141,7 +154,7 @@ def _place(text: str, endpoint: str | None, like: LedgerConfig) -> Store:
 
 def _copy(source: Store, target: Store) -> None:
     require_no_overwrites(target)
-    copied = (log := Log(source, SCHEMA)).copy_to(target)
+    copied = copy_log(log := Log(source, SCHEMA), Log(target, SCHEMA))
     more = ", and later ones of its own" if target.has_later(log.position.number, thorough=False) else ""
     say(f"Copied {copied} records. {target} now has all {log.position.number} of {source}{more}.")
 
@@ -149,12 +162,12 @@ def _copy(source: Store, target: Store) -> None:
 def open_for_serving(config: Config, paths: Paths) -> LedgerState:
     """Opens and checks the ledger before the actor does, so that whatever is wrong is said at once.
 
-    It leaves the projection's checkpoint up to date, so the actor has nothing to replay.
+    If there is a projection, it leaves that up to date, so the actor has nothing to replay.
     """
     store = open_store(config.ledger, paths.ledger)
     location.require_no_loss(paths, config.ledger)
     require_no_overwrites(store)
-    reader = Reader(store, Projection(SCHEMA, paths.projection))
+    reader = Reader(store, Projection(SCHEMA, paths.projection), load="state")
     reader.check_skipped()
     reader.projection.db.close()
     location.remember(paths, config.ledger)

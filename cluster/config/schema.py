@@ -128,6 +128,10 @@ class LedgerConfig(Section):
     endpoint: str | None = None
     region: str | None = None
     instance_credentials: bool = False
+    keep_runs_for: Annotated[Duration, Field(ge=timedelta(days=1))] | None = None
+    """Older runs give way to their totals. That cannot be undone, so without this every run is kept."""
+    delete_delay: Duration = timedelta(hours=1)
+    """A packed record's own file stays this long, so that a copy of the log which is under way misses nothing."""
 
     @field_validator("url")
     @classmethod

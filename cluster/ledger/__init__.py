@@ -4,5 +4,5 @@ It knows nothing of tenants or bookings. The features in `cluster.control` hand 
 and tables and says how each event applies.
 
 Start with `writer.py`, which shows how a change becomes durable, and `reader.py`, which shows how a start finds its
-state again. `migrations.py` reads every old form of stored data.
+state again. `compaction.py` keeps the log small, and `migrations.py` reads every old form of stored data.
 """

@@ -8,6 +8,7 @@ from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.schema import LedgerConfig
+from cluster.ledger import segments
 from cluster.ledger.projection import Projection
 from cluster.ledger.schema import Schema
 from cluster.ledger.stores import Folder, Store, name_of, open_store
@@ -46,10 +47,14 @@ def require_no_loss(paths: Paths, config: LedgerConfig) -> None:
 
 def length(store: Store) -> int:
     """Returns the number of the store's last record, which it finds by bisection instead of listing them all."""
+
+    def lacks(number: int) -> bool:
+        return not (store.has(name_of(number)) or segments.is_packed(store, number))
+
     absent = 1
-    while store.read(name_of(absent)) is not None:
+    while not lacks(absent):
         absent *= 2
-    return bisect_left(range(absent), True, absent // 2 + 1, key=lambda number: store.read(name_of(number)) is None) - 1
+    return bisect_left(range(absent), True, absent // 2 + 1, key=lacks) - 1
 
 
 def last_projected(paths: Paths) -> int:

@@ -1,5 +1,7 @@
 """The log is append-only: it has one immutable file for each record, under consecutive numbers.
 
+Old records are packed into segments, which changes nothing for whoever reads them through a `Log`.
+
 A file is two lines of JSON: a header with the format and the SHA-256 of the second line, and then the record. A store
 shows a file only once it is whole, so one that is cut short was damaged later, and never by a crash.
 """
@@ -8,24 +10,31 @@ import hashlib
 import logging
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
+from itertools import islice
 from typing import NamedTuple
 
 import orjson
 from pydantic import ValidationError
 
 from cluster.common.errors import SlotbookError, explain
+from cluster.ledger import segments
 from cluster.ledger.records import Change, Record
 from cluster.ledger.schema import Schema
+from cluster.ledger.segments import TOMBSTONE, SegmentHeader, block_of, segment_name
 from cluster.ledger.stores import Store, name_of
 
 logger = logging.getLogger(__name__)
 FORMAT = 1
-DAMAGED_SUFFIX = ".damaged"
 _LAST = ".last"
 """This file names the last record that was acknowledged, whose deletion would otherwise leave no trace."""
 _PREVIOUS = re.compile(rb'"previous": ?(?:"(\w+)"|null)')
+_WRITER = re.compile(rb'"writer": ?"(\w+)"')
+_CURE = (
+    "`slotbook ledger restore` puts it back from a backup. Without one, `slotbook ledger repair` recovers what it can."
+)
 
 
 class DamagedLog(SlotbookError):
@@ -46,16 +55,18 @@ class Position(NamedTuple):
 class Log:
     """A log reads and appends records in a store, and checks that each is whole and follows the one before."""
 
-    def __init__(self, store: Store, schema: Schema) -> None:
+    def __init__(self, store: Store, schema: Schema, position: Position | None = None) -> None:
         self.store = store
         self._schema = schema
-        self.position = Position()
+        self.position = position or Position()
         self._writer = secrets.token_hex(8)
 
     def resume(self, position: Position) -> bool:
         """Returns whether this log has exactly that record. If it has, `replay` continues after it."""
         with suppress(DamagedLog):
-            if self.checksum_of(position.number) == position.checksum:
+            header = segments.peek(self.store, position.number)
+            is_summed_past = header and header.is_summed and position.number != block_of(position.number)[-1]
+            if not is_summed_past and self.checksum_of(position.number) == position.checksum:
                 self.position = position
                 return True
         return False
@@ -71,37 +82,65 @@ class Log:
 
     def checksum_of(self, number: int) -> str:
         """Returns a record's checksum, or raises if the record is missing or damaged."""
-        return self.unwrap(number, self.store.read(name_of(number)))[1]
+        return self.unwrap(number, self.content_of(number))[1]
+
+    def content_of(self, number: int) -> bytes | None:
+        """Returns a record's file, whether it is loose or packed."""
+        loose = self.store.read(name_of(number))
+        if segments.is_packed(self.store, number):
+            return next(self.contents(number), None)
+        return None if loose == TOMBSTONE else loose
+
+    def contents(self, number: int, *, to_apply: bool = False) -> Iterator[bytes]:
+        """Yields the records' files from this number on, until one is absent."""
+        while True:
+            block = block_of(number)
+            if segments.is_packed(self.store, number):
+                segment, header = self._segment(number)
+                if to_apply and header.is_summed and number != block.start:
+                    raise SlotbookError(f"The runs in record {number} have been summed meanwhile. Start again.")
+                yield from islice(segments.unpack(segment), number - block.start, None)
+                number = block.stop
+                continue
+            for content in islice(self.store.read_from(number), block.stop - number):
+                if content == TOMBSTONE:
+                    break
+                yield content
+                number += 1
+            if number in block and not segments.is_packed(self.store, number):  # It may have been packed meanwhile.
+                return
+
+    def whole_segment(self, number: int) -> bytes:
+        """Returns the segment that has this record, or raises if it is missing or damaged."""
+        return self._segment(number)[0]
+
+    def pack(self, block: range, contents: Iterable[bytes], now: datetime) -> Generator[None, None, bytes]:
+        """Returns a segment of these files, and yields after each."""
+        packer, files, any_summed = segments.Packer(), iter(contents), False
+        for number in block:
+            body, _ = self.unwrap(number, content := next(files, None))
+            assert content
+            packer.add(content)
+            any_summed |= is_summed(content)
+            yield
+        changed_at = max((change.at for change in self.parse(block[-1], body).changes), default=now)
+        return packer.finish(SegmentHeader(packed_at=now, changed_at=changed_at, is_summed=any_summed))
+
+    def pack_at_once(self, block: range, contents: Iterable[bytes], now: datetime) -> bytes:
+        steps = self.pack(block, contents, now)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                return bytes(end.value)
 
     def replay(self, acknowledged: int = 0) -> Iterator[Record]:
         """Yields and checks every record after `position`. The records must reach the number `acknowledged`."""
-        return (record for record, _ in self._files(acknowledged))
-
-    def copy_to(self, target: Store) -> int:
-        """Gives `target` each record that it lacks or has in damaged form, and returns how many those were."""
-        copied = 0
-        for record, content in self._files():
-            name = name_of(record.number)
-            if (found := target.read(name)) == content:
-                continue
-            if found is None:
-                target.create(name, content)
-            else:
-                with suppress(DamagedLog):
-                    self.unwrap(record.number, found)
-                    raise SlotbookError(
-                        f"{target} holds another ledger: its record {record.number} is whole, and differs, as it "
-                        "does after a repair. Move it out of the way, or name another place."
-                    )
-                replace_record(target, record.number, content)
-            copied += 1
-        if (copy := Log(target, self._schema)).last_acknowledged().number < self.position.number:
-            copy.note_acknowledged(self.position)
-        return copied
+        return (record for record, _ in self.files(acknowledged))
 
     def check(self, first: int, last: int) -> Iterator[None]:
         """Checks that these records are whole and follow each other. It yields after each, and parses no event."""
-        contents, previous = self.store.read_from(first), None
+        contents, previous = self.contents(first), None
         for number in range(first, last + 1):
             body, checksum = self.unwrap(number, next(contents, None))
             if number > first and previous_of(body) != previous:
@@ -118,14 +157,19 @@ class Log:
         number, previous = self.position.number + 1, self.position.checksum
         record = Record(number=number, previous=previous, writer=self._writer, changes=tuple(changes))
         content, checksum = wrap(record.model_dump_json().encode())
+        found: bytes | None = content
         try:
             self.store.create(name_of(number), content)
         except FileExistsError:
             if (found := self.store.read(name_of(number))) is None:
                 raise  # A bucket also says so while another write of that name is under way.
-            if found != content:
-                record = self._take_own(found)
-                checksum = self.unwrap(number, found)[1]
+        # A name is freed only once its segment exists, so asking after the write leaves no gap.
+        if segments.is_packed(self.store, number):
+            raise self._another_writer()
+        if found is not None and found != content:
+            if writer_of(found) != self._writer.encode():
+                raise self._another_writer()
+            record, checksum = self.take(found), self.unwrap(number, found)[1]
         self.position = Position(number, checksum)
         try:
             self.note_acknowledged(self.position)
@@ -155,26 +199,20 @@ class Log:
             raise self._damaged(number, "has no readable header") from None
         return body, header.get("replaces", checksum)
 
-    def _files(self, acknowledged: int = 0) -> Iterator[tuple[Record, bytes]]:
+    def files(self, acknowledged: int = 0) -> Iterator[tuple[Record, bytes]]:
+        """Does what `replay` does, and gives each record's file too."""
         from_first = self.position.number == 0
         while True:
-            for content in self.store.read_from(self.position.number + 1):
-                yield self._take(content), content
+            for content in self.contents(self.position.number + 1, to_apply=True):
+                yield self.take(content), content
             following = self.position.number + 1
             if following > acknowledged and not self.store.has_later(following, thorough=from_first):
                 return
-            if self.store.read(name_of(following)) is None:  # Otherwise a writer has just added it.
+            if self.content_of(following) is None:  # Otherwise a writer has just added it.
                 raise self._damaged(following, "is missing")
 
-    def _take_own(self, content: bytes) -> Record:
-        if b'"writer":"%b"' % self._writer.encode() not in content[:400]:
-            raise AnotherWriter(
-                f"Another writer made record {self.position.number + 1} in {self.store}, so this Slotbook has "
-                "stopped. Only one may use a ledger."
-            )
-        return self._take(content)
-
-    def _take(self, content: bytes) -> Record:
+    def take(self, content: bytes) -> Record:
+        """Checks that a file is the next record, and moves on to it."""
         number = self.position.number + 1
         body, checksum = self.unwrap(number, content)
         record = self.parse(number, body)
@@ -183,22 +221,59 @@ class Log:
         self.position = Position(number, checksum)
         return record
 
-    def _damaged(self, number: int, how: str) -> DamagedLog:
-        return DamagedLog(
-            f"Record {number} of the ledger, {self.store}/{name_of(number)}, {how}. `slotbook ledger restore` "
-            "puts it back from a backup. Without one, `slotbook ledger repair` recovers what it can."
+    def _segment(self, number: int) -> tuple[bytes, SegmentHeader]:
+        segment, block = self.store.read(name := segment_name(number)), block_of(number)
+        if not segment or not (header := segments.checked_header(segment)):
+            which = f"The segment with records {block.start} to {block[-1]} of the ledger"
+            raise DamagedLog(f"{which}, {self.store}/{name}, does not match its checksum. {_CURE}")
+        if header.format > segments.FORMAT:
+            raise self._too_new(number)
+        return segment, header
+
+    def _another_writer(self) -> AnotherWriter:
+        return AnotherWriter(
+            f"Another writer made record {self.position.number + 1} in {self.store}, so this Slotbook has stopped. "
+            "Only one may use a ledger."
         )
+
+    def _damaged(self, number: int, how: str) -> DamagedLog:
+        return DamagedLog(f"Record {number} of the ledger, {self.store}/{name_of(number)}, {how}. {_CURE}")
 
     def _too_new(self, number: int) -> SlotbookError:
         return SlotbookError(f"{self.store}/{name_of(number)} was written by a newer Slotbook. Upgrade this one.")
 
 
-def wrap(body: bytes, known_as: str | None = None) -> tuple[bytes, str]:
-    """Returns a file's content and its checksum. A repaired record keeps the one by which the next record knows it."""
+def wrap(body: bytes, known_as: str | None = None, *, is_summed: bool = False) -> tuple[bytes, str]:
+    """Returns a file's content and its checksum. A rewritten record keeps the one by which the next record knows it."""
     header = {"format": FORMAT, "sha256": (checksum := hashlib.sha256(body).hexdigest())}
     if known_as and known_as != checksum:
         header["replaces"] = checksum = known_as
+    if is_summed:
+        header["summed"] = True
     return b"%b\n%b\n" % (orjson.dumps(header), body), checksum
+
+
+def is_summed(content: bytes) -> bool:
+    return b'"summed":true}\n' in content[:200]
+
+
+def is_same(one: bytes, other: bytes) -> bool:
+    """Says whether two files are whole and the same record, of which either may have its runs summed."""
+    if one == other:
+        return True
+    return (is_summed(one) or is_summed(other)) and _known_as(one) == _known_as(other) is not None
+
+
+def _known_as(content: bytes) -> str | None:
+    first_line, _, body = content.partition(b"\n")
+    with suppress(ValueError, KeyError, TypeError):
+        if (header := orjson.loads(first_line))["sha256"] == hashlib.sha256(body[:-1]).hexdigest():
+            return str(header.get("replaces", header["sha256"]))
+    return None
+
+
+def is_whole(content: bytes) -> bool:
+    return _known_as(content) is not None
 
 
 def previous_of(body: bytes) -> str | None:
@@ -207,11 +282,16 @@ def previous_of(body: bytes) -> str | None:
     return found[1].decode() if found and found[1] else None
 
 
-def replace_record(store: Store, number: int, content: bytes) -> str:
-    """Replaces a record so that it is never absent, and returns the name under which its old bytes are kept."""
-    name = name_of(number)
-    unique = f"{name}.{secrets.token_hex(4)}"
-    store.create(kept := f"{unique}{DAMAGED_SUFFIX}", store.read(name) or b"")
-    store.create(staged := f"{unique}.new", content)
-    store.rename(staged, name)
+def writer_of(content: bytes) -> bytes:
+    """Finds the `writer` field of a record without parsing the rest."""
+    return found[1] if (found := _WRITER.search(content, 0, 400)) else b""
+
+
+def replace_file(store: Store, name: str, content: bytes) -> str | None:
+    """Writes a file so that its name is never free, and returns the name under which any old bytes are kept."""
+    if not store.has(name):
+        store.create(name, content)
+        return None
+    kept = segments.keep_damaged(store, name)
+    segments.install(store, name, content)
     return kept

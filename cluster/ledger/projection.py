@@ -8,14 +8,16 @@ it, it is made again from the log.
 import logging
 import shutil
 import sqlite3
+import tempfile
 import zlib
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic_core import to_json
 
+from cluster.common.errors import Unavailable
 from cluster.ledger import audit_log
 from cluster.ledger.log import Position
 from cluster.ledger.migrations import OldProjection
@@ -25,8 +27,10 @@ from cluster.ledger.state import ChangedRows, LedgerState, Table
 
 logger = logging.getLogger(__name__)
 
-_FILE = "projection-12.sqlite"
+VERSION = 12
 """Raise this number with any change to a table, or to what an event does to the state."""
+_FILE = f"projection-{VERSION}.sqlite"
+_FORGET_AT_ONCE = 1000
 _SQL = """
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
@@ -39,6 +43,29 @@ _SQL = """
 def _copy_saved(folder: Path, target: sqlite3.Connection) -> None:
     with closing(sqlite3.connect(f"{(folder / _FILE).as_uri()}?mode=ro", uri=True)) as saved:
         saved.backup(target)
+
+
+def saved_rows(db: sqlite3.Connection) -> Iterator[tuple[str, bytes]]:
+    """Yields the rows of the ledger state that a projection holds, and raises at one that is damaged."""
+    for name, row, crc32 in db.execute("SELECT name, row, crc32 FROM books ORDER BY rowid"):
+        if zlib.crc32(row) != crc32:  # SQLite's own check does not look at values.
+            raise sqlite3.DatabaseError("the projection is damaged")
+        yield name, row
+
+
+def _checked_position(db: sqlite3.Connection) -> Position:
+    if db.execute("PRAGMA quick_check").fetchone() != ("ok",):
+        raise sqlite3.DatabaseError("the projection is damaged")
+    return Position(*db.execute("SELECT number, checksum FROM position").fetchone() or ())
+
+
+class _Loading(sqlite3.Connection):
+    """This stands in for a projection that is still being loaded, so that no answer is ever silently short."""
+
+    def execute(self, *_: Any) -> NoReturn:
+        raise Unavailable(
+            "history_loading", "Slotbook is serving, but is still loading its history. Try again shortly."
+        )
 
 
 class Projection:
@@ -58,9 +85,7 @@ class Projection:
             self._open()
             if read_only and folder:
                 _copy_saved(folder, self.db)
-            if self.db.execute("PRAGMA quick_check").fetchone() != ("ok",):
-                raise sqlite3.DatabaseError("the projection is damaged")
-            self.position = Position(*self.db.execute("SELECT number, checksum FROM position").fetchone() or ())
+            self.position = _checked_position(self.db)
         except (sqlite3.Error, OSError):
             self.reset()
 
@@ -80,6 +105,53 @@ class Projection:
     def is_on_disk(self) -> bool:
         return self._folder is not None
 
+    @property
+    def is_deferred(self) -> bool:
+        return isinstance(self.db, _Loading)
+
+    def defer(self) -> None:
+        """Makes this a stand-in, which takes no record and refuses every query, until another takes its place."""
+        self.db.close()
+        self.db = sqlite3.connect(":memory:", factory=_Loading, check_same_thread=False)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[tuple[Path, Position, sqlite3.Connection]]:
+        """Yields a checked copy as of one record, which any thread may make while the ledger writes."""
+        assert self.source
+        with self._scratch_file() as file, closing(sqlite3.connect(file, check_same_thread=False)) as db:
+            _copy_saved(self.source, db)
+            db.execute("PRAGMA journal_mode = DELETE")  # The copy must be all in one file.
+            yield file, _checked_position(db), db
+
+    def load(self, download: Callable[[Path], bool]) -> LedgerState | None:
+        """Becomes the snapshot that `download` writes to a file, and returns its state, or None if that fails."""
+        with suppress(sqlite3.Error), self._scratch_file() as file:
+            if download(file):
+                with closing(sqlite3.connect(file)) as saved:
+                    saved.backup(self.db)
+                self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                self.position = _checked_position(self.db)
+                if state := self.restore():
+                    return state
+        self.reset()
+        return None
+
+    def digests(self) -> dict[str, int]:
+        """Returns a digest of each table that reports read. Only those of one process can be compared."""
+        tables = self.db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        names = (name for (name,) in tables if name not in ("books", "copies"))
+        return {name: sum(hash(repr(row)) for row in self.db.execute(f'SELECT * FROM "{name}"')) for name in names}
+
+    def forget_copies(self, through: int) -> bool:
+        """Deletes some copies of the records up to this number, which may hold single runs. Says if any were left."""
+        if through <= (forgotten := self._forgotten()):
+            return False
+        last = min(through, forgotten + _FORGET_AT_ONCE)
+        with self.db:
+            self.db.execute("DELETE FROM copies WHERE number <= ?", (last,))
+            self.db.execute(f"PRAGMA user_version = {last}")
+        return True
+
     def reset(self) -> None:
         """Deletes the projection, with those of other releases, and begins an empty one."""
         self.position = Position()
@@ -93,19 +165,15 @@ class Projection:
 
     def restore(self) -> LedgerState | None:
         """Returns the ledger state as of the checkpoint, or None if the checkpoint cannot be read."""
-        state = self.schema.new_state()
         try:
-            for name, row, crc32 in self.db.execute("SELECT name, row, crc32 FROM books ORDER BY rowid"):
-                if zlib.crc32(row) != crc32:  # SQLite's own check does not look at values.
-                    return None
-                table = state.tables[name]
-                table.restore(*table.spec.row.validate_json(row))
+            return self.schema.state_of(saved_rows(self.db))
         except (sqlite3.Error, ValueError, KeyError, TypeError):
             return None
-        return state
 
     def fold(self, record: Record, position: Position, changes: ChangedRows) -> None:
         """Adds a record, and saves the rows that it changed. If the disk fails, the projection moves into memory."""
+        if self.is_deferred:
+            return
         try:
             self._fold(record, position, changes)
         except sqlite3.Error as error:
@@ -124,9 +192,20 @@ class Projection:
         """Returns the copied changes of a record, or None if it never saw the record or its copy is damaged."""
         found = self.db.execute("SELECT changes FROM copies WHERE number = ?", (number,)).fetchone()
         with suppress(ValueError):
-            if number <= self.position.number:
+            if self._forgotten() < number <= self.position.number:
                 return self.schema.changes.validate_json(found[0]) if found else []
         return None
+
+    def _forgotten(self) -> int:
+        return int(self.db.execute("PRAGMA user_version").fetchone()[0])
+
+    @contextmanager
+    def _scratch_file(self) -> Iterator[Path]:
+        """Yields a name for a snapshot, after deleting any that a crash has left."""
+        for left in self._folder.glob("scratch-*") if self._folder else ():
+            shutil.rmtree(left, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=self._folder, ignore_cleanup_errors=True) as folder:
+            yield Path(folder) / "snapshot.sqlite"
 
     def _open(self) -> None:
         if self._folder:

@@ -5,13 +5,18 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
 from cluster.common import files
+from cluster.ledger import segments
+from cluster.ledger.checkpoints import Checkpoints
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Record
+from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import Store
 
 logger = logging.getLogger(__name__)
@@ -20,10 +25,13 @@ _SAVE_EVERY_BLOCKS = 100
 _FILE = "checked.json"
 _DIGESTS = TypeAdapter(dict[int, int])
 
+Load = Literal["nothing", "state", "history"]
+"""A reader takes this much from a checkpoint in the store. With only the state, its projection is deferred."""
+
 
 class Reader:
-    def __init__(self, store: Store, projection: Projection) -> None:
-        """Starts from the projection's checkpoint if that is of this very log, and otherwise from the first record."""
+    def __init__(self, store: Store, projection: Projection, *, load: Load = "history") -> None:
+        """Starts from the projection if that is of this very log, or else from a checkpoint or the first record."""
         self.log = Log(store, projection.schema)
         self.projection = projection
         acknowledged = self.log.last_acknowledged().number
@@ -33,16 +41,17 @@ class Reader:
             for _ in self.log.check(1, projection.last_known):
                 pass
             if projection.position.number:
-                logger.warning("The projection does not match the log, so it is made again from the first record.")
+                logger.warning("The projection does not match the log, so it is made again.")
             self.log = Log(store, projection.schema)
             projection.reset()
+            state = None if load == "nothing" else self._load_checkpoint(load)
         self.state = state or projection.schema.new_state()
         self.scrubber = Scrubber(self.log, projection)
         self._checkpoint = self.log.position.number
         self.catch_up(acknowledged)
 
     def check_skipped(self) -> None:
-        """Raises if any record is damaged that the checkpoint spared this reader from replaying."""
+        """Raises if any loose record is damaged that the checkpoint spared this reader from replaying."""
         for _ in self.scrubber.check(self._checkpoint):
             pass
 
@@ -63,12 +72,26 @@ class Reader:
             ) from None
         self.projection.fold(record, self.log.position, self.state.take_changes())
 
+    def _load_checkpoint(self, load: Load) -> LedgerState | None:
+        store, schema = self.log.store, self.projection.schema
+        for checkpoint in (checkpoints := Checkpoints(store)).readable(schema):
+            if not (log := Log(store, schema)).resume(checkpoint.position):
+                continue
+            if load == "state":
+                self.projection.defer()
+            elif not self.projection.load(partial(checkpoints.download, checkpoint)):
+                continue
+            self.log = log
+            return checkpoint.state
+        return None
+
 
 class Scrubber:
     """The scrubber checks the records that a start does not replay.
 
     Reading years of records at every start would take hours. So each block of records that has been read is noted with
-    a digest of its files' sizes and times, and a start reads only the blocks whose digest is new.
+    a digest of its files' sizes and times, and a start reads only the blocks whose digest is new. A start
+    reads no segment at all.
     """
 
     def __init__(self, log: Log, projection: Projection) -> None:
@@ -81,18 +104,22 @@ class Scrubber:
                 self._checked = _DIGESTS.validate_json((projection.source / _FILE).read_bytes())
 
     def check(self, last: int, *, everything: bool = False) -> Iterator[None]:
-        """Checks the records up to `last`, in short steps. With `everything`, it reads unchanged blocks too."""
+        """Checks the records up to `last`, in short steps. With `everything`, it reads segments and all blocks."""
+        packed = segments.packed_through(self._log.store, last)
+        if everything and packed:
+            yield from self._log.check(1, packed)
+        self._checked = {first: digest for first, digest in self._checked.items() if first > packed}
         digests: defaultdict[int, int] = defaultdict(int)
         for count, (number, stamp) in enumerate(self._log.store.stamps() if last >= _BLOCK else ()):
             digest = hashlib.blake2b(f"{number} {stamp}".encode(), digest_size=8).digest()
             digests[number - (number - 1) % _BLOCK] ^= int.from_bytes(digest)
             if count % _BLOCK == 0:
                 yield
-        for first in range(1, last + 1, _BLOCK):
+        for first in range(packed + 1, last + 1, _BLOCK):
             if not everything and self._checked.get(first) == digests[first]:
                 continue
             try:  # A record on either side ties the block to its neighbours.
-                yield from self._log.check(max(1, first - 1), min(last, first + _BLOCK))
+                yield from self._log.check(max(packed + 1, first - 1), min(last, first + _BLOCK))
             except DamagedLog:  # A disk's own decay changes no digest, and must stop the next start all the same.
                 self._checked.pop(first, None)
                 self._save()

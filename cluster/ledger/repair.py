@@ -10,16 +10,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
 from cluster.common.units import format_time
-from cluster.ledger.log import DamagedLog, Log, Position, previous_of, replace_record, wrap
+from cluster.ledger import checkpoints, segments
+from cluster.ledger.log import DamagedLog, Log, Position, is_summed, is_whole, previous_of, replace_file, wrap
 from cluster.ledger.migrations import OldProjection
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Change, Event, Record
 from cluster.ledger.schema import Schema
+from cluster.ledger.segments import TOMBSTONE, block_of, segment_name
 from cluster.ledger.state import Events, LedgerState
 from cluster.ledger.stores import Store, name_of
 
@@ -47,7 +52,11 @@ class Repair(ABC):
         """No copy is left of these records, which follow the last whole one."""
         self._lost_after: datetime | None = None
         self._has_lost = False
-        self._last_present = max((number for number, _ in store.stamps()), default=0)
+        self._packed = segments.listed(store)
+        self._damaged_segments = set[range]()
+        self._block = lru_cache(2)(self._read_block)
+        last_packed = self._packed[-1][-1] if self._packed else 0
+        self._last_present = max(last_packed, max((number for number, _ in store.stamps()), default=0))
         found = saved.old if saved.old and not saved.position.number else saved
         self._saved: Projection | OldProjection = found
         if not self._is_of_this_log(found):
@@ -59,6 +68,8 @@ class Repair(ABC):
             if number == self._saved.position.number and self.report:
                 self.report += self.losses(self._saved.restore() or schema.new_state())
         self._report_lost(None)
+        damaged = sorted(segment_name(block.start) for block in self._damaged_segments)
+        self.report += [f"The damaged segment {name} is written anew." for name in damaged]
         if self._saved is not found and found.position.number > self._position.number:
             self.report.append("The projection is of another, longer log. It is set aside.")
         if self.report:
@@ -70,12 +81,19 @@ class Repair(ABC):
 
         If it is interrupted, a new repair goes on from where it stopped.
         """
-        kept = []
-        for number, content in self._new.items():
-            if self._store.read(name_of(number)) is None:
-                self._store.create(name_of(number), content)
-            else:
-                kept.append(f"{self._store}/{replace_record(self._store, number, content)}")
+        for folder in (checkpoints.FOLDER, checkpoints.SUMMED_FOLDER):  # They would bring back what was undone.
+            self._store.delete_folder(folder)
+        repacked = self._damaged_segments | {block_of(number) for number in self._new}.intersection(self._packed)
+        replaced = [
+            replace_file(self._store, name_of(number), content)
+            for number, content in self._new.items()
+            if block_of(number) not in repacked
+        ]
+        for block in repacked:
+            contents = (self._new.get(number) or self._read(number) or b"" for number in block)
+            segment = self._log.pack_at_once(block, contents, utc_now())
+            replaced.append(replace_file(self._store, segment_name(block.start), segment))
+        kept = [f"{self._store}/{name}" for name in replaced if name]
         if self._position.number or self._acknowledged.number:
             self._log.note_acknowledged(self._position)
         with suppress(FileNotFoundError):
@@ -84,14 +102,30 @@ class Repair(ABC):
 
     def _contents(self, last: int) -> Iterator[bytes | None]:
         """Yields the content of each record up to `last`, or None for one that is missing."""
-        number = 1
-        while number <= last:
-            for content in self._store.read_from(number) if number <= self._last_present else ():
-                yield content
+        return map(self._read, range(1, last + 1))
+
+    def _read(self, number: int) -> bytes | None:
+        return self._block(block_of(number)).get(number) if number <= self._last_present else None
+
+    def _read_block(self, block: range) -> dict[int, bytes]:
+        """Returns what is left of a block's records, in its segment and in loose files."""
+        found: dict[int, bytes] = {}
+        if (segment := self._store.read(segment_name(block.start))) is not None:
+            found = {
+                n: content for n, content in zip(block, segments.unpack(segment), strict=False) if is_whole(content)
+            }
+            if not segments.checked_header(segment):
+                self._damaged_segments.add(block)
+            if block not in self._damaged_segments or any(map(is_summed, found.values())):
+                return found  # A loose record's runs may be in another one's totals.
+        number = block.start
+        while number < block.stop and number <= self._last_present:
+            for content in islice(self._store.read_from(number), block.stop - number):
+                if content != TOMBSTONE:
+                    found.setdefault(number, content)
                 number += 1
-            if number <= last:
-                yield None
-                number += 1
+            number += 1
+        return found
 
     def _take(self, number: int, content: bytes | None) -> None:
         """Applies one record, and plans to write it anew if it is damaged or must change."""
@@ -131,11 +165,11 @@ class Repair(ABC):
         if not content:
             return None, None
         known = f"{self._acknowledged.checksum} {self._saved.position.checksum}".encode()
-        return _whole_body(content, (content, self._store.read(name_of(number + 1)) or b"", known)), None
+        return _whole_body(content, (content, self._read(number + 1) or b"", known)), None
 
     def _known_as(self, number: int) -> str | None:
         """Returns the checksum by which the next record knows this one."""
-        body, _ = self._body(number + 1, self._store.read(name_of(number + 1)))
+        body, _ = self._body(number + 1, self._read(number + 1))
         return previous_of(body) if body else None
 
     def _recover(self, number: int, content: bytes | None) -> list[Change]:
@@ -198,7 +232,7 @@ class Repair(ABC):
             return saved.match(self._remains(saved.position.number))
         for number, checksum in saved.copied():
             with suppress(DamagedLog):
-                return self._log.checksum_of(number) == checksum
+                return self._log.unwrap(number, self._read(number))[1] == checksum
         return True
 
     def _apply(self, change: Change, event: Event) -> bool:

@@ -1,6 +1,6 @@
 """A schema tells the ledger which events and tables exist. Each control feature contributes one `Feature` to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, reduce
@@ -83,6 +83,14 @@ class Schema:
             for kind in _classes(feature.also_applies):
                 appliers[kind].append(feature.apply)
         return LedgerState([table for feature in self.features for table in feature.tables], appliers)
+
+    def state_of(self, rows: Iterable[tuple[str, str | bytes]]) -> LedgerState:
+        """Returns the state with these saved rows, each of which comes with the name of its table."""
+        state = self.new_state()
+        for name, row in rows:
+            table = state.tables[name]
+            table.restore(*table.spec.row.validate_json(row))
+        return state
 
     @cached_property
     def change(self) -> type[Change]:

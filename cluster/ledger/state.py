@@ -175,6 +175,12 @@ class LedgerState:
         self._history.clear()
         return list(changed.values())
 
+    def rows(self) -> Iterator[tuple[str, bytes]]:
+        """Yields each row as JSON, with the name of its table. `Schema.state_of` reads them."""
+        for name, table in self.tables.items():
+            for row in table.items():
+                yield name, table.spec.row.dump_json(row)
+
     def differences(self, other: "LedgerState") -> list[str]:
         """Returns the names of the tables whose rows differ from those of the other state."""
         return [name for name, table in self.tables.items() if table != other.tables[name]]

@@ -24,6 +24,8 @@ from cluster.ledger.bucket_address import locate
 _SUFFIX = ".record"
 _READS_AT_ONCE = 16
 _PROBED = 1000
+LARGE_FILES = "00-"
+"""The names of compaction's folders begin with this. It sorts before every record, and is not hidden from a copy."""
 
 
 def name_of(number: int) -> str:
@@ -59,6 +61,12 @@ class SharedStores(NamedTuple):
         return cls(open_beside_log(config, paths.background_runs), open_beside_log(config, paths.files))
 
 
+def read_back(store: "Store", name: str, content: bytes) -> None:
+    """Raises unless the store gives back exactly what was just written to it."""
+    if store.read(name) != content:
+        raise SlotbookError(f"{store}/{name} does not read back as it was written. Check the disk or the bucket.")
+
+
 def require_no_overwrites(store: "Store") -> None:
     """Raises if the store ignores the condition of a conditional write, so that two writers could both succeed."""
     name = f".probe-{secrets.token_hex(8)}"
@@ -90,10 +98,7 @@ class Folder:
 
     def create(self, name: str, content: bytes) -> None:
         """Writes a file that is durable once this returns. It raises FileExistsError rather than overwrite one."""
-        for folder in (self._path, (self._path / name).parent):
-            if not folder.is_dir():
-                folder.mkdir(parents=True, exist_ok=True)
-                files.sync(folder.parent)
+        self._make_folders(name)
         files.create(self._path / name, content)
 
     def overwrite(self, name: str, content: bytes) -> None:
@@ -125,7 +130,7 @@ class Folder:
             return any(_number_of(entry.name) > number for entry in entries)
 
     def stamps(self) -> Iterator[tuple[int, str]]:
-        """Yields each record's number, in any order, with a text that changes whenever its file is changed."""
+        """Yields each record's number, in any order, with its size and more text that changes with its file."""
         with suppress(FileNotFoundError), os.scandir(self._path) as entries:
             for entry in entries:
                 if number := _number_of(entry.name):
@@ -133,15 +138,25 @@ class Folder:
                     yield number, f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
     def rename(self, name: str, to: str) -> None:
+        self._make_folders(to)
         (self._path / name).replace(self._path / to)
-        files.sync(self._path)
+        files.sync((self._path / to).parent)
 
     def delete(self, name: str) -> None:
         (self._path / name).unlink()
 
+    def has(self, name: str) -> bool:
+        return (self._path / name).exists()
+
     def folders(self) -> list[str]:
         """Returns what comes before the slash in the names of files that have one."""
         return [folder.name for folder in self._path.glob("*/")]
+
+    def names(self, folder: str) -> list[str]:
+        """Returns the whole names of the files in one folder."""
+        with suppress(FileNotFoundError):
+            return [f"{folder}/{name}" for name in os.listdir(self._path / folder)]
+        return []
 
     def delete_folder(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -155,6 +170,12 @@ class Folder:
                 found[file.name] = file.stat().st_size
         return found
 
+    def _make_folders(self, name: str) -> None:
+        for folder in (self._path, (self._path / name).parent):
+            if not folder.is_dir():
+                folder.mkdir(parents=True, exist_ok=True)
+                files.sync(folder.parent)
+
 
 class Bucket:
     """A bucket keeps the files under a prefix in S3. Its server must honour conditional writes."""
@@ -165,12 +186,15 @@ class Bucket:
         bucket, prefix, settings = locate(config)
         endpoint = settings["endpoint"] or ""
         with self._failures():
-            self._store = S3Store(
-                bucket,
-                prefix=prefix or None,
-                config={name: value for name, value in settings.items() if value},  # type: ignore[arg-type]
-                client_options={"allow_http": endpoint.startswith("http:"), "timeout": timedelta(seconds=10)},
-                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
+            self._store, self._patient = (
+                S3Store(
+                    bucket,
+                    prefix=prefix or None,
+                    config={name: value for name, value in settings.items() if value},  # type: ignore[arg-type]
+                    client_options={"allow_http": endpoint.startswith("http:"), "timeout": timeout},
+                    retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
+                )
+                for timeout in (timedelta(seconds=10), timedelta(minutes=5))
             )
 
     def __str__(self) -> str:
@@ -178,7 +202,7 @@ class Bucket:
 
     def create(self, name: str, content: bytes) -> None:
         with self._failures():
-            self._store.put(name, content, mode="create", use_multipart=False)
+            self._for(name).put(name, content, mode="create", use_multipart=False)
 
     def overwrite(self, name: str, content: bytes) -> None:
         with self._failures():
@@ -186,7 +210,7 @@ class Bucket:
 
     def read(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError), self._failures():
-            return bytes(self._store.get(name).bytes())
+            return bytes(self._for(name).get(name).bytes())
         return None
 
     def read_range(self, name: str, start: int, size: int) -> bytes | None:
@@ -213,15 +237,24 @@ class Bucket:
 
     def rename(self, name: str, to: str) -> None:
         with self._failures():
-            self._store.rename(name, to)
+            self._for(name).rename(name, to)
 
     def delete(self, name: str) -> None:
         with self._failures():
             self._store.delete(name)
 
+    def has(self, name: str) -> bool:
+        with suppress(FileNotFoundError), self._failures():
+            return bool(self._store.head(name))
+        return False
+
     def folders(self) -> list[str]:
         with self._failures():
             return list(self._store.list_with_delimiter()["common_prefixes"])
+
+    def names(self, folder: str) -> list[str]:
+        with self._failures():
+            return [entry["path"] for page in self._store.list(folder) for entry in page]
 
     def delete_folder(self, name: str) -> None:
         with self._failures():
@@ -230,6 +263,10 @@ class Bucket:
 
     def sizes(self) -> dict[str, int]:
         return {entry["path"]: entry["size"] for entry in self._entries()}
+
+    def _for(self, name: str) -> S3Store:
+        """Returns a client whose timeout suits the file. A change waits for a record, and nobody for a segment."""
+        return self._patient if name.startswith(LARGE_FILES) else self._store
 
     def _entries(self, after: str | None = None) -> Iterator[Any]:
         with self._failures():

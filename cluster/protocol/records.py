@@ -91,6 +91,8 @@ class UsageRecord(Stored):
     """The tags of the request and of its key, in order."""
     cost_nanos: dict[str, int] = {}
     """What each provider that took an attempt charges the operator for it, by the provider's id as a device."""
+    count: int = Field(default=1, exclude_if=lambda count: count == 1)
+    """Past the log's retention, one record stands for this many runs, and has the sums of their amounts."""
     moved_nanos: dict[str, int] = Field(default={}, exclude_if=not_)
     """These parts of `nanos` were earned by the devices of other replicas, on which the run was continued."""
 
@@ -114,7 +116,7 @@ class UsageRecord(Stored):
 
     @property
     def requests(self) -> int:
-        return self.terms.requests if self.terms else 1
+        return self.terms.requests if self.terms else self.count
 
     @property
     def missed_requests(self) -> int:

@@ -56,6 +56,9 @@ class _Ledger(Ledger):
     def _read(self, config, paths):
         return Reader(self._deployment.store, self._projection)
 
+    async def _keep_log(self):
+        """The audit counts single runs in a store that keeps only records. Compaction has crash tests of its own."""
+
     async def report(self, report):
         self._deployment.audit.note_heartbeat(report)
         return await super().report(report)

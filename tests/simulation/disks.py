@@ -37,6 +37,15 @@ class Store:
     def read(self, name):
         return self.files.get(name, self._replaceable.get(name))
 
+    def read_range(self, name, start, size):
+        return (content := self.read(name)) and content[start : start + size]
+
+    def has(self, name):
+        return name in self.files
+
+    def names(self, folder):
+        return []
+
     def stamps(self):
         return ((number, "unchanged") for number in range(1, len(self.files) + 1))
 

@@ -84,7 +84,7 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
     for batch in grouped((dimensions(run), run) for run in runs if run.replica).values():
         run, day = batch[0], str(batch[0].day)
         tokens = {
-            "requests": len(batch),
+            "requests": sum(run.count for run in batch),
             "input_tokens": sum(run.input_tokens for run in batch),
             "cached_input_tokens": sum(run.cached_input_tokens for run in batch),
             "output_tokens": sum(run.output_tokens for run in batch),

@@ -30,6 +30,7 @@ from cluster.control.plane.control_plane import DRIVER_HEARD_WITHIN, ControlPlan
 from cluster.control.plane.deployment import DriverSession, Handover, RestartCheckpoint
 from cluster.control.plane.reloader import Reloader
 from cluster.control.plane.timekeeper import Timekeeper
+from cluster.control.plane.upkeep import Upkeep
 from cluster.control.registry import SCHEMA
 from cluster.control.rentals.renter import Renter
 from cluster.control.usage import record_usage
@@ -63,7 +64,7 @@ class Ledger(Fenced):
         if checkpoint := RestartCheckpoint.find(paths, boot):
             config, boot = checkpoint.config, checkpoint.boot
         self.plane = plane = self._plane_class(config, paths, self._read(config, paths), boot, clock)
-        self._timekeeper = Timekeeper(plane)
+        self._timekeeper, self.upkeep = Timekeeper(plane), Upkeep(plane)
         self.certificates = plane.certificates
         self.services, self.tunnels = plane.services, plane.tunnels
         self.session = DriverSession(plane, paths, self._begin_term)
@@ -73,7 +74,7 @@ class Ledger(Fenced):
         if checkpoint and checkpoint.is_deployed:
             plane.is_deployed, plane.cluster.actual, plane.cluster.status = True, checkpoint.actual, checkpoint.status
             plane.publish()
-        loops = self._notify(), self._keep_time(), self._serve_waitlist(), self._rent(), self._scrub()
+        loops = self._notify(), self._keep_time(), self._serve_waitlist(), self._rent(), self._scrub(), self._keep_log()
         self._tasks = list(map(asyncio.create_task, loops))
 
     def __repr__(self) -> str:
@@ -131,6 +132,7 @@ class Ledger(Fenced):
             MetricSample("driver_up", (), observed_at is not None and now - observed_at <= DRIVER_HEARD_WITHIN),
             MetricSample("ledger_writable", (), writer.fault is None),
             MetricSample("ledger_write_seconds", (), writer.times.value()),
+            *self.upkeep.metrics(),
             *self.services.metrics.collect(),
             *self.services.rentals.metrics(),
         ]
@@ -197,7 +199,7 @@ class Ledger(Fenced):
 
     def _read(self, config: Config, paths: Paths) -> Reader:
         """Opens the log and the projection. Subclasses open them in other ways."""
-        return Reader(open_store(config.ledger, paths.ledger), Projection(SCHEMA, paths.projection))
+        return Reader(open_store(config.ledger, paths.ledger), Projection(SCHEMA, paths.projection), load="state")
 
     def _advance(self, state: LedgerState, now: datetime) -> Events:
         return self._timekeeper.advance(state, now, last_write_failed=self.plane.writer.fault is not None)
@@ -248,6 +250,10 @@ class Ledger(Fenced):
             except Exception:
                 logger.exception("The ledger could not work out its webhooks' notices")
             await asyncio.sleep(1)
+
+    async def _keep_log(self) -> None:
+        await self.upkeep.load_history()
+        await self.upkeep.keep_compacting()
 
     async def _scrub(self) -> None:
         """Reads every record once, to find a disk's own decay, and after that only those that are new or changed."""

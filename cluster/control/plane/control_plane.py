@@ -92,6 +92,7 @@ class ControlPlane:
         self.driver_faults: tuple[str, ...] = ()
         self.damage: str | None = None
         """Damage that is found in the log after the start is described here."""
+        self.upkeep_fault: str | None = None
         self.has_observed = asyncio.Event()
         self._is_open = False
         self._opening = asyncio.Lock()
@@ -195,6 +196,7 @@ class ControlPlane:
         faults = (
             self.writer.fault,
             self.damage,
+            self.upkeep_fault,
             self.certificates.fault,
             *self.gateways.provider_faults(now).values(),
             *self.gateways.faults(now),

@@ -62,12 +62,16 @@ class ReadOnlyLedger(Ledger):
         return (await super().report(heartbeat))._replace(now=utc_now())
 
     def _read(self, config: Config, paths: Paths) -> Reader:
-        reader = Reader(open_store(config.ledger, paths.ledger), Projection(SCHEMA, paths.projection, read_only=True))
+        projection = Projection(SCHEMA, paths.projection, read_only=True)
+        reader = Reader(open_store(config.ledger, paths.ledger), projection, load="state")
         reader.check_skipped()
         return reader
 
     async def _serve_waitlist(self) -> None:
         """The ledger that writes does this."""
+
+    async def _keep_log(self) -> None:
+        await self.upkeep.load_history()
 
     async def _keep_time(self) -> None:
         while True:
