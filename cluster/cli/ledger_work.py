@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from cluster.cli.output import note, say
+from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths, expand_user
 from cluster.common.units import format_time
@@ -105,7 +106,7 @@ def repair(config_file: Path | None, state: Path | None, *, dry_run: bool) -> No
         say("\n".join(planned.report))
         if dry_run:
             return say("Nothing was changed.")
-        for kept in planned.carry_out(paths.projection):
+        for kept in planned.carry_out(paths.projection, utc_now()):
             say(f"Kept {kept}.")
     return say("The log is repaired. An earlier backup may no longer match it, so back it up to a new place.")
 

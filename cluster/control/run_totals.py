@@ -1,6 +1,6 @@
 """Past their retention, the single runs in the log give way to totals, which are usage records too.
 
-Runs that differ only in their amounts, and fall in one quarter of an hour, become one record in the place of the first.
+Runs of one quarter of an hour that differ only in their amounts become one, with the place and time of the first.
 A booking's runs are not added up, since its statement is made from their overlaps and speeds. They lose only their ids.
 """
 
@@ -73,7 +73,7 @@ class _Stretch:
             within = (batch.journal, batch.first) if len(run.devices) > 1 else None
             key = quarter, within, bool(run.nanos), *(getattr(run, name) for name in _ALIKE)
             if key not in self._open:
-                self._open[key] = _Total(run, {"at": quarter})
+                self._open[key] = _Total(run)
                 totals.append(self._open[key])
             self._open[key].add(run)
         return totals

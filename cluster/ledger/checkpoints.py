@@ -29,7 +29,7 @@ _PART_BYTES = 16 << 20
 _UNREADABLE = (zstandard.ZstdError, ValueError, KeyError, TypeError)
 
 
-class Checkpoint(NamedTuple):
+class StoredCheckpoint(NamedTuple):
     name: str
     position: Position
     parts: int
@@ -49,18 +49,18 @@ class Checkpoints:
         numbered = ((name.removeprefix(f"{self.folder}/").partition("-")[0], name) for name in names)
         return sorted(((int(number), name) for number, name in numbered if number.isdecimal()), reverse=True)
 
-    def readable(self, schema: Schema) -> Iterator[Checkpoint]:
+    def readable(self, schema: Schema) -> Iterator[StoredCheckpoint]:
         """Yields the checkpoints whose state can be read, newest first."""
         for _, name in self.listed():
             try:
                 (*position, parts), *rows = map(orjson.loads, self._read(name).splitlines())
-                found = Checkpoint(name, Position(*position), parts, schema.state_of(rows))
+                found = StoredCheckpoint(name, Position(*position), parts, schema.state_of(rows))
             except _UNREADABLE:
                 logger.warning("%s/%s cannot be read, so more of the log is replayed.", self.store, name)
             else:
                 yield found
 
-    def download(self, checkpoint: Checkpoint, to: Path) -> bool:
+    def download(self, checkpoint: StoredCheckpoint, to: Path) -> bool:
         """Writes a checkpoint's projection to a file, and returns whether it was whole."""
         try:
             with to.open("wb") as file:

@@ -1,7 +1,7 @@
 """Compaction keeps the log small, and a start short. It works beside the writer, and never on the newest records.
 
 It writes checkpoints, packs records into segments, deletes their loose files, and with a retention sums old runs. What
-is left to do is read from the store each time, and the log is whole after every single write, so it may die at any point.
+is left to do is read from the store each time, and the log is whole after every write, so it may die at any point.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence

@@ -47,7 +47,8 @@ def _copy_segment(source: Log, target: Log, block: range, contents: Iterator[byt
         packed = segments.unpack(target.whole_segment(block.start))
     except DamagedLog:
         packed = None
-    theirs, lacking = packed or (target.store.read(name_of(number)) for number in block), 0
+    loose, lacking = (target.store.read(name_of(number)) for number in block), 0
+    theirs: Iterator[bytes | None] = packed or loose
 
     def compared() -> Iterator[bytes]:
         nonlocal lacking

@@ -15,7 +15,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
 from cluster.common.units import format_time
 from cluster.ledger import checkpoints, segments
@@ -76,7 +75,7 @@ class Repair(ABC):
             self.report += [_UNKNOWN] * self._has_lost
             self.report += [f"To put right after the start: {wrong}." for wrong in self.violations()]
 
-    def carry_out(self, projection: Path) -> list[str]:
+    def carry_out(self, projection: Path, now: datetime) -> list[str]:
         """Writes the repaired records, and returns where the old files are kept.
 
         If it is interrupted, a new repair goes on from where it stopped.
@@ -91,7 +90,7 @@ class Repair(ABC):
         ]
         for block in repacked:
             contents = (self._new.get(number) or self._read(number) or b"" for number in block)
-            segment = self._log.pack_at_once(block, contents, utc_now())
+            segment = self._log.pack_at_once(block, contents, now)
             replaced.append(replace_file(self._store, segment_name(block.start), segment))
         kept = [f"{self._store}/{name}" for name in replaced if name]
         if self._position.number or self._acknowledged.number:

@@ -79,7 +79,7 @@ def unpack(segment: bytes) -> Iterator[bytes]:
     """Yields the records' files one at a time. Of a damaged segment it yields what it can, which may be wrong."""
     source = io.BytesIO(segment)
     source.readline(), source.readline()
-    files = io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(source))  # type: ignore[type-var]
+    files = io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(source))
     with suppress(zstandard.ZstdError, ValueError):
         while size := files.readline():
             yield files.read(int(size))

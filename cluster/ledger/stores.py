@@ -155,7 +155,7 @@ class Folder:
     def names(self, folder: str) -> list[str]:
         """Returns the whole names of the files in one folder."""
         with suppress(FileNotFoundError):
-            return [f"{folder}/{name}" for name in os.listdir(self._path / folder)]
+            return [f"{folder}/{file.name}" for file in (self._path / folder).iterdir()]
         return []
 
     def delete_folder(self, name: str) -> None:

@@ -20,6 +20,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The ledger cannot write, so no booking starts and no money is set aside."
+      - alert: SlotbookLedgerNotCompacting
+        expr: slotbook_ledger_compacting == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The ledger cannot compact its log, or load its history."
       - alert: SlotbookNoDriver
         expr: slotbook_driver_up == 0
         for: 1m

@@ -30,6 +30,7 @@ _CONFIG = {
     "prices": {"gpu_hour": "0.50"},
     "capacity": {"gpus_at_once": 1000},
     "gateway": {"run_timeout": f"{RUN_TIMEOUT_S}s"},
+    "ledger": {"delete_delay": "1s"},
     "workspaces": [{"name": "idle", "isolation": "command", "command": ["sh", "-c", "echo $$; exec sleep 600"]}],
     "models": [
         {"name": SHARED, "min_replicas": 2, **_ON_NODES},

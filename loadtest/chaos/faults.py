@@ -18,6 +18,7 @@ from cluster.common.units import MIB
 from cluster.protocol.heartbeat import LEASE_S
 from loadtest.chaos import checks, network
 from loadtest.chaos.client import CallFailed
+from loadtest.chaos.compaction import kill_compacting_ledger
 from loadtest.chaos.deployment import BOOKED, HOSTED, SHARED, SPARE, ChaosDeployment, require
 from loadtest.chaos.host_faults import HOST_FAULTS
 from loadtest.chaos.plan import Fault
@@ -176,6 +177,7 @@ _PARTS: dict[str, tuple[str, Callable[[ChaosDeployment, Node], None]]] = {
 }
 """For each part that can be killed or paused, the text in its command line and its probe."""
 _OTHERS: dict[str, Callable[[ChaosDeployment, Fault], Probe]] = {
+    "kill-compacting-ledger": kill_compacting_ledger,
     "kill-engine": _kill_engine,
     "kill-worker": _kill_worker,
     "full-disk": _fill_disk,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 WEIGHTS = {
     "kill-ledger": 12,
+    "kill-compacting-ledger": 3,
     "kill-cache": 8,
     "kill-owner": 9,
     "kill-gateway": 8,

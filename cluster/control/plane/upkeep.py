@@ -29,7 +29,8 @@ class Upkeep:
 
     async def load_history(self) -> None:
         """Replaces a deferred projection with a whole one, once that has caught up with the ledger."""
-        reader, whole = self._reader, None
+        reader = self._reader
+        whole: Reader | None = None
         while (old := reader.projection).is_deferred:
             try:
                 whole = whole or await asyncio.to_thread(self._read_history, old)

@@ -12,11 +12,15 @@ from cluster.common.paths import Paths
 from cluster.config.schema import LedgerConfig
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
+from cluster.control.registry import SCHEMA
 from cluster.ledger import location, stores
-from cluster.ledger.log import DamagedLog
-from cluster.ledger.stores import Bucket, name_of, require_no_overwrites
+from cluster.ledger.log import AnotherWriter, DamagedLog
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Bucket, Folder, name_of, require_no_overwrites
 from cluster.protocol.callers import OPERATOR
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
+from tests.support.compaction import SUM, compact, fill, replayed, totals
 from tests.support.local_http import LocalHttp, free_port
 from tests.support.world import AS_OPERATOR, World
 
@@ -174,3 +178,17 @@ async def test_verify_finds_a_checkpoint_that_was_altered(paths, slotbook):
     assert "checkpoint differs from it in accounts" in slotbook(
         "ledger", "verify", "--state-dir", paths.state, ok=False
     )
+
+
+def test_compaction_works_in_a_bucket(paths, config, slotbook, tmp_path, monkeypatch):
+    monkeypatch.setattr("cluster.ledger.segments.SIZE", 5)
+    store = Bucket(config)
+    stale = fill(store, None, 2)
+    compact(reader := fill(store, paths.projection, 11), SUM)
+    assert sorted(number for number, _ in store.stamps()) == [1, 3, 11, 12, 13]
+    assert replayed(store) == totals(Reader(store, Projection(SCHEMA))) == totals(reader)
+    with pytest.raises(AnotherWriter):
+        stale.log.append([])
+    slotbook("ledger", "restore", config.url, "--endpoint", config.endpoint, "--state-dir", tmp_path / "restored")
+    restored = Reader(Folder(tmp_path / "restored/ledger"), Projection(SCHEMA), load="state")
+    assert (restored.projection.is_deferred, restored.state.differences(reader.state)) == (True, [])
