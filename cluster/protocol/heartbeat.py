@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.reconcile import ReplicaLoad
-from cluster.protocol.records import FingerprintRecorded, ProfileMeasured, UsageShipped
+from cluster.protocol.records import FingerprintRecorded, HostCheckFailed, ProfileMeasured, UsageShipped
 from cluster.protocol.snapshot import SnapshotVersion
 
-VerificationRecord = FingerprintRecorded | ProfileMeasured
+VerificationRecord = FingerprintRecorded | ProfileMeasured | HostCheckFailed
 """Something that a gateway has measured on a replica, for the ledger to store."""
 LEASE_S = 60
 """A gateway may work from its snapshot and its leases for this many seconds without reaching the ledger."""

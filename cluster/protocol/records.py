@@ -159,6 +159,14 @@ class ProfileMeasured(Stored):
     profile: Profile
 
 
+class HostCheckFailed(Stored):
+    """An untrusted host is out of the pool until the operator reinstates it."""
+
+    type: Literal["host_check_failed"] = "host_check_failed"
+    host: str
+    reason: str
+
+
 class EngineLoaded(Stored):
     """Records how a model loaded on a type of device, so that it can be booked while no engine runs it."""
 

@@ -74,6 +74,8 @@ class VerificationSpec:
     """The files' hashes are the whole check, because an embedder has no tokens to take a fingerprint of."""
     skips_template: bool = False
     """The fingerprint is taken of a plain completion, since a chat's prompt may change at midnight."""
+    references: frozenset[str] = frozenset()
+    """An untrusted host's answers to tenants are compared with those of these trusted replicas."""
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ class TokenCounter:
             self.has_begun, usage = True, choice.pop("usage", None) or usage  # Some providers put it here.
             if choice.get("finish_reason"):
                 self._finished_choices.add(choice.get("index", 0))
-            if not is_counted and (tokens := _estimate_output(choice)):
+            if not is_counted and (tokens := estimate_output(choice)):
                 self._estimated_choices.add(index := choice.get("index", 0))
                 self._advance(index, min(self._output_by_choice.get(index, 0) + tokens, self._most_generated))
                 self._usage |= {"completion_tokens": None, "total_tokens": None}
@@ -258,7 +258,7 @@ async def read_chunks(
             for choice in chunk.get("choices") or ():
                 if choice.get("finish_reason") in _DROPPED:
                     choice["finish_reason"] = None
-                    yield chunks[: number + bool(_estimate_output(choice))]
+                    yield chunks[: number + bool(estimate_output(choice))]
                     raise broken_off()
         yield chunks
     if events.is_done and (param := counter.ignored_param):
@@ -270,7 +270,7 @@ def as_count(reported: object, most: int = 1 << 31) -> int:
     return int(reported) if (type(reported) is int or type(reported) is float) and 0 <= reported <= most else 0
 
 
-def _estimate_output(choice: Json) -> int:
+def estimate_output(choice: Json) -> int:
     """Estimates the tokens in one choice of one chunk."""
     delta = choice.get("delta") or {"text": choice.get("text")}
     if not any(value for name, value in delta.items() if name != "role"):

@@ -34,6 +34,7 @@ from serve_app.gateway.journal import Journal
 from serve_app.gateway.supervisor import LoopBody, LoopSupervisor
 from serve_app.gateway.tokenizer_pool import TokenizerPool
 from serve_app.health.embedders import watch_embedders
+from serve_app.health.hidden_checks import HiddenChecker
 from serve_app.health.kv_reader import KvReader
 from serve_app.health.prober import Prober
 from serve_app.health.verifier import ReplicaVerifier
@@ -123,6 +124,7 @@ class Gateway:
         # These watch the replicas.
         self.prober = Prober(self.dispatcher, self.upstreams)
         self._verifier = ReplicaVerifier(self.dispatcher, self.upstreams, self._heartbeat_now.set)
+        self.hidden_checker = HiddenChecker(self.router, self.dispatcher, self._verifier.note_failed_host)
 
         # These follow the ledger.
         self._snapshot: Snapshot | None = None
@@ -309,6 +311,8 @@ class Gateway:
 
     async def close(self) -> None:
         await self.loops.close()
+        for check in self.hidden_checker.running:
+            check.cancel()
         await self.flush_requests()
         self.request_log.close()
         await self.tokenizers.close()
@@ -352,6 +356,7 @@ class Gateway:
         self.request_log.config = snapshot.config
         self.tracer.configure(snapshot.config)
         self.tokenizers.update(snapshot.routes)
+        self._verifier.forget_hosts_besides(local.values())
         if snapshot.draining:
             self.dispatcher.drain(Unavailable(*_DRAINING), running_too=snapshot.stopping)
         (self.has_batches.set if snapshot.batches else self.has_batches.clear)()

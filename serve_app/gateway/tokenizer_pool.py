@@ -17,7 +17,8 @@ from pathlib import Path
 
 from cluster.common.errors import NotFound, Refusal
 from cluster.common.event_loop import within
-from cluster.protocol.snapshot import Route
+from cluster.common.units import MIB
+from cluster.protocol.snapshot import Replica, Route
 from serve_app.peers.client import PeerClient
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,9 @@ _PIECE_BYTES = 8192
 """A piece takes a few milliseconds, and the word that is cut at its end adds about one token in two thousand."""
 _COUNT_WITHIN_S = 0.25
 """The wait counts toward the time to the first token, so what has not been counted by then is estimated."""
+_BILL_WITHIN_S = 5
+"""The end of an untrusted host's answer waits this long for its count, and is otherwise billed by an estimate."""
+_LONGEST_BODY_BYTES = 4 * MIB
 _MOST_PIECES = 32_768
 """A tokenizer remembers the counts of this many pieces, which is 256 MiB of text in about 5 MB."""
 _MOST_TOKENIZERS = 8
@@ -38,7 +42,7 @@ class TokenizerProcess:
     """Keeps one worker running, and passes it one piece at a time."""
 
     def __init__(self, read_definition: Callable[[], Awaitable[bytes]]) -> None:
-        self.is_ready = False
+        self.is_ready = self._has_failed = False
         self._waiting: asyncio.Queue[tuple[bytes, asyncio.Future[int]]] = asyncio.Queue()
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         """Each tenant has one piece waiting at a time."""
@@ -58,12 +62,23 @@ class TokenizerProcess:
                     counted_bytes += len(piece)
         return tokens, counted_bytes / len(text)
 
+    async def count_body(self, body: bytes, salt: str) -> int:
+        """Returns the tokens of the input in a request's body, or 0 if they cannot be counted in time."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_BILL_WITHIN_S):
+                if not self._has_failed and len(body) <= _LONGEST_BODY_BYTES:
+                    return await self._ask(b"%d body\n%b" % (len(body), body), salt)
+        return 0
+
+    async def _ask(self, message: bytes, salt: str) -> int:
+        async with self._turns[salt]:
+            self._waiting.put_nowait((message, answer := asyncio.get_running_loop().create_future()))
+            return await answer
+
     async def _count_piece(self, piece: bytes, salt: str) -> int:
         key = hashlib.sha256(salt.encode() + piece).digest()[:16]
         if (tokens := self._counts.get(key)) is None:
-            async with self._turns[salt]:
-                self._waiting.put_nowait((piece, answer := asyncio.get_running_loop().create_future()))
-                self._counts[key] = tokens = await answer
+            self._counts[key] = tokens = await self._ask(_framed(piece), salt)
         elif not key[0] % 16:
             await asyncio.sleep(0)  # Even a text that is all known must let other requests run now and then.
         if key in self._counts:
@@ -78,6 +93,7 @@ class TokenizerProcess:
                 await self._run(read_definition)
             except (OSError, ValueError, RuntimeError, Refusal) as error:
                 logger.warning("A tokenizer failed, so its model's prompts are estimated for now: %r", error)
+            self._has_failed = True
             await asyncio.sleep(_RETRY_AFTER_S)
 
     async def _run(self, read_definition: Callable[[], Awaitable[bytes]]) -> None:
@@ -88,17 +104,17 @@ class TokenizerProcess:
 
         async def ask(message: bytes) -> int:
             assert worker.stdin and worker.stdout
-            worker.stdin.write(b"%d\n%b" % (len(message), message))
+            worker.stdin.write(message)
             if not (line := await within(_ANSWER_WITHIN_S, worker.stdout.readline())):
                 raise ChildProcessError("Its process ended.")
             return int(line)
 
         try:
-            await ask(await read_definition())
-            self.is_ready = True
+            await ask(_framed(await read_definition()))
+            self.is_ready, self._has_failed = True, False
             while True:
-                piece, answer = await self._waiting.get()
-                tokens = 0 if answer.cancelled() else await ask(piece)
+                message, answer = await self._waiting.get()
+                tokens = 0 if answer.cancelled() else await ask(message)
                 if not answer.cancelled():
                     answer.set_result(tokens)
         finally:
@@ -106,6 +122,10 @@ class TokenizerProcess:
             with suppress(ProcessLookupError):
                 worker.kill()
             await worker.wait()
+
+
+def _framed(message: bytes) -> bytes:
+    return b"%d\n%b" % (len(message), message)
 
 
 class TokenizerPool:
@@ -120,7 +140,7 @@ class TokenizerPool:
         self._nodes_by_path = {}
         for replica in (replica for route in routes.values() for replica in route.replicas):
             if replica.tokenizer:
-                self._nodes_by_path.setdefault(replica.tokenizer, set()).add(replica.node)
+                self._nodes_by_path.setdefault(replica.tokenizer, set()).add(replica.tokenizer_node or replica.node)
         for path in self._running.keys() - self._nodes_by_path.keys():
             self._running.pop(path).task.cancel()
         for path in filter(self._is_local, self._nodes_by_path):
@@ -131,6 +151,11 @@ class TokenizerPool:
         paths = [replica.tokenizer for replica in route.replicas if replica.tokenizer]
         tokenizer = next(filter(None, map(self._running.get, paths)), None) or (paths and self._start(paths[0]))
         return await tokenizer.count(text, salt) if tokenizer else (0, 0)
+
+    async def count_body(self, replica: Replica, salt: str, body: bytes) -> int:
+        """Does what `TokenizerProcess.count_body` does, with the cluster's own tokenizer for a host's replica."""
+        tokenizer = self._start(replica.tokenizer) if replica.tokenizer else None
+        return await tokenizer.count_body(body, salt) if tokenizer else 0
 
     async def read_own(self, path: bytes) -> bytes:
         """Returns the tokenizer.json of an engine on this node. Other gateways call this too."""

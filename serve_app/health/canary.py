@@ -13,6 +13,7 @@ from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Fingerprint
+from serve_app.common.host_counts import counter_for
 from serve_app.common.prompts import estimate_tokens
 from serve_app.common.refused_fields import leave_out, refused_field
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
@@ -57,7 +58,7 @@ async def send_canary(
     """
     body = DIALECT_ADAPTERS[replica.dialect].own_request(endpoint, replica.served_name, prompt, max_tokens, **fields)
     bounds = TokenBounds(1, 1, estimate_tokens(text := prompt.encode()), len(text) + MOST_TEMPLATE_TOKENS, max_tokens)
-    counter, result = TokenCounter(bounds, replica), result or CanaryResult(time.monotonic())
+    counter, result = counter_for(bounds, replica), result or CanaryResult(time.monotonic())
     try:
         await _send_until_taken(upstreams, replica, body, counter, result)
     except CONNECTION_ERRORS as error:  # Its text may hold the proxy's password.
@@ -98,7 +99,7 @@ async def _stream(
                 counter.read(chunk)
                 for choice in chunk.get("choices") or ():
                     steps = completion_logprobs(choice.get("logprobs") or {}).get("top_logprobs") or ()
-                    result.probabilities += filter(None, map(_probabilities, steps))
+                    result.probabilities += filter(None, map(probabilities_of, steps))
             count = counter.count()
             result.input_tokens, result.cached_tokens = count.input_tokens, count.cached_tokens
             if count.output_tokens > (result.counts[-1][1] if result.counts else 0):
@@ -120,7 +121,7 @@ async def take_fingerprint(upstreams: Upstreams, replica: Replica) -> Fingerprin
     return tuple(probabilities)
 
 
-def _probabilities(candidates: dict[str, object]) -> dict[str, float]:
+def probabilities_of(candidates: dict[str, object]) -> dict[str, float]:
     return {
         str(token): round(math.exp(min(logprob, 0)), 4)
         for token, logprob in candidates.items()

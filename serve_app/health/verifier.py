@@ -9,14 +9,14 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from cluster.common.errors import Refusal
 from cluster.protocol.heartbeat import VerificationRecord
-from cluster.protocol.records import FingerprintRecorded, ProfileMeasured
-from cluster.protocol.snapshot import Replica
+from cluster.protocol.records import FingerprintRecorded, HostCheckFailed, ProfileMeasured
+from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import CheckResults, Fingerprint, VerificationSpec
 from serve_app.health.canary import CanaryFailed, take_fingerprint
 from serve_app.health.check_history import CheckHistory
@@ -55,13 +55,14 @@ class _VerificationState:
     checked_against: tuple[bool, bool | None] | None = None
     """Whether a fingerprint was recorded, and whether the files were intact, at the last model check."""
     best_effort_at_s: float = 0
+    has_failed_host: bool = False
     task: asyncio.Task[None] | None = None
 
 
 class ReplicaVerifier:
     def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, heartbeat_soon: Callable[[], None]) -> None:
         self.unsent_records: list[VerificationRecord] = []
-        """Heartbeats carry these new fingerprints and profiles until the ledger has recorded them."""
+        """Heartbeats carry these new fingerprints, profiles and failures of hosts until the ledger has recorded them."""
         self._dispatcher = dispatcher
         self._upstreams = upstreams
         self._heartbeat_soon = heartbeat_soon
@@ -70,6 +71,17 @@ class ReplicaVerifier:
     def results(self, replica_id: str, generation: int) -> CheckResults:
         state = self._states.get(replica_id)
         return state.history.results if state and state.generation == generation else CheckResults()
+
+    def note_failed_host(self, failure: HostCheckFailed) -> None:
+        if failure not in self.unsent_records:
+            self.unsent_records.append(failure)
+            self._heartbeat_soon()
+
+    def forget_hosts_besides(self, routes: Iterable[Route]) -> None:
+        """Forgets the rejected replicas of hosts that have left the pool, so that a reinstated one starts afresh."""
+        if failed := [name for name, state in self._states.items() if state.has_failed_host]:
+            for name in set(failed) - {replica.id for route in routes for replica in route.replicas}:
+                del self._states[name]
 
     async def verify_forever(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -101,7 +113,9 @@ class ReplicaVerifier:
         idle_s = self._dispatcher.idle_s(replica)
         if not state.is_self_checked and idle_s is not None:
             return self._self_check(pool, replica, spec, state)
-        is_profiled = spec.profiled or any(record.key == spec.profile_key for record in self.unsent_records)
+        is_profiled = spec.profiled or any(
+            isinstance(record, ProfileMeasured) and record.key == spec.profile_key for record in self.unsent_records
+        )
         has_seats = replica.profile and any(booking.seat for booking in replica.bookings)
         if not is_profiled and (idle_s or 0) >= (_SEATS_IDLE_S if has_seats else _IDLE_S):
             return self._profile(pool, replica, spec, state)
@@ -132,6 +146,10 @@ class ReplicaVerifier:
                 async with self._dispatcher.internal_slots(pool, replica, 1, best_effort=False):
                     answer = await take_fingerprint(self._upstreams, replica)
         history.note_model_check(spec, answer)
+        if replica.host and replica.is_untrusted and history.results.rejected and not state.has_failed_host:
+            reason = f"Its engine for {pool.route.model} failed the model check. {history.results.detail}"
+            self.note_failed_host(HostCheckFailed(host=replica.host.name, reason=reason))
+            state.has_failed_host = True
         if history.failures:
             wait_s: float = _RETRY_REJECTED_S if history.results.rejected else _RETRY_FAILED_S
         else:
@@ -155,7 +173,8 @@ class ReplicaVerifier:
             return
         state.is_self_checked = True
         history.note_self_check(spec, answers)
-        if history.results.self_check == "passed" and spec.fingerprint_key and not spec.fingerprint:
+        may_record = history.results.self_check == "passed" and not replica.is_untrusted
+        if may_record and spec.fingerprint_key and not spec.fingerprint:
             model = pool.route.model
             self.unsent_records.append(FingerprintRecorded(key=spec.fingerprint_key, model=model, steps=answers[-1]))
 

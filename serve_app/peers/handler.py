@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from cluster.common.errors import Moved, Refusal
+from serve_app.common.host_counts import counter_for
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
-from serve_app.common.streams import EventReader, TokenBounds, TokenCounter
+from serve_app.common.streams import EventReader, TokenBounds
 from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.peers import messages
 from serve_app.routing.dispatcher import Dispatcher
@@ -148,7 +149,7 @@ async def _copy_answer(
 ) -> web.StreamResponse:
     """Passes the bytes on unchanged. It also counts their tokens, since the scheduler must know how fast they come."""
     bounds = TokenBounds(request.slots, request.slots, request.input_tokens, max_tokens=request.max_tokens)
-    events, counter, progress = EventReader(answer), TokenCounter(bounds, request.granted_replica), request.progress
+    events, counter, progress = EventReader(answer), counter_for(bounds, request.granted_replica), request.progress
     is_stream = answer.headers.get("content-type", "").startswith("text/event-stream")
     progress.writing_since_s = time.monotonic()
     await response.prepare(http)

@@ -19,12 +19,14 @@ from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import dump, parse_aside
+from serve_app.common.host_counts import HostTokenCounter
 from serve_app.common.prompts import PromptCount, fixed_estimate
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off
 from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount, TokenCounter, read_chunks
 from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.gateway.gateway import Gateway
+from serve_app.health.hidden_checks import Answered
 from serve_app.pipeline.continuation import CONTENT, REASONING, AnswerSoFar, Checkpoint, Continuation
 from serve_app.pipeline.handler import Attempt, Demand
 from serve_app.pipeline.held_back import HeldBack
@@ -42,6 +44,9 @@ _LAST_WRITE_S = 1
 
 class GenerationHandler:
     """Implements `Handler`: it counts each chunk, keeps a transcript to continue from, and writes to the reply."""
+
+    _gateway: Gateway
+    _route: Route
 
     def __init__(self, request: GenerationRequest, cache_salt: str, reply: Reply) -> None:
         self.model, self.identity, self.reply = request.model, request.identity, reply
@@ -70,6 +75,7 @@ class GenerationHandler:
 
     async def count_prompt(self, gateway: Gateway, route: Route) -> tuple[Demand, PromptCount]:
         request, salt, prompt = self._request, self._cache_salt, self._request.prompt
+        self._gateway, self._route = gateway, route
         request.prompt = prompt._replace(text=b"")  # A waiting request is to take no more memory than its body did.
         counted, share = await gateway.tokenizers.count(route, prompt.text, salt) if prompt.text else (0, 0)
         features = prompt.features(counted, share)
@@ -170,7 +176,8 @@ class GenerationHandler:
         """Returns if the answer is whole, which it may be although the connection broke, and raises otherwise."""
         scheduled, transcript = attempt.request, self._transcript
         bounds = self._request.token_bounds(self._context, self._earlier.output_tokens if self._earlier else 0)
-        counter = TokenCounter(bounds, scheduled.granted_replica, scheduled.likely_cached_tokens)
+        make_counter = HostTokenCounter if scheduled.granted_replica.is_untrusted else TokenCounter
+        counter = make_counter(bounds, scheduled.granted_replica, scheduled.likely_cached_tokens)
         self._counter, self._tool_calls = counter, None
         try:
             await self._read_stream(answer, attempt, counter, write)
@@ -195,7 +202,20 @@ class GenerationHandler:
         finally:
             self._warn_scheduler(attempt)
         scheduled.stall_detector.note_output(scheduled, time.monotonic())
+        if isinstance(counter, HostTokenCounter):
+            await self._verify(scheduled.granted_replica, counter)
         scheduled.progress.finish(counter.count(delivered=self.reply.has_delivered).output_tokens // scheduled.slots)
+
+    async def _verify(self, replica: Replica, counter: HostTokenCounter) -> None:
+        """Counts an untrusted host's whole answer with the cluster's tokenizer, and offers it for a hidden check."""
+        request, gateway, salt = self._request, self._gateway, self._cache_salt
+        if replica.tokenizer:
+            body = None if request.media else dump(request.body_for(replica, salt))
+            await counter.recount(body, partial(gateway.tokenizers.count_body, replica, salt))
+        if request.sequences == 1 and not (self._earlier or request.media):
+            size = counter.count().input_tokens
+            answered = Answered(request.endpoint, request.identity, size, request.body_for, counter.text)
+            gateway.hidden_checker.offer(self._route.model, replica, answered)
 
     async def _read_stream(
         self, answer: UpstreamResponse, attempt: Attempt, counter: TokenCounter, write: WriteChunks
@@ -310,7 +330,8 @@ class Transcript:
         choice, continuation = chunk["choices"][0], self._continuation
         calls: list[Json] = []
         if prompt_ids := chunk.pop("prompt_token_ids", None) or choice.pop("prompt_token_ids", None):
-            self._ids, self._prompt_length = prompt_ids, len(prompt_ids)
+            if not self._replica.is_untrusted:  # Its ids would become another replica's prompt.
+                self._ids, self._prompt_length = prompt_ids, len(prompt_ids)
             if "delta" in choice and not DIALECT_ADAPTERS[self._replica.dialect].can_parse_rest(prompt_ids):
                 self.so_far.can_parse_rest = self.so_far.is_safe_to_preempt = False
         self._ids += (ids := choice.pop("token_ids", None) or ())

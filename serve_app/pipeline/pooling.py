@@ -51,6 +51,7 @@ class PoolingHandler(ABC):
     task: ClassVar[Task]
     endpoint: ClassVar[Endpoint]
 
+    _gateway: Gateway
     _replica: Replica
     _fields: Json
     """The body of the current attempt."""
@@ -75,6 +76,7 @@ class PoolingHandler(ABC):
         return Demand(1, min(request.input_tokens, most), most, most, max_tokens=0, unsuitable=unsuitable)
 
     async def count_prompt(self, gateway: Gateway, route: Route) -> tuple[Demand, PromptCount]:
+        self._gateway = gateway
         return (demand := self.demand(route)), PromptCount(demand.input_tokens, 1)
 
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
@@ -107,7 +109,12 @@ class PoolingHandler(ABC):
         request, claimed = self._request, usage if isinstance(usage := rest.get("usage"), dict) else {}
         most = request.input_bytes + _MOST_ADDED_TOKENS * request.inputs
         counted = as_count(claimed.get("prompt_tokens") or claimed.get("total_tokens"), most)
-        self._count = TokenCount(counted or request.input_tokens, 0, estimated=not counted, delivered=False)
+        estimate = request.input_tokens
+        if (replica := self._replica).is_untrusted:
+            body = dump(self._fields | {"longest": replica.context})
+            counted = await self._gateway.tokenizers.count_body(replica, self._cache_salt, body)
+            estimate = min(estimate, (replica.context or estimate) * request.inputs)
+        self._count = TokenCount(counted or estimate, 0, estimated=not counted, delivered=False)
         # A provider may cut input and not say so. The answer therefore never claims that nothing was cut.
         truncated = {"truncated": True} if self._is_truncated or rest.get("truncated") is True else {}
         self.reply.headers = attempt.headers

@@ -28,7 +28,7 @@ from cluster.engines.dialects.registry import (
 )
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import encode, parse_object, validate
-from serve_app.common.errors import invalid_value
+from serve_app.common.errors import invalid_value, unsupported
 from serve_app.common.labels import LABEL_FIELDS, NO_LABELS, Labels, labels_in_body
 from serve_app.common.prompts import BLOCK_BYTES, Prompt, PromptParts, estimate_tokens, fixed_estimate
 from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds
@@ -95,6 +95,7 @@ class DialectFields:
         given = {name: value for name, value in body.items() if name in DEFINED_FIELDS[endpoint] and value is not None}
         encoded = {name: _encoded(value) for name, value in given.items()}
         self._offers_tools = bool(given.get("tools")) and given.get("tool_choice") != "none"
+        self._echoes = bool(given.get("echo"))
         self._fields: dict[Dialect, Json] = {}
         self._refusals: dict[Dialect, Invalid] = {}
         for dialect, adapter in DIALECT_ADAPTERS.items():
@@ -126,6 +127,8 @@ class DialectFields:
         return frozenset(refusals)
 
     def _refusal(self, replica: Replica) -> Invalid | None:
+        if self._echoes and replica.is_untrusted:
+            return unsupported("echo", "an untrusted host's answer is billed by its text, so it cannot hold the prompt.")
         return _NO_TOOLS if self._offers_tools and not replica.takes_tools else self._refusals.get(replica.dialect)
 
 

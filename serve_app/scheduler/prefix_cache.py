@@ -52,9 +52,10 @@ class PrefixCachePredictor:
         match = self.match(request)
         return match.tokens if match.age < self._eviction_age else 0
 
-    def note_sent(self, request: ScheduledRequest) -> None:
+    def note_sent(self, request: ScheduledRequest, *, is_unreported: bool = False) -> None:
+        """An untrusted host's hits are `is_unreported`, so the prediction alone says what is billed as cached."""
         self.sent[request], request.expected_cached_tokens = self.match(request), self.cached_tokens(request)
-        request.likely_cached_tokens = request.expected_cached_tokens if self._reports_hits else 0
+        request.likely_cached_tokens = request.expected_cached_tokens if self._reports_hits or is_unreported else 0
 
     def note_left(self, request: ScheduledRequest) -> None:
         match = self.sent.pop(request)

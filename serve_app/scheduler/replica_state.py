@@ -188,7 +188,7 @@ class ReplicaState:
             if booking:
                 self.idle_bookings.note_request(booking, now_s)
         if self.latency or request.prefix_hashes:
-            self.prefixes.note_sent(request)
+            self.prefixes.note_sent(request, is_unreported=self.info.is_untrusted)
         if self.latency:
             self.latency.follow(request)
             if request.tenant != INTERNAL_TENANT:
