@@ -35,9 +35,22 @@ class BookableDevices:
     The ledger makes one at every tick, and most ticks sell nothing, so each index is built when it is first needed.
     """
 
-    def __init__(self, actual: ActualState) -> None:
-        self.actual = actual
+    def __init__(self, actual: ActualState, untrusted_host: str | None = None) -> None:
+        """It sells the devices of that one untrusted host, or else those that every tenant may use."""
+        self.actual, self.untrusted_host = actual, untrusted_host
         self._nodes: dict[tuple[Device, ...], list[DeviceSet]] = {}
+
+    @cached_property
+    def for_sale(self) -> ActualState:
+        if self.untrusted_host:
+            return self.actual.only({self.untrusted_host})
+        return self.actual.without(self.untrusted_hosts.keys()) if self.actual.hosts else self.actual
+
+    @cached_property
+    def untrusted_hosts(self) -> dict[str, "BookableDevices"]:
+        """Each is sold apart, since what was measured on one says nothing of another that claims the same devices."""
+        actual = self.actual
+        return {name: BookableDevices(actual, name) for name in sorted(actual.hosts) if not actual.is_trusted(name)}
 
     def warm(self, model: str) -> frozenset[DeviceSet]:
         """Returns the sets of devices on which the model is running."""
@@ -45,32 +58,32 @@ class BookableDevices:
 
     def asleep(self, model: ModelConfig) -> frozenset[str]:
         """Returns the devices on which an engine of the model sleeps that could be woken."""
-        specs = (engine.spec for engine in self.actual.asleep if engine.spec.model.name == model.name)
+        specs = (engine.spec for engine in self.for_sale.asleep if engine.spec.model.name == model.name)
         return frozenset(spec.devices[0].id for spec in specs if not changed_settings(model, spec))
 
     @cached_property
     def replicas(self) -> frozenset[str]:
         """The ids of the engines that exist, awake or asleep."""
-        return frozenset(engine.spec.id for engine in (*self.actual.engines, *self.actual.asleep))
+        return frozenset(engine.spec.id for engine in (*self.for_sale.engines, *self.for_sale.asleep))
 
     def spec_alone(self, model: ModelConfig, device: Device) -> EngineSpec:
         """Returns the engine that the model would have with the device to itself."""
-        return engine_spec(model, self.actual.metadata(model), (device,), self._placement_map.capacity(device))
+        return engine_spec(model, self.for_sale.metadata(model), (device,), self._placement_map.capacity(device))
 
     def occupied(self, besides: str) -> frozenset[str]:
         """Returns the devices on which any other model is running, or which a bare booking has not yet left."""
-        return frozenset(self.actual.allocations).union(
+        return frozenset(self.for_sale.allocations).union(
             *(ids for model, sets in self._running.items() if model != besides for ids in sets)
         )
 
     def with_weights(self, model: ModelConfig) -> frozenset[str]:
         """Returns the devices whose node has the model's weights, or is fetching them and has not failed."""
-        caches = self.actual.cached_by_node(model).items()
+        caches = self.for_sale.cached_by_node(model).items()
         return self._devices_of({node for node, c in caches if c.fetched or (c.fetching and not c.error)})
 
     def failing(self, model: ModelConfig) -> frozenset[str]:
         """Returns the devices whose node could not prepare the model's files."""
-        caches = self.actual.cached_by_node(model).items()
+        caches = self.for_sale.cached_by_node(model).items()
         return self._devices_of({node for node, c in caches if c.error and not c.fetched})
 
     @cached_property
@@ -79,25 +92,27 @@ class BookableDevices:
         samples: dict[str, list[Device]] = defaultdict(list)
         for sample in (sample for sample in self._kinds if sample.bookable and sample.kind != "cpu"):
             samples[sample.type].append(sample)
-        by_type = {gpu_type: self._besides(self.actual.hosts, of_type) for gpu_type, of_type in samples.items()}
+        by_type = {gpu_type: self._besides(self.for_sale.hosts, of_type) for gpu_type, of_type in samples.items()}
         return {gpu_type: tuple(nodes) for gpu_type, nodes in by_type.items() if nodes}
 
     @cached_property
     def used_by_others(self) -> frozenset[str]:
         """The devices that a program uses which is neither an engine nor a bare booking's."""
-        ours = {device for engine in (*self.actual.engines, *self.actual.asleep) for device in engine.spec.device_ids}
-        ours |= {device for device, allocation in self.actual.allocations.items() if allocation.state != "occupied"}
+        ours = {
+            device for engine in (*self.for_sale.engines, *self.for_sale.asleep) for device in engine.spec.device_ids
+        }
+        ours |= {device for device, allocation in self.for_sale.allocations.items() if allocation.state != "occupied"}
         return frozenset(
             status.device.id
-            for status in self.actual.devices
+            for status in self.for_sale.devices
             if (status.engines and status.foreign_bytes > EMPTY_BYTES)
             or (status.device.id not in ours and not is_free(status.reading))
         )
 
     def eligible_for(self, model: ModelConfig) -> list[EligibleDevices]:
         """Returns the devices on which the model could run if nothing were booked, or raises why there are none."""
-        is_inspected = any(cached.inspected for cached in self.actual.cached_by_node(model).values())
-        metadata, refusing = self.actual.metadata(model), self.actual.refusals(model)
+        is_inspected = any(cached.inspected for cached in self.for_sale.cached_by_node(model).values())
+        metadata, refusing = self.for_sale.metadata(model), self.for_sale.refusals(model)
         by_type: dict[str, list[Device]] = defaultdict(list)
         for sample in _bookable(model, devices_for(model, self._kinds, metadata)):
             if not is_inspected or self._placement_map.fits_alone(model, metadata, sample):
@@ -113,11 +128,11 @@ class BookableDevices:
 
     @cached_property
     def _placement_map(self) -> PlacementMap:
-        return PlacementMap(self.actual.devices)
+        return PlacementMap(self.for_sale.devices)
 
     @cached_property
     def _ready(self) -> list[Device]:
-        return [status.device for status in self.actual.devices if status.state == "ready"]
+        return [status.device for status in self.for_sale.devices if status.state == "ready"]
 
     @cached_property
     def _kinds(self) -> dict[Device, list[Device]]:
@@ -131,7 +146,7 @@ class BookableDevices:
     def _running(self) -> dict[str, set[DeviceSet]]:
         """Maps each model to the sets of devices on which it runs."""
         running = defaultdict(set)
-        for spec in (engine.spec for engine in self.actual.engines):
+        for spec in (engine.spec for engine in self.for_sale.engines):
             if not is_cpu_embedder(spec.model, spec.devices[0]):
                 running[spec.model.name].add(spec.device_ids)
         return running
@@ -141,7 +156,7 @@ class BookableDevices:
 
     def _besides(self, nodes: Container[str], samples: Sequence[Device]) -> list[DeviceSet]:
         """Returns the devices like these samples, node by node, but for those of these nodes."""
-        return [ids for ids in self._by_node(tuple(samples)) if self.actual.by_id[ids[0]].device.node not in nodes]
+        return [ids for ids in self._by_node(tuple(samples)) if self.for_sale.by_id[ids[0]].device.node not in nodes]
 
     def _by_node(self, samples: tuple[Device, ...]) -> list[DeviceSet]:
         if samples not in self._nodes:
@@ -153,7 +168,7 @@ class BookableDevices:
 
     def _refusal(self, model: ModelConfig) -> Refusal:
         """Explains why no device can serve the model: none suits it, none is in service, or it does not fit."""
-        actual, needed = self.actual, devices_needed(model)
+        actual, needed = self.for_sale, devices_needed(model)
         if not device_groups(_bookable(model, actual.devices_for(model, in_service=False)), needed):
             refused = min(actual.refusals(model).values(), default="")
             providers = "providers serve it, and only one marked `exclusive` has seats"

@@ -21,7 +21,7 @@ def flavors_for(rent: RentConfig, model: ModelConfig, actual: ActualState) -> li
     is_inspected = any(cached.inspected for cached in actual.cached_by_node(model).values())
     terms, offer = HostTerms(_HOST, rent.trusted), HostOffer(allows=rent.allow)
     joined = replace(actual, hosts={**actual.hosts, _HOST: terms}, offers={**actual.offers, _HOST: offer})
-    if not is_inspected or joined.refusal(model, _HOST):
+    if not is_inspected or joined.refusal(model, _HOST) or not (rent.trusted or actual.is_cleared(model)):
         return []
     suited = (f for f in rent.flavors if f.gpus >= model.gpus and can_run(model, _device_of(f), actual))
     return sorted(suited, key=lambda flavor: flavor.hour_price)

@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import chain, islice
 
 from cluster.booking import pricing
 from cluster.booking.bookable_devices import BookableDevices, EligibleDevices
 from cluster.booking.calendar import Calendar
-from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
+from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, Refusal, Unavailable
 from cluster.config.engines import ENGINES
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
@@ -20,6 +21,7 @@ from cluster.perf.seat_capacity import SeatCapacity
 from cluster.perf.step_model import StepModel
 from cluster.protocol.booking import CLEANUP, NO_MODEL, Booking, DeviceSet, Seat
 from cluster.protocol.engine_choice import devices_needed, engine_for
+from cluster.protocol.host_models import only_untrusted, without_adapters
 from cluster.protocol.models import cache_key
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.snapshot import TokenPrices
@@ -79,6 +81,8 @@ class Offer:
     """The changeover takes only this long where the model sleeps. It is None until a wake has been measured."""
     wakes_until: datetime | None = None
     """If this is set, `lead` is the time to wake an engine, and the offer holds for no start later than this."""
+    untrusted_host: str | None = None
+    """The devices are all of this untrusted host."""
 
     @property
     def starts_engines(self) -> bool:
@@ -121,42 +125,46 @@ class OfferCatalog:
     profiles: Mapping[str, ProfileMeasured]
     margin_percent: int
     """Seats are sold this far below the predicted speed."""
-    _offers: dict[str, list[Offer]] = field(default_factory=dict)
-    _unbookable: set[str] = field(default_factory=set)
+    opted_in: frozenset[str] = frozenset()
+    """These tenants may book untrusted hosts."""
+    _offers: dict[str, list[Offer]] = field(default_factory=dict, init=False)
+    _unbookable: set[str] = field(default_factory=set, init=False)
 
-    def offers(self, name: str, *, seats: bool, gpu_type: str | None = None) -> list[Offer]:
+    def offers(self, name: str, *, seats: bool, gpu_type: str | None = None, tenant: str | None = None) -> list[Offer]:
         """Returns the model's offers, or raises why it has none. With `seats`, exclusive providers count too.
 
-        GPUs come before CPUs, and within each the cheapest comes first. Providers come last.
+        GPUs come before CPUs, and within each the cheapest comes first. Providers follow, and last come the
+        untrusted hosts, if the `tenant` has opted in.
         """
         if not (model := self.models.get(name)):
             raise NotFound.model(name, self.models)
         if seats and model.task != "generate":
             raise Invalid("not_bookable", f"Model {model.name} {model.task}s, so it has no seats.", param="kind")
         providers = self._provider_offers(model) if seats else []
+        untrusted = list(self._untrusted_offers(model)) if tenant in self.opted_in else []
         try:
-            offers = [*self._device_offers(model), *providers]
-        except Refusal:
-            if not (offers := providers):
-                raise
+            offers = [*self._device_offers(model), *providers, *untrusted]
+        except Refusal as refusal:
+            if not (offers := providers + untrusted):
+                raise self._with_untrusted_hosts(refusal, model, tenant) from None
         if chosen := [offer for offer in offers if pricing.matches_device_type(gpu_type or "", offer.type)]:
             return chosen
         types = ", ".join(sorted({offer.type for offer in offers}))
         raise Invalid("not_bookable", f"No {gpu_type!r} can serve {model.name}. These can: {types}.", param="gpu_type")
 
-    def all_offers(self, name: str | None, gpu_type: str | None) -> list[Offer]:
+    def all_offers(self, name: str | None, gpu_type: str | None, tenant: str | None = None) -> list[Offer]:
         """Returns the offers of both devices and seats, or none if the model cannot be booked now.
 
         Without a model's name, it returns one offer that holds every bookable device of that type.
         """
         if name is None:
-            devices = (status.device for status in self.bookable.actual.devices if status.state == "ready")
+            devices = (status.device for status in self.bookable.for_sale.devices if status.state == "ready")
             bare = tuple(d.id for d in devices if d.bookable and pricing.matches_device_type(gpu_type or "", d.type))
             return [Offer("", "", (bare,))]
         has_seats = name in self.models and self.models[name].task == "generate"
         try:
-            return self.offers(name, seats=has_seats, gpu_type=gpu_type)
-        except (Invalid, Conflict, Unavailable):
+            return self.offers(name, seats=has_seats, gpu_type=gpu_type, tenant=tenant)
+        except (Invalid, Conflict, Forbidden, Unavailable):
             return []
 
     def bare_offer(self, gpu_type: str, gpus: int, max_nodes: int, without: Set[str] = frozenset()) -> Offer | None:
@@ -176,30 +184,50 @@ class OfferCatalog:
         )
         return offer if any(offer.device_sets_among(offer.nodes)) else None
 
-    def types_for_sale(self, name: str, *, seats: bool) -> list[str]:
+    def types_for_sale(self, name: str, *, seats: bool, tenant: str | None = None) -> list[str]:
         """Returns the types of device on which the model can be booked in that way, which may be none."""
         try:
-            return sorted({offer.type for offer in self.offers(name, seats=seats)})
+            return sorted({offer.type for offer in self.offers(name, seats=seats, tenant=tenant)})
         except Refusal:
             return []
 
     def of_type(self, name: str, device_type: str | None) -> Offer | None:
         """Returns the model's offer on that type of device, if it has one."""
-        if name in self._unbookable or name not in self.models:
-            return None
-        try:
-            return next((offer for offer in self._device_offers(self.models[name]) if offer.type == device_type), None)
-        except Refusal:
-            self._unbookable.add(name)
-            return None
+        return next((offer for offer in self._own_offers(name) if offer.type == device_type), None)
 
     def alternative_for(self, booking: Booking) -> Offer | None:
         """Returns the offer whose devices could take the place of the booking's own."""
         if booking.bare:
             gpu_type = self.device_types.get(booking.devices[0], "")
             return self.bare_offer(gpu_type, len(booking.devices), booking.bare.nodes, self.bookable.used_by_others)
-        offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))
-        return offer if offer and offer.device_count == len(booking.devices) else None
+        host = None if self.is_misplaced(booking) else self.untrusted_host_of(booking)
+        return (self._of_hosts[host] if host else self)._equal_to(booking)
+
+    def refuges_for(self, booking: Booking) -> Iterator[Offer]:
+        """Yields the offers for a booking that must leave its devices. Only then does it go to an untrusted host."""
+        yield from filter(None, [self.alternative_for(booking) if booking.bare else self._equal_to(booking)])
+        model = self.models.get(booking.model)
+        if model and booking.tenant in self.opted_in and self.bookable.actual.is_cleared(model):
+            offers = filter(None, (catalog._equal_to(booking) for catalog in self._of_hosts.values()))
+            yield from (offer for offer in offers if offer.capacity or not booking.seat)
+
+    def untrusted_host_of(self, booking: Booking) -> str | None:
+        actual = self.bookable.actual
+        status = actual.by_id.get(booking.devices[0]) if actual.hosts else None
+        return status.device.node if status and not actual.is_trusted(status.device.node) else None
+
+    def is_misplaced(self, booking: Booking) -> bool:
+        """Says whether the booking is on an untrusted host that may not serve it."""
+        if not self.untrusted_host_of(booking):
+            return False
+        model = self.models.get(booking.model)
+        return booking.tenant not in self.opted_in or bool(model and self.bookable.actual.refusal_of_untrusted(model))
+
+    def at_place(self, name: str, place: str) -> Offer | None:
+        """Returns the model's offer on a type of device or an untrusted host. One without a profile comes first."""
+        if place not in self._of_hosts or name not in self.models:
+            return self.of_type(name, place)
+        return min(self._of_hosts[place]._own_offers(name), key=lambda offer: bool(offer.capacity), default=None)
 
     def capacity_for(self, booking: Booking) -> SeatCapacity | None:
         """Returns the capacity of the replica that a booking is on, which may be a provider."""
@@ -229,6 +257,45 @@ class OfferCatalog:
         tokens = (seat.prompt_tokens or 0) * max(1, seat.requests_per_minute or 1)
         return TokenPrices.of(model.prices).charge(round(tokens), 0)
 
+    @cached_property
+    def _of_hosts(self) -> dict[str, "OfferCatalog"]:
+        hosts = self.bookable.untrusted_hosts
+        models = {name: without_adapters(model) for name, model in self.models.items()} if hosts else {}
+        return {name: replace(self, bookable=bookable, models=models) for name, bookable in hosts.items()}
+
+    def _untrusted_offers(self, model: ModelConfig) -> Iterator[Offer]:
+        for catalog in self._of_hosts.values() if self._of_hosts and self.bookable.actual.is_cleared(model) else ():
+            yield from catalog._own_offers(model.name)
+
+    def _with_untrusted_hosts(self, refusal: Refusal, model: ModelConfig, tenant: str | None) -> Refusal:
+        """Says why untrusted hosts are no help, where a model cannot be booked elsewhere."""
+        actual = self.bookable.actual
+        if not (any(host in actual.offers for host in self._of_hosts) and model.runs_engines):
+            return refusal
+        if not any(catalog._own_offers(model.name) for catalog in self._of_hosts.values()):
+            refusal.message = f"{refusal.message} {min(actual.refusals(model).values(), default='')}".strip()
+            return refusal
+        if tenant in self.opted_in:
+            message = f"Only untrusted hosts can serve {model.name}, and the hub has yet to say that it is public."
+            return Unavailable("no_device_in_service", message)
+        message = only_untrusted(model.name)
+        if isinstance(refusal, Unavailable):  # The other devices may come back, so the booking can wait for them.
+            return Unavailable(refusal.code, f"{refusal.message} {message}")
+        return Forbidden("untrusted_host", message, param="model")
+
+    def _equal_to(self, booking: Booking) -> Offer | None:
+        offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))
+        return offer if offer and offer.device_count == len(booking.devices) else None
+
+    def _own_offers(self, name: str) -> list[Offer]:
+        if name in self._unbookable or name not in self.models:
+            return []
+        try:
+            return self._device_offers(self.models[name])
+        except Refusal:
+            self._unbookable.add(name)
+            return []
+
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
             eligible = self.bookable.eligible_for(model)
@@ -239,8 +306,11 @@ class OfferCatalog:
 
     def _device_offer(self, model: ModelConfig, eligible: EligibleDevices) -> Offer:
         device_type, settings = eligible.sample.type, cache_key(model)
-        loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
-        guess_s = ENGINES[engine_for(model, eligible.sample, self.bookable.actual.metadata(model))].typical_load_s
+        host = self.bookable.untrusted_host
+        loads = [
+            x for x in self.loads if (x.settings, x.device_type, x.untrusted_host) == (settings, device_type, host)
+        ]
+        guess_s = ENGINES[engine_for(model, eligible.sample, self.bookable.for_sale.metadata(model))].typical_load_s
         wakes_s = [load.slowest_wake_s for load in loads if load.slowest_wake_s is not None]
         offer = Offer(
             model.name,
@@ -254,6 +324,7 @@ class OfferCatalog:
             occupied=self.bookable.occupied(besides=model.name),
             with_weights=self.bookable.with_weights(model),
             failing=self.bookable.failing(model),
+            untrusted_host=host,
         )
         if loads and model.task == "generate":
             offer = self._as_loaded(offer, model, loads)

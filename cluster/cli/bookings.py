@@ -288,6 +288,7 @@ def _describe_quote(quote: Any, zone: ZoneInfo) -> str:
     lines += [f"Last   {times.show_window(windows[-1], zone)}"] if windows[1:] else []
     what = f" for {len(windows)} bookings" if windows[1:] else ""
     lines.append(f"Price  {format_nanos(quote['price_nanos'])}{what}, on {quote['gpu_type'] or 'a provider'}")
+    lines += ["       It is on an untrusted host, whose owner can read its prompts"] * quote.get("untrusted_host", 0)
     lines += _describe_bare(quote["bare"]) if quote.get("bare") else []
     if (whole := quote["cheaper_gpu_nanos"]) is not None:
         lines.append(

@@ -54,6 +54,8 @@ def list_hosts(as_json: AsJson = False) -> None:
     else:
         headings = ("Name", "State", "Trusted", "Share", "On offer", "Hours", "Engines")
         show_table(headings, map(_row, hosts), empty="There are no hosts. Add one with `slotbook host add NAME`.")
+        for failed in (shown for shown in hosts if shown["fault"]):
+            note(f"{failed['name']} is out of the pool. {failed['fault']}")
 
 
 @host.command("set")
@@ -79,6 +81,16 @@ def token(name: HostName, as_json: AsJson = False) -> None:
     client = Client()
     renewed = client.post("hosts", name, "token")
     show_json(renewed) if as_json else _show_join_command(client, renewed)
+
+
+@host.command()
+def reinstate(name: HostName, as_json: AsJson = False) -> None:
+    """Put a host that has failed a check back into the pool.
+
+    $ slotbook host reinstate home-1
+    """
+    reinstated = Client().delete("hosts", name, "fault")
+    show_json(reinstated) if as_json else say(f"Host {name} is in the pool.")
 
 
 @host.command()
@@ -119,7 +131,7 @@ def _row(shown: Any) -> tuple[object, ...]:
     offered = Counter(device["type"] for device in shown["devices"] if device["offered"] and device["bookable"])
     return (
         shown["name"],
-        shown["state"] + ", drained" * shown["drained"],
+        shown["state"] + ", drained" * shown["drained"] + ", failed" * bool(shown["fault"]),
         "yes" if shown["trusted"] else "no",
         f"{shown['share_percent']}%",
         ", ".join(f"{count} x {kind}" for kind, count in offered.items()),

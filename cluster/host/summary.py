@@ -17,6 +17,8 @@ _TWO_WEEKS = timedelta(weeks=2)
 def describe(report: HostReport, circumstances: Circumstances, news: TunnelNews | None, now: datetime) -> Iterator[str]:
     """A line changes only when there is news, since `join` logs each one that is new."""
     yield _offer(circumstances, now)
+    if news and news.terms.fault:
+        yield f"The host is out of the pool until the cluster's operator reinstates it. {news.terms.fault}"
     busy = {device for one in report.devices for engine in one.engines for device in engine.spec.device_ids[1:]}
     for status in report.devices:
         if report.offer.offers(status.device.id) and status.device.id not in busy:

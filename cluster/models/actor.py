@@ -16,12 +16,12 @@ from cluster.common.paths import Paths
 from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
-from cluster.models.prepare import check_fit, fetch_for, is_intact_for, read_metadata, require_servable
+from cluster.models.prepare import check_fit, fetch_for, is_intact_for, read_metadata, require_servable, sharing_of
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, engine_for
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.models import CacheStatus, FetchProgress, ModelMetadata, Weights, cache_key
+from cluster.protocol.models import CacheStatus, FetchProgress, ModelMetadata, Sharing, Weights, cache_key
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +88,16 @@ class ModelCache(Fenced):
             cached.update(error=explain(error), failed_at=self._clock())
             raise
         cached.update(inspected=True, metadata=metadata, fetched=bool(fetched), error=None)
+
+    async def prepare_for_hosts(self, model: ModelConfig) -> None:
+        """Finds out whether untrusted hosts may have the model, and fetches what is needed to count their tokens."""
+        cached = self._cached(model)
+        try:
+            cached.update(sharing=await asyncio.to_thread(sharing_of, self._store, model))
+        except Exception:
+            error = f"Untrusted hosts do not get {model.name} until the hub has said that it is public."
+            cached.update(sharing=Sharing(error=error))
+            raise
 
     async def fetch(self, model: ModelConfig) -> Weights | None:
         """Returns the model's weights, checking them each time and fetching again whatever is damaged.

@@ -76,6 +76,16 @@ def withhold_token() -> None:
     os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
 
 
+def is_public(repo: str) -> bool:
+    """Says whether anyone may download the repository. It is asked for with no token, as a stranger would."""
+    with _explained(repo, "main"):
+        try:
+            found = HfApi().model_info(repo, revision="main", timeout=_TIMEOUT_S, token=False)
+        except errors.RepositoryNotFoundError:
+            return False
+    return not (found.gated or found.private)
+
+
 def token_owner() -> str | None:
     """Returns the name of the account whose token is set, or None if none is."""
     if get_token() is None:

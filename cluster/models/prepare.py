@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from cluster.config.engines import ENGINES, EngineName, WeightsFormat
 from cluster.config.models import ModelConfig
+from cluster.config.source import parse_source
 from cluster.devices.fit import check_servable
 from cluster.devices.placement_map import PlacementMap
-from cluster.models.hub import HubUnreachable
+from cluster.models.hub import HubUnreachable, is_public
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
-from cluster.protocol.engine_choice import devices_for, engine_for
+from cluster.protocol.engine_choice import devices_for, engine_for, speculation
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.models import ModelMetadata, OnProgress, Weights
+from cluster.protocol.models import ModelMetadata, OnProgress, Sharing, Weights
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,15 @@ def read_metadata(store: ModelStore, model: ModelConfig, devices: Sequence[Devic
 def require_servable(model: ModelConfig, metadata: ModelMetadata | None, devices: Sequence[Device]) -> None:
     for device in devices_for(model, devices, metadata)[:1]:
         check_servable(model, metadata, device)
+
+
+def sharing_of(store: ModelStore, model: ModelConfig) -> Sharing:
+    """Asks the hub whether the model and its draft model are public, and fetches the tokenizer of one that is."""
+    for source in map(parse_source, filter(None, (model.source, speculation(model).source))):
+        if isinstance(source, Path) or not is_public(source.repo):
+            return Sharing()
+    tokenizer = store.fetch_tokenizer(model) if model.source else None
+    return Sharing(is_public=True, tokenizer=tokenizer and str(tokenizer))
 
 
 def fetch_for(

@@ -30,7 +30,7 @@ from cluster.models.download import DigestCache, download, partial_of
 from cluster.models.gguf_header import from_gguf_settings, read_gguf_settings
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select, select_lora
 from cluster.models.metadata import from_transformers_config, max_seq_length
-from cluster.protocol.engine_choice import speculation
+from cluster.protocol.engine_choice import has_own_template, speculation
 from cluster.protocol.models import ModelMetadata, OnProgress, Weights, cache_key, ignore_progress
 
 _CONVERTER_VERSION = 1
@@ -136,6 +136,18 @@ class ModelStore:
             if as_gguf
             else fetched
         )
+
+    def fetch_tokenizer(self, model: ModelConfig) -> Path | None:
+        """Writes the model's tokenizer and chat template into one file, in the form that gateways' workers read."""
+        origin = self._locate(model)
+        if (definition := self._read(origin, "tokenizer.json")) is None:
+            return None
+        named = self._read_json(origin, "tokenizer_config.json").items()
+        tokens = {name: v["content"] if isinstance(v, dict) else v for name, v in named if name.endswith("_token")}
+        template = {"template": read_template(partial(self._read, origin))} if has_own_template(model) else {}
+        content = b"%b\0%b" % (json.dumps({"tokens": tokens, **template}).encode(), definition)
+        files.replace(path := self._root / ".tokenizers" / hashlib.sha256(content).hexdigest(), content)
+        return path
 
     def is_intact(
         self, model: ModelConfig, *, as_gguf: bool, as_onnx: bool = False, digest: str | None = None

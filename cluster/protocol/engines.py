@@ -102,6 +102,11 @@ class EngineSpec:
         return self.model.takes_loras and not self.lora_error
 
     @property
+    def is_stand_in(self) -> bool:
+        """Says whether the simulator stands in for a real model, whose answers it does not give."""
+        return self.engine == "simulated" and self.model.engine != "simulated"
+
+    @property
     def place(self) -> tuple[str, str]:
         """Returns the model's name and the first device's id."""
         return self.model.name, self.devices[0].id

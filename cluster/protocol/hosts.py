@@ -58,6 +58,8 @@ class HostTerms:
     name: str
     trusted: bool = False
     """It may serve every tenant. Otherwise it serves only those that have opted in."""
+    fault: str | None = None
+    """Says why it has failed a check. It is out of the pool until the operator reinstates it."""
 
 
 @dataclass(frozen=True)

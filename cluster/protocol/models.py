@@ -139,6 +139,18 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """What one of the cluster's own nodes has found out in order to put a model on untrusted hosts."""
+
+    is_public: bool = False
+    """Anyone may download its weights, with no token."""
+    tokenizer: str | None = None
+    """The path of the file with which gateways count its tokens."""
+    error: str | None = None
+    """Says why it could not be found out."""
+
+
+@dataclass(frozen=True)
 class CacheStatus:
     """The state of one model in one node's cache."""
 
@@ -154,6 +166,7 @@ class CacheStatus:
     progress: FetchProgress | None = None
     error: str | None = None
     failed_at: datetime | None = None
+    sharing: Sharing | None = None
 
 
 @lru_cache(maxsize=4096)

@@ -5,8 +5,8 @@ from the runtime owners and model caches, and sends it to the ledger along with 
 """
 
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 
@@ -14,11 +14,12 @@ from cluster.config.models import ModelConfig
 from cluster.protocol.allocation import Allocation
 from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.devices import Device
-from cluster.protocol.engine_choice import devices_for
+from cluster.protocol.engine_choice import devices_for, speculation
 from cluster.protocol.engines import DeviceStatus, EngineStatus
+from cluster.protocol.host_models import secret_in
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostTerms
-from cluster.protocol.models import CacheStatus, ModelMetadata, cache_key
+from cluster.protocol.models import CacheStatus, ModelMetadata, Sharing, cache_key
 from cluster.protocol.verification import CheckResults, provider_device, provider_replica
 from cluster.protocol.workspaces import WorkspaceSpec
 
@@ -68,7 +69,7 @@ class TargetState:
     drained: frozenset[str] = frozenset()
     """The devices that are being emptied until further notice, by the operator or to give their node back to Ray."""
     to_profile: Mapping[str, str] = field(default_factory=dict)
-    """Maps a model to the type of device on which someone has asked for a booking that needs a profile."""
+    """Maps a model to the type of device, or the untrusted host, on which a booking needs a profile."""
     starts_refusal: str | None = None
     """Says why no engine may start on demand now, or is None if engines may."""
     draining: bool = False
@@ -253,7 +254,45 @@ class ActualState:
             return None
         if any(one.source and one.source.startswith("/") for one in (model, *model.adapters.values())):
             return f"{model.name} is read from a local path, which hosts do not have. Give it a source on the hub."
+        if not self.is_trusted(node) and (refusal := self.refusal_of_untrusted(model)):
+            return refusal
         return self.offers[node].refusal(model) if node in self.offers else None
+
+    def refusal_of_untrusted(self, model: ModelConfig) -> str | None:
+        """Says why no untrusted host may have the model, if that is known."""
+        if setting := secret_in(model):
+            return f"Untrusted hosts do not get {model.name}, since its {setting} may hold a secret."
+        if (sharing := self.sharing(model)) and not (sharing.is_public or sharing.error):
+            return f"Untrusted hosts do not get {model.name}, since its weights are gated, private or local."
+        return None
+
+    def is_cleared(self, model: ModelConfig) -> bool:
+        """Says whether the model is known to be one that untrusted hosts may have."""
+        if model.source is None and not speculation(model).source:
+            return not secret_in(model)
+        return bool((sharing := self.sharing(model)) and sharing.is_public) and not secret_in(model)
+
+    def sharing(self, model: ModelConfig) -> Sharing | None:
+        return self.cached(min(self.nodes), model).sharing if self.nodes else None
+
+    def without(self, hosts: Set[str]) -> "ActualState":
+        """Returns the state as it would be if these hosts had never joined."""
+        return replace(
+            self,
+            devices=tuple(status for status in self.devices if status.device.node not in hosts),
+            caches={node: cache for node, cache in self.caches.items() if node not in hosts},
+            hosts={name: terms for name, terms in self.hosts.items() if name not in hosts},
+            offers={name: offer for name, offer in self.offers.items() if name not in hosts},
+        )
+
+    def only(self, hosts: Set[str]) -> "ActualState":
+        """Returns the state with only these hosts' devices. What trusted caches know of the models stays."""
+        return replace(
+            self,
+            devices=tuple(status for status in self.devices if status.device.node in hosts),
+            caches={node: cache for node, cache in self.caches.items() if node in hosts or self.is_trusted(node)},
+            offers={name: self.offers[name] for name in hosts if name in self.offers},
+        )
 
     def refusals(self, model: ModelConfig) -> dict[str, str]:
         """Maps each host that may not run the model to the reason."""
@@ -331,3 +370,5 @@ class ReconcileStatus:
     """Every engine that is required has loaded, has failed or does not fit."""
     lacking: Mapping[str, float] = field(default_factory=dict)
     """Maps each model that wants one more spot engine and finds no capacity to how long its requests waited."""
+    on_untrusted_hosts: frozenset[str] = frozenset()
+    """Despite their problems, these models can be served for tenants that have opted in."""

@@ -188,3 +188,7 @@ class EngineLoaded(Stored):
     """It is None in records from when every engine had the slots of its model's configuration."""
     slowest_wake_s: float | None = None
     """The slowest of this replica's recent wakes took this many seconds, if it has ever slept."""
+    untrusted_host: str | None = None
+    """The engine ran on this untrusted host, so nothing else is sold by this record."""
+    fingerprint_key: str | None = None
+    """Untrusted hosts' engines with the same settings are checked against the fingerprint under this key."""

@@ -13,9 +13,13 @@ from typing import Literal, NamedTuple
 from cluster.common.ids import stable_hash
 from cluster.config.models import ModelConfig, ProviderConfig
 from cluster.protocol.engines import EngineStatus
+from cluster.protocol.models import cache_key
 
 Fingerprint = tuple[Mapping[str, float], ...]
 """Holds, for each token of the answer to one fixed prompt, the probabilities of the likeliest candidates."""
+
+WITHOUT_TEMPLATE = " without a template"
+"""The key of a fingerprint that was taken of a plain completion ends with this."""
 
 SelfCheck = Literal["passed", "differs", "inconclusive"]
 ModelCheck = Literal["passed", "failed", "inconclusive"]
@@ -89,27 +93,28 @@ class CheckResults:
     """The replica has failed its model check repeatedly, and gets no requests until it passes."""
 
 
-def engine_keys(engine: EngineStatus) -> tuple[str, str]:
+def engine_keys(engine: EngineStatus, untrusted_host: str | None = None) -> tuple[str, str]:
     """Returns the keys of the engine's fingerprint and of its profile.
 
-    The first hashes whatever can change an answer, and the second whatever can change the speed.
+    The first hashes whatever can change an answer, and the second whatever can change the speed. An untrusted host
+    has keys of its own, whatever it claims to run.
     """
-    spec = engine.spec
-    fingerprint_key = (
-        _key(spec.model, spec.reasoning_parser, _numerics(engine)) + " without a template" * spec.may_show_date
-    )
-    return fingerprint_key, profile_key_at(engine, spec.context, spec.slots)
+    spec, numerics = engine.spec, _numerics(engine, untrusted_host)
+    fingerprint_key = _key(spec.model, spec.reasoning_parser, numerics) + WITHOUT_TEMPLATE * spec.may_show_date
+    return fingerprint_key, profile_key_at(engine, spec.context, spec.slots, untrusted_host)
 
 
-def profile_key_at(engine: EngineStatus, context: int, slots: int) -> str:
+def profile_key_at(engine: EngineStatus, context: int, slots: int, untrusted_host: str | None = None) -> str:
     """Returns the key of the profile that the engine would have with this context and these slots."""
     model = engine.spec.model
     cap = [model.prefill_per_step] if model.prefill_per_step else []  # Without one, stored profiles keep their keys.
-    return _key(model, model.reasoning_parser, _numerics(engine), slots, context, *cap)
+    return _key(model, model.reasoning_parser, _numerics(engine, untrusted_host), slots, context, *cap)
 
 
-def _numerics(engine: EngineStatus) -> tuple[str | int | None, ...]:
-    return engine.weights_digest, engine.build, engine.spec.devices[0].type, len(engine.spec.devices)
+def _numerics(engine: EngineStatus, untrusted_host: str | None) -> tuple[str | int | None, ...]:
+    spec = engine.spec
+    runs = ("host", untrusted_host, cache_key(spec.model)) if untrusted_host else (engine.weights_digest, engine.build)
+    return *runs, spec.devices[0].type, len(spec.devices)
 
 
 @lru_cache(maxsize=4096)

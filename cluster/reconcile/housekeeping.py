@@ -6,10 +6,22 @@ from collections.abc import Iterator
 from cluster.protocol.models import cache_key
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.reconcile.steps import NoteBooking, Retain
+from cluster.reconcile.untrusted import TrustDivision
 
 
 def housekeeping_steps(target: TargetState, actual: ActualState) -> Iterator[Retain | NoteBooking]:
     """Yields a step for each cache or owner whose report differs from what it should have been told."""
+    if not actual.hosts:
+        yield from _steps(target, actual)
+        return
+    division = TrustDivision(target, actual)
+    yield from _steps(division.trusted_target, division.trusted_actual)
+    for step in _steps(division.untrusted_target({}), division.untrusted_actual):
+        if isinstance(step, NoteBooking) or step.node in division.hosts:
+            yield step
+
+
+def _steps(target: TargetState, actual: ActualState) -> Iterator[Retain | NoteBooking]:
     device_sets = {(booking.model, booking.devices) for booking in target.bookings}
     yield from _retain(target, actual, {(name, device_set[0]) for name, device_set in device_sets} | target.upcoming)
     booked = {device for _, device_set in device_sets for device in device_set}

@@ -111,7 +111,7 @@ class Inventory:
             engine
             for engine in working
             if (model.name, engine.spec.device_ids) not in self.booked_engines
-            and engine.spec.devices[0].type != to_profile
+            and to_profile not in (engine.spec.devices[0].type, engine.spec.devices[0].node)
             and engine.spec.place not in self._target.counted_on
         ]
         if self._target.autoscales:  # Otherwise the engine that stays may keep a node that was added only for a queue.

@@ -167,6 +167,8 @@ class Reconciler:
                 await self._cache(step.node).inspect(step.model)
             case steps.Fetch():
                 await self._cache(step.node).fetch(step.model)
+            case steps.PrepareForHosts():
+                await self._cache(step.node).prepare_for_hosts(step.model)
             case steps.Retain():
                 await self._cache(step.node).retain(step.in_use, step.known)
             case steps.NoteBooking():

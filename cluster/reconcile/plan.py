@@ -24,6 +24,7 @@ from cluster.reconcile.allocations import allocation_steps
 from cluster.reconcile.inventory import EVICT_AFTER_IDLE_S, Inventory
 from cluster.reconcile.search import WeightLocations, placements
 from cluster.reconcile.steps import Fetch, Inspect, Start, Step, Stop
+from cluster.reconcile.untrusted import Coverage, TrustDivision, as_sent
 
 GROW_AFTER_S = 1
 """A queue must last this long to get another replica, since a briefer one is no reason to load a model again."""
@@ -38,7 +39,19 @@ class Plan:
 
 
 def plan(target: TargetState, actual: ActualState, now: datetime) -> Plan:
-    """Returns the plan for this moment. What is planned first has the first claim on memory."""
+    """Returns the plan for this moment."""
+    if not (actual.hosts or target.may_rent):
+        return _staged(target, actual, now).finish()
+    division = TrustDivision(target, actual)
+    planner = _staged(division.trusted_target, division.trusted_actual, now)
+    own = planner.finish()
+    theirs = _staged(division.untrusted_target(planner.coverages()), division.untrusted_actual, now).finish()
+    steps = (*own.steps, *division.preparations(), *filter(division.is_safe, theirs.steps))
+    return Plan(tuple(as_sent(step, actual) for step in steps), division.joined(own.status, theirs.status))
+
+
+def _staged(target: TargetState, actual: ActualState, now: datetime) -> "_Planner":
+    """Runs the stages of a plan. What is planned first has the first claim on memory."""
     planner = _Planner(target, actual, now)
     # Bookings rank first, then min_replicas, then waiting requests, then what can wait, and batches last.
     planner.serve_bookings()
@@ -52,11 +65,11 @@ def plan(target: TargetState, actual: ActualState, now: datetime) -> Plan:
         planner.load_to_profile(name, device_type)
     planner.fetch_ahead()
     planner.fill_with_batches(models)
-    return planner.finish()
+    return planner
 
 
 class _Planner:
-    """Builds one plan. Its public methods are the stages, which `plan` calls in order.
+    """Builds one plan. Its public methods are the stages, which `_staged` calls in order.
 
     The private methods that return a ServingProblem return None when the engine runs or is on its way. An engine is
     `required` if a booking or `min_replicas` needs it, and the plan is not settled while such a one is on its way.
@@ -95,6 +108,16 @@ class _Planner:
                 self._inventory.add(Start(spec, self._starting[spec.id][1]))
         status = ReconcileStatus(self._model_problems, self._booking_problems, self._settled, self._lacking)
         return Plan(tuple(self._inventory.steps.values()), status)
+
+    def coverages(self) -> dict[str, Coverage]:
+        fetches = (step.model.name for step in self._inventory.steps.values() if isinstance(step, Fetch))
+        coming, found = (self._started | set(fetches)) - self._model_problems.keys(), {}
+        for name, model in self._target.models.items():
+            working = self._inventory.working(model)
+            ready = sum(engine.state == "ready" for engine in working)
+            is_short = name in self._lacking or name in self._model_problems
+            found[name] = Coverage(ready, len(working) + (name in coming), is_short)
+        return found
 
     def serve_bookings(self) -> None:
         """Gives each booking an engine on its devices, or a problem that says why it has none. A bare one has none."""
@@ -154,11 +177,11 @@ class _Planner:
             self._start_spot(model, "its queue is growing", required=False)
 
     def load_to_profile(self, name: str, device_type: str) -> None:
-        """Starts an engine on a type of device where a booking was asked for and the model has not been measured."""
+        """Starts an engine on a type of device, or an untrusted host, where a booking needs a profile."""
         model = self._target.models.get(name)
         device_sets = (engine.spec.devices for engine in self._actual.engines if engine.spec.model.name == name)
-        types = {device_set[0].type for device_set in device_sets if not self._actual.is_given_up(device_set[0].id)}
-        if model and name not in self._started and device_type not in types:
+        firsts = (device_set[0] for device_set in device_sets if not self._actual.is_given_up(device_set[0].id))
+        if model and name not in self._started and not any(device_type in (one.type, one.node) for one in firsts):
             self._start_spot(model, "a booking needs its profile", required=False, device_type=device_type)
 
     def fetch_ahead(self) -> None:
@@ -268,7 +291,7 @@ class _Planner:
         usable = (
             d for d in devices_for(model, self._open_devices, locations.metadata) if d.node not in locations.refusals
         )
-        typed = (device for device in usable if device_type in (None, device.type))
+        typed = (device for device in usable if device_type in (None, device.type, device.node))
         return [device for device in typed if device.id not in failed and not inventory.booking_of(device, model)]
 
     @cached_property

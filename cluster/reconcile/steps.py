@@ -36,6 +36,17 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class PrepareForHosts:
+    """Has one of the cluster's own caches ask whether a model is public, and fetch its tokenizer."""
+
+    model: ModelConfig
+    node: str
+
+    def __str__(self) -> str:
+        return f"prepare {self.model.name} for untrusted hosts"
+
+
+@dataclass(frozen=True)
 class Retain:
     """Tells a node's cache, by cache key, which models to keep from eviction and which still exist."""
 
@@ -137,4 +148,4 @@ class Stop(EngineStep):
     """Ends an engine's processes and frees its memory."""
 
 
-Step = Inspect | Fetch | Retain | NoteBooking | Allocate | Deallocate | StartWorkspace | EngineStep
+Step = Inspect | Fetch | PrepareForHosts | Retain | NoteBooking | Allocate | Deallocate | StartWorkspace | EngineStep

@@ -165,7 +165,7 @@ def _is_checkable(body: Json) -> bool:
 
 
 def _references(route: Route, replica: Replica, *, has_tools: bool) -> list[Replica]:
-    """Returns the trusted replicas that can judge the answer now. Engines of two kinds may lay tools out differently."""
+    """Returns the trusted replicas that can judge the answer now. Other engines may lay tools out differently."""
     judges = replica.verification.references if replica.verification else ()
     ready = (one for one in route.replicas if one.id in judges and one.state == "ready" and is_open_to(one, SPOT_QUEUE))
     return [one for one in ready if one.dialect == replica.dialect or not has_tools]

@@ -62,7 +62,7 @@ class _VerificationState:
 class ReplicaVerifier:
     def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, heartbeat_soon: Callable[[], None]) -> None:
         self.unsent_records: list[VerificationRecord] = []
-        """Heartbeats carry these new fingerprints, profiles and failures of hosts until the ledger has recorded them."""
+        """Heartbeats carry these fingerprints, profiles and failures of hosts until the ledger has recorded them."""
         self._dispatcher = dispatcher
         self._upstreams = upstreams
         self._heartbeat_soon = heartbeat_soon

@@ -128,7 +128,9 @@ class DialectFields:
 
     def _refusal(self, replica: Replica) -> Invalid | None:
         if self._echoes and replica.is_untrusted:
-            return unsupported("echo", "an untrusted host's answer is billed by its text, so it cannot hold the prompt.")
+            return unsupported(
+                "echo", "an untrusted host's answer is billed by its text, so it cannot hold the prompt."
+            )
         return _NO_TOOLS if self._offers_tools and not replica.takes_tools else self._refusals.get(replica.dialect)
 
 

@@ -9,7 +9,7 @@ from cluster.protocol.callers import sha256
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostReport, HostToken
-from cluster.protocol.models import CacheStatus, cache_key
+from cluster.protocol.models import CacheStatus, Sharing, cache_key
 from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.loop import Reconciler
 from tests.support.builders import device_status
@@ -22,7 +22,7 @@ class Machine:
     def __init__(self, devices, clock):
         self.devices, self._clock = devices, clock
         self.engines, self.cache, self.booked, self.starts = {}, {}, False, 0
-        self.load_s, self.metadata = 10, None
+        self.load_s, self.metadata, self.gated = 10, None, set()
 
     def statuses(self):
         for name, engine in self.engines.items():
@@ -31,7 +31,12 @@ class Machine:
         return tuple(device_status(DeviceStatus(d, booked=self.booked), self.engines.values()) for d in self.devices)
 
     async def inspect(self, model):
-        self.cache[cache_key(model)] = CacheStatus(model, True, self.metadata, fetched=True)
+        sharing = self.cache.get(cache_key(model), CacheStatus(model)).sharing
+        self.cache[cache_key(model)] = CacheStatus(model, True, self.metadata, fetched=True, sharing=sharing)
+
+    async def prepare_for_hosts(self, model):
+        sharing = Sharing(is_public=model.source not in self.gated)
+        self.cache[cache_key(model)] = replace(self.cache.get(cache_key(model), CacheStatus(model)), sharing=sharing)
 
     async def retain(self, in_use, known):
         self.cache = {key: replace(one, held=key in in_use) for key, one in self.cache.items() if key in known | in_use}

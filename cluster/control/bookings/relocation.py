@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 from cluster.booking.calendar import Calendar
 from cluster.booking.draft import CalendarDraft, PlacementRequest
-from cluster.booking.offers import OfferCatalog
+from cluster.booking.offers import Offer, OfferCatalog
 from cluster.booking.placement import BookingPlacer, quickest_free_devices
 from cluster.control.bookings import lifecycle
 from cluster.control.bookings.records import LIVE_BOOKINGS, ActiveBookingMoved
@@ -60,7 +60,7 @@ class Relocator:
             if booking.bare:
                 if not is_planned and booking.is_down and now - booking.outages[-1].start >= _BARE_WAITS_FOR:
                     yield lifecycle.end(booking, "failed", now, _NOT_BACK)
-            elif events := _move(state, catalog, booking, now, thorough=is_new or not is_planned):
+            elif events := move_active(state, catalog, booking, now, thorough=is_new or not is_planned):
                 yield from events
             elif not is_planned:
                 yield lifecycle.end(booking, "failed", now, _NO_CAPACITY)
@@ -81,14 +81,14 @@ def evacuate(
 ) -> Events:
     """Moves bookings that have not begun off devices that will not serve them, and active ones off drained nodes."""
     # These choose first, since an active booking on a drained node can stay and they cannot.
-    waiting = _stranded(state, lost | drained_devices(state), now)
+    waiting = _stranded(state, catalog, lost | drained_devices(state), now)
     if thorough:
         yield from relocate(state, catalog, waiting, now)
     else:
         yield from relocate(state, catalog, waiting[:_SOONEST], now, thorough=3)
     for count, booking in enumerate(_active_on(state, drained_devices(state), now)):
         is_worth_it = is_urgent or booking.end - now > booking.lead  # Or it would end before its model had loaded.
-        if is_worth_it and (events := _move(state, catalog, booking, now, thorough=thorough or count < 3)):
+        if is_worth_it and (events := move_active(state, catalog, booking, now, thorough=thorough or count < 3)):
             yield from interrupt(booking, now, "it was moved off a node that was being drained")
             yield from events
 
@@ -103,11 +103,13 @@ def affected_by(state: LedgerState, block: DeviceBlock, now: datetime) -> list[B
     return sorted(bookings, key=lambda booking: booking.start)
 
 
-def _stranded(state: LedgerState, devices: Collection[str], now: datetime) -> list[Booking]:
-    """Returns the bookings that have not begun and are on these devices or under a block, soonest first."""
+def _stranded(state: LedgerState, catalog: OfferCatalog, devices: Collection[str], now: datetime) -> list[Booking]:
+    """Returns the bookings that have not begun and are on these devices or may not stay on theirs, soonest first."""
     hit = (booking for block in state[BLOCKS].values() for booking in affected_by(state, block, now))
     found = {booking.id: booking for booking in (*state[Calendar].bookings_on(tuple(sorted(devices))), *hit)}
     found |= {booking.id: booking for booking in outside_hours(state)}
+    if catalog.bookable.untrusted_hosts:
+        found |= {booking.id: booking for booking in state[LIVE_BOOKINGS].values() if catalog.is_misplaced(booking)}
     return sorted((booking for booking in found.values() if not booking.is_active), key=lambda booking: booking.start)
 
 
@@ -120,7 +122,7 @@ def relocate(
 ) -> Events:
     """Moves those of these bookings that have not begun, wherever an equal device has capacity."""
     for count, booking in enumerate(state[LIVE_BOOKINGS][booking.id] for booking in bookings):
-        if not booking.is_active and (offer := catalog.alternative_for(booking)):
+        for offer in () if booking.is_active else catalog.refuges_for(booking):
             wanted = (
                 PlacementRequest.of(booking, offer.capacity)
                 .without_margin()
@@ -129,6 +131,7 @@ def relocate(
             placer = BookingPlacer(CalendarDraft(state[Calendar], now), catalog.alternative_for)
             if placer.place(booking, wanted, offer, chain=2 if count < thorough else 0):
                 yield from moves(state, placer.placed)
+                break
 
 
 def _active_on(state: LedgerState, devices: frozenset[str], now: datetime) -> list[Booking]:
@@ -137,10 +140,17 @@ def _active_on(state: LedgerState, devices: frozenset[str], now: datetime) -> li
     return sorted(found, key=lambda booking: (-len(booking.devices), -booking.share)) if devices else []
 
 
-def _move(state: LedgerState, catalog: OfferCatalog, booking: Booking, now: datetime, *, thorough: bool) -> list[Event]:
+def move_active(
+    state: LedgerState, catalog: OfferCatalog, booking: Booking, now: datetime, *, thorough: bool
+) -> list[Event]:
     """Returns the events that move an active booking, or none. Bookings that have not begun may make way for it."""
-    if booking.bare or not (offer := catalog.alternative_for(booking)):
-        return []
+    offers = () if booking.bare else catalog.refuges_for(booking)
+    return next(filter(None, (_move_to(state, catalog, booking, offer, now, thorough) for offer in offers)), [])
+
+
+def _move_to(
+    state: LedgerState, catalog: OfferCatalog, booking: Booking, offer: Offer, now: datetime, thorough: bool
+) -> list[Event]:
     wanted = PlacementRequest.of(booking, offer.capacity).without_margin()._replace(start=now, lead=timedelta(0))
     (draft := CalendarDraft(state[Calendar], now)).remove_claim(booking)
     if device_set := quickest_free_devices(draft, wanted, offer):

@@ -224,7 +224,9 @@ class Sale:
                 message = f"{request.model} is an adapter. Book a whole GPU for {base.name}, which covers it too."
                 raise Invalid("not_bookable", message, param="model")
         try:
-            offers = self.catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
+            offers = self.catalog.offers(
+                request.model, seats=request.seat is not None, gpu_type=request.gpu_type, tenant=request.tenant
+            )
         except Refusal as refusal:
             if refusal.param == "kind" or not self._can_rent_for(request):
                 raise
@@ -239,7 +241,7 @@ class Sale:
         if not (profiled := [(offer, offer.capacity) for offer in offers if offer.capacity]):
             raise self._not_profiled(offers[0])
         if fitting := [offer for offer, replica in profiled if not replica.shortage([replica.sized(seat)])]:
-            return sorted(fitting, key=lambda offer: self._hour_nanos(request, offer))
+            return sorted(fitting, key=lambda offer: (bool(offer.untrusted_host), self._hour_nanos(request, offer)))
         misfit = seats.misfit(max((replica for _, replica in profiled), key=lambda replica: replica.fastest([])), seat)
         assert misfit is not None
         message = f"Even with nothing else booked, a replica of {request.model} has {misfit.lack} for that seat."

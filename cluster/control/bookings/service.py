@@ -133,7 +133,7 @@ class BookingService(Service):
         draft, first = CalendarDraft(self.state[Calendar], now), start_of(start, now)
         if model:
             caller.require_model(model := self.context.model_names.get(model, model))
-        offers = catalog.all_offers(model, gpu_type)
+        offers = catalog.all_offers(model, gpu_type, caller.tenant)
 
         def free(start: datetime, end: datetime) -> views.FreeCapacity:
             gpus = availability.free_devices(draft, offers, start, end)
@@ -145,7 +145,7 @@ class BookingService(Service):
         return views.AvailabilityView(**dict(free(first, first + duration)), model=model, periods=periods)
 
     async def offers(self, caller: Caller) -> list[views.OfferView]:
-        types = self.context.offers().types_for_sale
+        types = partial(self.context.offers().types_for_sale, tenant=caller.tenant)
         names = filter(caller.may_use, self.context.models)
         found = (views.OfferView(model=n, gpu=types(n, seats=False), seat=types(n, seats=True)) for n in names)
         return [offer for offer in found if offer.gpu or offer.seat]
@@ -213,7 +213,8 @@ class BookingService(Service):
             if request.seat:
                 self.ask_for_profile(sale, request)
             raise
-        return views.quote_view(state, made, sale.whole_device_nanos(made))
+        is_untrusted = any(map(sale.catalog.untrusted_host_of, made))
+        return views.quote_view(state, made, sale.whole_device_nanos(made), is_untrusted)
 
     def _extend(
         self, caller: Caller, booking_id: str, by: timedelta, state: LedgerState, now: datetime
@@ -235,6 +236,9 @@ class BookingService(Service):
         That may start an engine. It is the one effect that a quote has.
         """
         with suppress(Refusal):
-            for offer in sale.catalog.offers(request.model, seats=True, gpu_type=request.gpu_type):
+            for offer in sale.catalog.offers(
+                request.model, seats=True, gpu_type=request.gpu_type, tenant=request.tenant
+            ):
                 if not offer.capacity and offer.starts_engines:
-                    self.context.cluster.to_profile.setdefault(request.model, (offer.type, sale.now + _PROFILE_WITHIN))
+                    place = offer.untrusted_host or offer.type
+                    self.context.cluster.to_profile.setdefault(request.model, (place, sale.now + _PROFILE_WITHIN))

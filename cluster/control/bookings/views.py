@@ -164,6 +164,7 @@ class QuoteView(Preview, Window, SeatSize):
     price_nanos: int = Field(description="Of all the occurrences")
     opening_nanos: int = Field(description="Of each one's price, what is charged whole once a seat has been served")
     gpu_type: str | None
+    untrusted_host: bool = Field(description="Whether it is on an untrusted host, whose owner can read its prompts")
     bare: BareTermsView | None
     cheaper_gpu_nanos: int | None = Field(description="The price of whole devices instead, if it is below a seat's")
     occurrences: list[Window]
@@ -231,11 +232,13 @@ def booking_view(
     )
 
 
-def quote_view(state: LedgerState, made: Sequence[Booking], whole_device_nanos: int | None) -> QuoteView:
+def quote_view(
+    state: LedgerState, made: Sequence[Booking], whole_device_nanos: int | None, is_untrusted: bool
+) -> QuoteView:
     first, terms = made[0], current_capacity(state)
     seat = max((b.seat for b in made if b.seat), key=lambda seat: seat.first_token_s or 0, default=None)
     bare = bare_terms_view(max(made, key=lambda booking: booking.bare.nodes if booking.bare else 0))
-    product = first.tenant, first.model, dict(bare) if bare else seat, _gpu_type_of(state, first)
+    product = first.tenant, first.model, dict(bare) if bare else seat, _gpu_type_of(state, first), is_untrusted
     windows = [(None if booking.floats else booking.start.timestamp(), booking.duration) for booking in made]
     price = sum(map(full_price, made))
     return QuoteView(
@@ -244,6 +247,7 @@ def quote_view(state: LedgerState, made: Sequence[Booking], whole_device_nanos: 
         price_nanos=price,
         opening_nanos=first.opening_nanos,
         gpu_type=_gpu_type_of(state, first),
+        untrusted_host=is_untrusted,
         bare=bare,
         cheaper_gpu_nanos=whole_device_nanos if (whole_device_nanos or 0) < price else None,
         **_size_of(seat),

@@ -9,7 +9,7 @@ from cluster.control.devices import FORMER_HOSTS, DeviceSeen
 from cluster.ledger.schema import AuditedValues, Feature, Summary
 from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.hosts import HostTerms
-from cluster.protocol.records import Stored
+from cluster.protocol.records import HostCheckFailed, Stored
 
 
 class HostAdded(Stored):
@@ -48,7 +48,12 @@ class HostRemoved(Stored):
     """Its owner removed it."""
 
 
-HostEvent = HostAdded | HostChanged | HostTokenSet | HostRemoved | HostOffered
+class HostReinstated(Stored):
+    type: Literal["host_reinstated"] = "host_reinstated"
+    host: str
+
+
+HostEvent = HostCheckFailed | HostReinstated | HostAdded | HostChanged | HostTokenSet | HostRemoved | HostOffered
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,11 @@ class Host:
     share_percent: int
     is_single_use: bool
     added_at: datetime
+    fault: str | None = None
 
     @property
     def terms(self) -> HostTerms:
-        return HostTerms(self.name, self.trusted)
+        return HostTerms(self.name, self.trusted, self.fault)
 
 
 HOSTS = TableSpec("hosts", str, Host)
@@ -73,6 +79,14 @@ HOSTS = TableSpec("hosts", str, Host)
 def is_host(state: LedgerState, node: str) -> bool:
     """Says whether the node is a host, or was one."""
     return node in state[HOSTS] or node in state[FORMER_HOSTS]
+
+
+def failures_of_hosts(state: LedgerState) -> list[str]:
+    return [
+        f"The host {host.name} is out of the pool. {host.fault} `slotbook host reinstate {host.name}` puts it back."
+        for host in state[HOSTS].values()
+        if host.fault
+    ]
 
 
 def _apply(state: LedgerState, event: HostEvent | DeviceSeen, at: datetime, author: str) -> None:
@@ -84,6 +98,10 @@ def _apply(state: LedgerState, event: HostEvent | DeviceSeen, at: datetime, auth
             state[FORMER_HOSTS].put(name, None)
         case HostChanged():
             hosts.put(name, replace(hosts[name], trusted=event.trusted, share_percent=event.share_percent))
+        case HostCheckFailed():
+            hosts.put(name, replace(hosts[name], fault=event.reason))
+        case HostReinstated():
+            hosts.put(name, replace(hosts[name], fault=None))
         case HostTokenSet():
             hosts.put(name, replace(hosts[name], sha256=event.sha256, is_single_use=False))
         case HostRemoved():
@@ -112,6 +130,10 @@ def _summarize(event: HostEvent, *_: object) -> Summary:
             return name, f"Added the {'trusted' if event.trusted else 'untrusted'} host {name}"
         case HostChanged():
             return name, f"Changed the host {name}"
+        case HostCheckFailed():
+            return name, f"Took the host {name} out of the pool. {event.reason}"
+        case HostReinstated():
+            return name, f"Reinstated the host {name}"
         case HostTokenSet() if event.is_exchange:
             return name, f"Bound the token of the host {name} to the machine that used it"
         case HostTokenSet():

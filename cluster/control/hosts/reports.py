@@ -75,7 +75,10 @@ def believed(
 ) -> HostReport:
     """Returns the report that the driver may act on. `models` are by their cache keys."""
     cache = {key: _cached(one, models.get(key, _UNKNOWN), terms, now) for key, one in report.cache.items()}
-    return replace(report, devices=tuple(_device(status, asked, now) for status in report.devices), cache=cache)
+    devices = [_device(status, asked, now) for status in report.devices]
+    if terms.fault:
+        devices = [replace(status, state="lost", cause=f"Its host failed a check. {terms.fault}") for status in devices]
+    return replace(report, devices=tuple(devices), cache=cache)
 
 
 def seen_devices(state: LedgerState, name: str) -> tuple[DeviceStatus, ...]:

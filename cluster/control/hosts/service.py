@@ -7,7 +7,7 @@ from cluster.control.common.confirmations import Planned, confirmed
 from cluster.control.common.service import Service
 from cluster.control.hosts import decisions
 from cluster.control.hosts.decisions import DEFAULT_SHARE_PERCENT, find_host
-from cluster.control.hosts.records import HostTokenSet
+from cluster.control.hosts.records import HostReinstated, HostTokenSet
 from cluster.control.hosts.views import HostView, HostWithToken, host_views
 from cluster.control.nodes import DrainPreview, preview_of_drain
 from cluster.ledger.state import Events, LedgerState
@@ -45,6 +45,14 @@ class HostService(Service):
         await self.context.change(
             origin, name, lambda state, now: decisions.change_host(state, name, trusted, share_percent)
         )
+        return await self.get(name)
+
+    async def reinstate(self, origin: ChangeContext, name: str) -> HostView:
+        def decide(state: LedgerState, now: datetime) -> Events:
+            if find_host(state, name).fault:
+                yield HostReinstated(host=name)
+
+        await self.context.change(origin, name, decide)
         return await self.get(name)
 
     async def all(self) -> list[HostView]:

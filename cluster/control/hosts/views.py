@@ -31,6 +31,7 @@ class HostView(BaseModel):
     state: HostState = Field(
         description="`new` until it first joins, and `lost` once its bookings no longer wait for it"
     )
+    fault: str | None = Field(description="The check that it failed, which keeps it out of the pool")
     drained: bool = Field(description="The operator has taken it off sale")
     gateway: str | None = Field(description="The node at which its tunnel ends")
     devices: list[HostDevice]

@@ -15,6 +15,7 @@ from cluster.config.file import model_from_keys
 from cluster.config.models import ModelConfig
 from cluster.config.names import index_names, name_problems
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.hosts.records import HOSTS
 from cluster.control.models import records
 from cluster.control.models.changes import keys_that_break
 from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, MODEL_CHANGES, PROFILES, ModelChanged
@@ -25,7 +26,7 @@ from cluster.protocol.engines import changed_settings
 from cluster.protocol.heartbeat import VerificationRecord
 from cluster.protocol.models import cache_key
 from cluster.protocol.reconcile import ActualState
-from cluster.protocol.records import EngineLoaded
+from cluster.protocol.records import EngineLoaded, HostCheckFailed
 from cluster.protocol.snapshot import Route
 from cluster.protocol.verification import engine_keys
 
@@ -166,8 +167,13 @@ def forget_measurements(state: LedgerState, name: str, routes: Mapping[str, Rout
 
 
 def record_measurements(state: LedgerState, verification_records: Iterable[VerificationRecord]) -> Events:
-    """Records the fingerprints and profiles that a gateway measured. The first complete one for each key stands."""
-    return (f for f in verification_records if not (f.key in state[FINGERPRINTS] or records.is_profiled(state, f.key)))
+    """Records what a gateway has measured. The first complete fingerprint or profile for each key stands."""
+    for record in verification_records:
+        if isinstance(record, HostCheckFailed):
+            if (host := state[HOSTS].get(record.host)) and not (host.trusted or host.fault):
+                yield record
+        elif not (record.key in state[FINGERPRINTS] or records.is_profiled(state, record.key)):
+            yield record
 
 
 def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: ActualState) -> Events:
@@ -178,11 +184,9 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
         earlier = state[ENGINE_LOADS][spec.id].value if spec.id in state[ENGINE_LOADS] else None
         if engine.start_s is None or engine.state != "ready" or name not in models:
             continue
-        if (
-            earlier
-            and not actual.is_trusted(spec.devices[0].node)
-            and state[ENGINE_LOADS][spec.id].at > engine.created_at
-        ):
+        host = None if actual.is_trusted(spec.devices[0].node) else spec.devices[0].node
+        earlier = earlier if earlier and earlier.untrusted_host == host else None
+        if earlier and host and state[ENGINE_LOADS][spec.id].at > engine.created_at:
             continue  # By claiming restarts, the host could fill the log and use up the cluster's starts for the hour.
         known = earlier and (earlier.generation, earlier.settings, earlier.context, earlier.slots or spec.model.slots)
         if known == (engine.generation, keys[name], spec.context, spec.slots):
@@ -190,6 +194,7 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
         if not changed_settings(models[name], spec):
             same = earlier if earlier and earlier.settings == keys[name] else None
             start_s, wake_s = (same.slowest_s, same.slowest_wake_s) if same else (engine.start_s, None)
+            fingerprint_key, profile_key = engine_keys(engine, host)
             yield EngineLoaded(
                 replica=spec.id,
                 generation=engine.generation,
@@ -197,11 +202,13 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
                 device_type=spec.devices[0].type,
                 slowest_s=_slowest(engine.start_s, start_s) if engine.wake_s is None else start_s,
                 slowest_wake_s=wake_s if engine.wake_s is None else _slowest(engine.wake_s, wake_s or 0),
-                profile_key=engine_keys(engine)[1],
+                profile_key=profile_key,
                 most_streams=min(spec.slots, engine.size.kv_tokens // spec.context),
                 context=spec.context,
                 kv_tokens=engine.size.kv_tokens,
                 slots=spec.slots,
+                untrusted_host=host,
+                fingerprint_key=None if host or spec.is_stand_in else fingerprint_key,
             )
 
 

@@ -31,7 +31,7 @@ from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.common.host_offers import closed_devices, withheld_devices
 from cluster.control.common.service import LEDGER, Cached, ClusterState
 from cluster.control.devices import DEVICES, blocked_devices, drained_devices
-from cluster.control.hosts.records import HOSTS
+from cluster.control.hosts.records import HOSTS, failures_of_hosts
 from cluster.control.hosts.tunnels import Tunnels
 from cluster.control.keys.decisions import adopt_operator_key
 from cluster.control.keys.records import toward_parents
@@ -203,6 +203,7 @@ class ControlPlane:
             *self.notifier.faults,
             *cluster.rent.faults,
             *self.tunnels.faults,
+            *failures_of_hosts(state),
             *unopened_faults(state, self.provider_keys),
             *([_NO_DRIVER] if self.is_driverless else self.driver_faults),
         )
@@ -292,6 +293,7 @@ class ControlPlane:
             self._loads.get((loads.version,), lambda: [s.value for s in sorted(loads.values(), key=attrgetter("at"))]),
             self.state[PROFILES],
             current_capacity(self.state).seat_margin_percent,
+            self._opt_ins.tenants,
         )
 
     def gateways_serve(self, booking_id: str) -> bool:

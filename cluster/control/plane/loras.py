@@ -22,7 +22,8 @@ def route_loras(
     found = {}
     for key, lora in model.loras.items():
         config = model.adapters[lora.name]
-        reasons = [_why_not(key, engines[one.id], one.bookings) for one in replicas if not one.is_provider]
+        able = (one for one in replicas if not (one.is_provider or one.is_untrusted))
+        reasons = [_why_not(key, engines[one.id], one.bookings) for one in able]
         problem = f"The adapter {lora.name} {reasons[0]}." if reasons and all(reasons) else None
         prices = model.prices_of(config)
         found[lora.name] = RouteLora(

@@ -75,7 +75,7 @@ class OutageFinder:
         """
         if not self._target.has_driver and model.runs_engines:
             return RouteOutage(_NO_DRIVER, self._queue_timeout_s)
-        engines = [replica for replica in replicas if not replica.is_provider and replica.spot_slots != 0]
+        engines = [one for one in replicas if not (one.is_provider or one.is_untrusted) and one.spot_slots != 0]
         if any(engine.state in ("ready", "loading", "restarting") for engine in engines):
             return None
         if any((load := self._target.loads.get(engine.id)) and load.running for engine in engines):

@@ -15,7 +15,8 @@ from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
 from cluster.control.common.indexes import ObservedIndex, by_device, grouped
 from cluster.control.keys.records import keys_named_by
-from cluster.control.models.records import FINGERPRINTS, PROFILES, is_profiled
+from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, PROFILES, is_profiled
+from cluster.control.plane.host_checks import against_trusted, with_references
 from cluster.control.plane.loras import route_loras, served_loras
 from cluster.control.plane.outages import OutageFinder
 from cluster.control.plane.route_size import RouteSizes
@@ -23,7 +24,7 @@ from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.engine_choice import is_cpu_embedder
-from cluster.protocol.engines import EngineStatus
+from cluster.protocol.engines import EngineSpec, EngineStatus
 from cluster.protocol.models import context_of
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import ANY_WEIGHTS, PublishedBooking, Replica, Route, TokenPrices
@@ -52,7 +53,9 @@ class _BookingTerms(NamedTuple):
 class _DueBookings:
     """The bookings that have taken their devices are indexed by device and by model."""
 
-    def __init__(self, target: TargetState, state: LedgerState, drain_timeout: timedelta, now: datetime) -> None:
+    def __init__(
+        self, target: TargetState, actual: ActualState, state: LedgerState, drain_timeout: timedelta, now: datetime
+    ) -> None:
         self._drain_timeout = drain_timeout
         self._now = now
         self._on_device = by_device(target.bookings)
@@ -64,7 +67,10 @@ class _DueBookings:
             if booking.is_active or preemption.closes_to_spot(booking, drain_timeout, now):
                 keys = frozenset(key for named in booking.keys for key in keys_named_by(state, named))
                 lends = booking.model not in keeping if booking.seat else booking.lend
-                published = PublishedBooking(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
+                device = actual.by_id.get(booking.devices[0]) if target.hosts else None
+                is_untrusted = bool(device and _untrusted_host(target, device.device.node))
+                terms = booking.is_active, keys, booking.seat, lends, is_untrusted
+                published = PublishedBooking(booking.id, booking.tenant, *terms)
                 self._published[booking.id] = published
                 self.of_model[booking.model].append(published)
 
@@ -113,7 +119,7 @@ class RouteBuilder:
         provider_contexts: Mapping[tuple[str, str], int] = {},
         provider_keys: Mapping[str, str] = {},
     ) -> dict[str, Route]:
-        booked = _DueBookings(target, state, limits.drain_timeout, now)
+        booked = _DueBookings(target, actual, state, limits.drain_timeout, now)
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
         models = {engine.spec.model.name: engine.spec.model for engine in actual.engines} | dict(target.models)
         replicas = self._engines(target, actual, models, booked, state)
@@ -152,26 +158,39 @@ class RouteBuilder:
         booked: _DueBookings,
         state: LedgerState,
     ) -> dict[str, list[Replica]]:
-        basis = (models, state[FINGERPRINTS].version, state[PROFILES].version)
+        basis = (models, target.hosts, *(state[table].version for table in (FINGERPRINTS, PROFILES, ENGINE_LOADS)))
         earlier, self._built, self._basis = self._built if basis == self._basis else {}, {}, basis
         replicas: dict[str, list[Replica]] = defaultdict(list)
+        trusted: dict[str, list[EngineSpec]] = defaultdict(list)
+        for spec in (engine.spec for engine in actual.engines) if target.hosts else ():
+            trusted[spec.model.name] += [] if _untrusted_host(target, spec.devices[0].node) else [spec]
         # A light load goes to the first replicas, so with the oldest first the newest engines fall idle and stop.
         for engine in sorted(actual.engines, key=partial(_order, actual)):
             spec, model, node = engine.spec, models[engine.spec.model.name], engine.spec.devices[0].node
             if node in actual.hosts and not (node in actual.tunnels and node in target.hosts):
                 continue
+            if node in target.hosts and target.hosts[node].fault:
+                continue
+            host = _untrusted_host(target, node)
             bookings = [] if is_cpu_embedder(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
             if not (built := earlier.get(spec.id)) or (built.engine, built.bookings) != (engine, bookings):
                 terms = booked.terms(model.name, spec.device_ids) if bookings else _BookingTerms()
-                built = _BuiltReplica(engine, bookings, _engine(engine, model.check_tolerance, bookings, terms, state))
+                replica = _engine(engine, model.check_tolerance, bookings, terms, state, host)
+                built = _BuiltReplica(engine, bookings, replica)
             # Any other replica changes as time passes, and cannot be kept.
             if len(built.replica.bookings) == len(bookings) and not built.replica.is_changing:
                 self._built[spec.id] = built
             replica = built.replica
             if node in actual.hosts:
                 replica = replace(replica, node=actual.tunnels[node], host=target.hosts[node])
+            if host:
+                replica = with_references(replica, spec, trusted[model.name], actual)
             replicas[model.name].append(replica)
         return replicas
+
+
+def _untrusted_host(target: TargetState, node: str) -> str | None:
+    return node if node in target.hosts and not target.hosts[node].trusted else None
 
 
 def _order(actual: ActualState, engine: EngineStatus) -> tuple[bool, bool, datetime]:
@@ -181,9 +200,9 @@ def _order(actual: ActualState, engine: EngineStatus) -> tuple[bool, bool, datet
 
 
 def _marking_batch_only(engines: list[Replica], max_replicas: int) -> list[Replica]:
-    """Spot work keeps the engines with seats, and then the oldest that are ready."""
+    """Spot work keeps the engines with seats, and then the oldest that are ready. Those for every tenant come first."""
     shared = (one for one in engines if one.spot_slots != 0 or any(booking.seat for booking in one.bookings))
-    beyond = sorted(shared, key=lambda one: (one.state != "ready", not one.bookings))[max_replicas:]
+    beyond = sorted(shared, key=lambda one: (one.is_untrusted, one.state != "ready", not one.bookings))[max_replicas:]
     return [replace(one, is_batch_only=True) if one in beyond and not one.bookings else one for one in engines]
 
 
@@ -213,19 +232,26 @@ def _route(
         listed_prices=model.prices_of().listed,
         batch_prices=TokenPrices.for_batches(model.prices_of()),
         configured_context=model.context,
+        untrusted_hosts_can_serve=model.name in status.on_untrusted_hosts,
     )
 
 
 def _engine(
-    engine: EngineStatus, tolerance: float, bookings: list[Booking], terms: _BookingTerms, state: LedgerState
+    engine: EngineStatus,
+    tolerance: float,
+    bookings: list[Booking],
+    terms: _BookingTerms,
+    state: LedgerState,
+    untrusted_host: str | None,
 ) -> Replica:
     spec, model = engine.spec, engine.spec.model
-    fingerprint_key, profile_key = engine_keys(engine)
+    fingerprint_key, profile_key = engine_keys(engine, untrusted_host)
     profile = _profile(state, profile_key)
     kv_tokens = min(engine.size.kv_tokens, (profile and profile.kv_tokens) or engine.size.kv_tokens)
     # Until it has its own profile, seats that were sold on a smaller engine are kept by that engine's.
     sold_at = ((b.context or context_of(model, spec.metadata), b.slots or model.slots) for b in bookings if b.seat)
-    profile = profile or next(filter(None, (_profile(state, profile_key_at(engine, *size)) for size in sold_at)), None)
+    sold_by = (_profile(state, profile_key_at(engine, *size, untrusted_host)) for size in sold_at)
+    profile = profile or next(filter(None, sold_by), None)
     recorded = state[FINGERPRINTS].get(fingerprint_key)
     verification = VerificationSpec(
         fingerprint_key,
@@ -238,6 +264,8 @@ def _engine(
         hashes_suffice=model.is_pooling,
         skips_template=spec.may_show_date,
     )
+    if untrusted_host:
+        verification = against_trusted(verification, spec, state)
     return Replica(
         id=spec.id,
         slots=spec.slots,
@@ -254,10 +282,10 @@ def _engine(
         profile=profile,
         **terms._asdict(),
         devices=frozenset(spec.device_ids),
-        verification=verification if engine.build else None,
+        verification=verification if engine.build or untrusted_host else None,
         weights_id=f"{engine.weights_digest or spec.engine} {model.quantization}",
         takes_tools=spec.takes_tools,
-        loras=served_loras(engine, terms.bookings),
+        loras={} if untrusted_host else served_loras(engine, terms.bookings),
         tokenizer=engine.tokenizer if model.task == "generate" else None,
     )
 

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from cluster.booking.calendar import Calendar
 from cluster.control import maintenance
 from cluster.control.bookings import progress
+from cluster.control.bookings.consent import leave_untrusted_hosts
 from cluster.control.bookings.gpu_use import GpuUseMeter
 from cluster.control.bookings.relocation import Relocator
 from cluster.control.bookings.uptime import Uptime
@@ -48,6 +49,7 @@ class Timekeeper:
             yield from record_offers(state, cluster.actual, now)
             yield from record_loads(state, context.models, cluster.actual)
             catalog = context.offers()
+            yield from leave_untrusted_hosts(state, catalog, now)
             yield from self._relocator.step(state, catalog, now)
             target = context.target_state()
             yield from progress.follow_replicas(state, catalog, target, cluster.status, self.uptime, now)
@@ -55,7 +57,7 @@ class Timekeeper:
             cluster.to_profile = {
                 model: (device_type, until)
                 for model, (device_type, until) in cluster.to_profile.items()
-                if now < until and (offer := catalog.of_type(model, device_type)) and not offer.capacity
+                if now < until and (offer := catalog.at_place(model, device_type)) and not offer.capacity
             }
 
 

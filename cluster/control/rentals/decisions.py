@@ -142,7 +142,8 @@ class RentalPlanner:
         """A seat is sold only on a type of device where its model has been measured."""
         entry, status = self._state[WAITING].get(need.key), rental.devices and self._actual.by_id.get(rental.devices[0])
         if entry and entry.terms.request.seat and status:
-            self._context.cluster.to_profile[need.model] = status.device.type, self._now + _TO_PROFILE
+            place = status.device.type if self._actual.is_trusted(status.device.node) else status.device.node
+            self._context.cluster.to_profile[need.model] = place, self._now + _TO_PROFILE
 
     def _terms(self, rent: RentConfig, flavor: FlavorConfig, need: GpuNeed) -> RentalBegun:
         settings, timeout_at = rent.model_dump(mode="json"), self._now + rent.timeout

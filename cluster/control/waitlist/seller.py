@@ -195,7 +195,7 @@ class WaitlistSeller:
         basis = (
             actual and {status.device.id for status in actual.devices if status.state == "ready"} - withheld,
             (dict(state[BLOCKS]), dict(state[DRAINS]), dict(state[HOST_OFFERS])),
-            actual and (actual.hosts, actual.offers),
+            actual and (actual.hosts, actual.offers, actual.hosts and state[TENANTS].version),
             (context.config, context.models, capacity_version(state), state[PROFILES].version),
         )
         early_ends = self._early_ends.get(

@@ -54,6 +54,12 @@ async def replace_token(services: TheServices, origin: Origin, name: str) -> Hos
     return await services.hosts.replace_token(origin, name)
 
 
+@router.delete("/hosts/{name}/fault")
+async def reinstate_host(services: TheServices, origin: Origin, name: str) -> HostView:
+    """Puts a host that has failed a check back into the pool."""
+    return await services.hosts.reinstate(origin, name)
+
+
 @router.post("/hosts/{name}/removal/preview")
 async def preview_removal(services: TheServices, caller: AnyCaller, name: str) -> DrainPreview:
     """Which bookings removing it would move, and which would be left without a device. It changes nothing."""

@@ -101,6 +101,7 @@ WHO = {
     **{f"{method} /api/v1/hosts": STAFF for method in ("GET", "POST")},
     **{f"{method} /api/v1/hosts/{{name}}": STAFF for method in ("GET", "PATCH", "DELETE")},
     **{f"POST /api/v1/hosts/{{name}}/{action}": STAFF for action in ("token", "removal/preview")},
+    "DELETE /api/v1/hosts/{name}/fault": STAFF,
     "GET /api/v1/devices": STAFF,
     "DELETE /api/v1/devices/{id}/quarantine": STAFF,
     "GET /api/v1/maintenance": STAFF,

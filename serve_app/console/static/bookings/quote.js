@@ -20,6 +20,7 @@ export function showQuote(quote) {
   const device = quote.cheaper_gpu_nanos;
   return [
     priced(showTimes(quote), terms, "Price", quote.price_nanos),
+    quote.untrusted_host && notice("warn", "It is on an untrusted host, whose owner can read its prompts."),
     device != null && notice("warn", `A whole device costs less for the same time: ${money(device)}.`),
   ];
 }

@@ -17,13 +17,14 @@ const NO_TLS = "Slotbook serves no TLS, so only this machine can join. Start it 
 
 const COLUMNS = [
   column("Host", ({ name, trusted }) => twoLines(name, trusted ? "Trusted" : "Untrusted")),
-  column("State", ({ state, drained }) => [badge(state), " ", drained && badge("drained")]),
+  column("State", ({ state, drained, fault }) => twoLines([badge(fault ? "failed" : state), " ", drained && badge("drained")], fault)),
   column("On offer", onOffer),
   numeric("Engines", ({ engines }) => String(engines.length)),
   numeric("Share", ({ share_percent }) => `${share_percent}%`),
   actions((host) => [
     host.devices.length > 0 && a({ class: "button small", href: path`#/devices?search=${host.name}` }, "Devices"),
     viewer.isOperator && [
+      host.fault && action("Reinstate", () => reinstate(host), "small"),
       action("Settings", () => change(host), "small"),
       action("New token", () => replaceToken(host), "small"),
       action("Remove", () => remove(host), "small danger"),
@@ -50,6 +51,14 @@ function onOffer({ devices, hours }) {
   );
   const counts = [...byType].map(([type, ofType]) => `${ofType.length} × ${type}`).join(", ");
   return counts ? twoLines(counts, hours ?? "At all hours") : "–";
+}
+
+function reinstate({ name, fault }) {
+  formDialog(`Put ${name} back into the pool?`, {
+    about: fault,
+    action: "Reinstate",
+    submit: () => api.delete(path`/hosts/${name}/fault`),
+  });
 }
 
 function termFields({ trusted = false, share_percent: value = DEFAULT_SHARE_PERCENT }) {
