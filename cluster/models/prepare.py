@@ -65,7 +65,7 @@ def sharing_of(store: ModelStore, model: ModelConfig) -> Sharing:
         if isinstance(source, Path) or not is_public(source.repo):
             return Sharing()
     tokenizer = store.fetch_tokenizer(model) if model.source else None
-    return Sharing(is_public=True, tokenizer=tokenizer and str(tokenizer))
+    return Sharing(is_public=True, tokenizer=str(tokenizer) if tokenizer else None)
 
 
 def fetch_for(

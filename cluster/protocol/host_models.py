@@ -22,7 +22,7 @@ def changed(model: ModelConfig, **keys: Any) -> ModelConfig:
 
 def for_host(model: ModelConfig) -> ModelConfig:
     """Returns the model without its providers, prices, other names and tenants. Its cache key stays the same."""
-    keys = model.engine_settings | {name: getattr(model, name) for name in _SENT}
+    keys: dict[str, Any] = model.engine_settings | {name: getattr(model, name) for name in _SENT}
     if model.adapters:
         pins = {"source", "revision", "sha256"}
         keys["adapters"] = {

@@ -72,7 +72,8 @@ class TokenizerProcess:
 
     async def _ask(self, message: bytes, salt: str) -> int:
         async with self._turns[salt]:
-            self._waiting.put_nowait((message, answer := asyncio.get_running_loop().create_future()))
+            answer: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+            self._waiting.put_nowait((message, answer))
             return await answer
 
     async def _count_piece(self, piece: bytes, salt: str) -> int:

@@ -140,7 +140,11 @@ class HiddenChecker:
 
 async def read_reference(answer: UpstreamResponse, replica: Replica, request: ScheduledRequest) -> list[ReferenceDelta]:
     """Returns the deltas up to the first tool call, or the first token whose probabilities are missing."""
-    counter, deltas, tokens_seen = TokenCounter(TokenBounds(1, 1, request.input_tokens), replica), [], 0
+    counter, deltas, tokens_seen = (
+        TokenCounter(TokenBounds(1, 1, request.input_tokens), replica),
+        list[ReferenceDelta](),
+        0,
+    )
     async for chunks in read_chunks(answer, replica, counter):
         for chunk in chunks:
             counter.read(chunk)

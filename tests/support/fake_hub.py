@@ -57,7 +57,9 @@ class FakeHub(LocalHttp):
         elif commit not in self.commits:
             request.answer(404, x_error_code="RevisionNotFound")
         elif route == "revision":
-            request.answer(200, json.dumps({"id": repo, "sha": commit, "gated": repo in self.gated and "manual"}).encode())
+            request.answer(
+                200, json.dumps({"id": repo, "sha": commit, "gated": repo in self.gated and "manual"}).encode()
+            )
         elif route == "tree":
             request.answer(200, json.dumps([_entry(*file) for file in self.commits[commit].items()]).encode())
         elif repo in self.gated:

@@ -216,6 +216,7 @@ class World:
             loads=loads,
             verification_records=verification_records,
             waiting_s={name: s for name, pool in self.pools.items() if (s := pool.spot_wait_s(now_s)) is not None},
+            opted_in_waiting_s={n: s for n, p in self.pools.items() if (s := p.spot_wait_s(now_s, True)) is not None},
             batch_backlog_s={n: s for n, pool in self.pools.items() if (s := pool.batch_backlog_s(now_s)) is not None},
         )
         await self.ledger.report(heartbeat)

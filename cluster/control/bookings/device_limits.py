@@ -40,6 +40,9 @@ def require_devices(state: LedgerState, caller: Caller, added: Sequence[Booking]
     `added` has only the time that was sold, so a limit that was lowered stands in the way of nothing else.
     """
     tenant, calendar, shared = added[0].tenant, state[Calendar], _shared_devices(actual)
+    # Untrusted hosts are shared apart, or what they claim would let one tenant book all that the others can use.
+    trusted = {device for device in shared if actual.is_trusted(actual.by_id[device].device.node)}
+    shared = shared - trusted if trusted.isdisjoint(added[0].devices) else trusted
     held = cast(Collection[Booking], calendar.of_tenant[tenant].claims.values())
     most = limits_of(state, tenant).gpus_at_once
     if most is not None and most < len(calendar.timelines) and (at := _first_beyond(most, _uses(held), added)):

@@ -213,8 +213,7 @@ class BookingService(Service):
             if request.seat:
                 self.ask_for_profile(sale, request)
             raise
-        is_untrusted = any(map(sale.catalog.untrusted_host_of, made))
-        return views.quote_view(state, made, sale.whole_device_nanos(made), is_untrusted)
+        return views.quote_view(state, sale.catalog, made, sale.whole_device_nanos(made))
 
     def _extend(
         self, caller: Caller, booking_id: str, by: timedelta, state: LedgerState, now: datetime

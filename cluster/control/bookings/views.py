@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from cluster.booking.calendar import Calendar
+from cluster.booking.offers import OfferCatalog
 from cluster.booking.pricing import cancellation_fee, charged, full_price
 from cluster.common.units import format_time
 from cluster.config.models import ModelConfig, Task
@@ -233,8 +234,9 @@ def booking_view(
 
 
 def quote_view(
-    state: LedgerState, made: Sequence[Booking], whole_device_nanos: int | None, is_untrusted: bool
+    state: LedgerState, catalog: OfferCatalog, made: Sequence[Booking], whole_device_nanos: int | None
 ) -> QuoteView:
+    is_untrusted = any(map(catalog.untrusted_host_of, made))
     first, terms = made[0], current_capacity(state)
     seat = max((b.seat for b in made if b.seat), key=lambda seat: seat.first_token_s or 0, default=None)
     bare = bare_terms_view(max(made, key=lambda booking: booking.bare.nodes if booking.bare else 0))

@@ -73,7 +73,7 @@ class WaitlistService(Service):
         if wanted.booking.seat:
             self._bookings.ask_for_profile(sale, wanted.booking)
         yield from join(sale, name, wanted)
-        return join_preview(state, self._visible_to(caller, name))
+        return join_preview(state, sale.catalog, self._visible_to(caller, name))
 
     def _visible_to(self, caller: Caller, entry_id: str) -> Entry:
         """Returns an entry. To a tenant or a member, the entry of another does not exist."""

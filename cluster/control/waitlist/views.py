@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from cluster.booking.offers import OfferCatalog
 from cluster.common.errors import Refusal
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.views import QuoteView, quote_view
@@ -72,12 +73,12 @@ def entry_view(state: LedgerState, entry: Entry, hindrance: Refusal | None = Non
     )
 
 
-def join_preview(state: LedgerState, entry: Entry) -> JoinPreview:
+def join_preview(state: LedgerState, catalog: OfferCatalog, entry: Entry) -> JoinPreview:
     """A confirmation holds if room comes or goes meanwhile, since either outcome is within the entry's terms."""
     booking, request = state[LIVE_BOOKINGS].get(entry.booking), entry.terms.request
     return JoinPreview(
         **dict(_terms(entry)),
-        quote=quote_view(state, [booking], None) if booking else None,
+        quote=quote_view(state, catalog, [booking], None) if booking else None,
         confirmation=code_for("wait", request, entry.terms.latest_start.timestamp(), entry.terms.notice),
     )
 
