@@ -99,7 +99,7 @@ class HiddenChecker:
     async def _check(self, model: str, host: str, trusted: Replica, answered: Answered) -> None:
         assert trusted.verification
         try:
-            body = answered.body_for(trusted, secrets.token_hex())
+            body = answered.body_for(trusted, secrets.token_hex(32))
             async with asyncio.timeout(_WITHIN_S):
                 reference = await self._ask(model, trusted, answered, body)
         except (Refusal, *CONNECTION_ERRORS, *FORMAT_ERRORS) as error:  # Its message may quote the prompt.

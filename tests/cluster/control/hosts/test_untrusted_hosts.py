@@ -5,16 +5,22 @@ from dataclasses import replace
 import pytest
 
 from cluster.common.errors import Conflict, Forbidden, Invalid
+from cluster.control.common.accounts import TENANTS
 from cluster.control.hosts.records import HOSTS
-from cluster.control.models.records import PROFILES
+from cluster.control.models.records import ENGINE_LOADS, PROFILES
+from cluster.control.registry import SCHEMA
 from cluster.devices.node import cpu_of
 from cluster.devices.simulated import simulated_gpu
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.host_models import for_host, secret_in
 from cluster.protocol.models import cache_key
 from cluster.protocol.records import HostCheckFailed
 from serve_app.scheduler.request import ScheduledRequest
 from tests.support.builders import model, profile
+from tests.support.locations import FIXTURES
 from tests.support.world import AS_OPERATOR, PRICES
 
 HEAD = replace(cpu_of("node", bookable=False), memory_bytes=2**34)
@@ -211,3 +217,10 @@ def test_a_host_is_told_of_a_model_only_what_starts_its_engine():
     told = for_host(whole)
     assert (cache_key(told), told.loras, told.written_context) == (cache_key(whole), whole.loras, 64)
     assert not any(word in told.model_dump_json(exclude_unset=True) for word in ("acme", "mtok", "provider"))
+
+
+def test_a_stored_log_with_an_opt_in_and_failed_checks_opens_whole():
+    state = Reader(Folder(FIXTURES / "ledger-format-1-trust"), Projection(SCHEMA)).state
+    assert (state[TENANTS]["acme"].untrusted_hosts, state[HOSTS]["lab"].fault) == (True, "Second.")
+    loads = [(load.value.untrusted_host, bool(load.value.fingerprint_key)) for load in state[ENGINE_LOADS].values()]
+    assert loads == [(None, True), ("lab", False)]
