@@ -1,11 +1,11 @@
 """Keeps a host's tunnel open: it finds the proxy, knows the cluster by its certificate, and dials again after a cut."""
 
 import random
-import time
 from asyncio import sleep
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import NoReturn
 
 import aiohttp
@@ -16,8 +16,11 @@ from cluster.common.proxies import proxy_for
 from cluster.protocol.hosts import PINNED_NAME, HostToken
 from cluster.tunnel.host_end import HostedNode, serve_tunnel
 
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15
-"""The longest is half the time after which the cluster gives a silent host up."""
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 15
+_PAUSE_SHARE = 1 / 8
+"""A pause takes at most this part of the cut so far, since a host that is back within 30 s keeps its bookings."""
+_CONNECT = aiohttp.ClientTimeout(sock_connect=5)
+"""The system would go on with one attempt, and wait ever longer between its packets."""
 _STEADY_AFTER_S = 30
 
 
@@ -29,25 +32,25 @@ async def stay_joined(
     url: str, token: HostToken, machine: str, host: HostedNode, on_cut: Callable[[SlotbookError], None]
 ) -> NoReturn:
     """Serves one tunnel after another. It raises what dialling again cannot cure, and whatever `on_cut` raises."""
-    longest_s = _FIRST_PAUSE_S
+    cut_s = monotonic()
     while True:
-        began_s = time.monotonic()
+        began_s = monotonic()
         try:
             await _dial(url, token, machine, host)
         except (Unauthenticated, Forbidden):
             raise
         except (Refusal, WrongEndpoint) as error:
             on_cut(error)
-            if time.monotonic() - began_s > _STEADY_AFTER_S or getattr(error, "code", None) == "tunnel_moved":
-                longest_s = _FIRST_PAUSE_S
+            if monotonic() - began_s > _STEADY_AFTER_S or getattr(error, "code", None) == "tunnel_moved":
+                cut_s = monotonic()
+        longest_s = min(max(_FIRST_PAUSE_S, _PAUSE_SHARE * (monotonic() - cut_s)), _LONGEST_PAUSE_S)
         await sleep(random.uniform(longest_s / 4, longest_s))
-        longest_s = min(2 * longest_s, _LONGEST_PAUSE_S)
 
 
 async def _dial(url: str, token: HostToken, machine: str, host: HostedNode) -> NoReturn:
     """The token goes only to a server that the system's authorities vouch for, or that has the token's certificate."""
     proxy = _proxy(url)
-    async with aiohttp.ClientSession(middlewares=[_refuse_redirects]) as session:
+    async with aiohttp.ClientSession(timeout=_CONNECT, middlewares=[_refuse_redirects]) as session:
         serve = partial(serve_tunnel, session, url, token, machine, host, proxy=proxy)
         try:
             try:

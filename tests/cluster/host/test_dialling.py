@@ -118,7 +118,8 @@ async def test_the_pauses_between_dials_grow_to_a_bound_and_differ(monkeypatch):
     pauses = []
     monkeypatch.setattr(dialling, "_dial", refused)
     monkeypatch.setattr(dialling, "sleep", pause)
+    monkeypatch.setattr(dialling, "monotonic", lambda: sum(pauses))
     with pytest.raises(EOFError):
         await stay_joined("", None, "", None, lambda error: None)
-    assert pauses[0] <= 0.5 < min(pauses[6:]) and max(pauses) <= 15
+    assert max(pauses[:8]) <= 1 < min(pauses[150:]) and max(pauses) <= 15
     assert len(set(pauses)) == 200

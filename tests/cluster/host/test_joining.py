@@ -1,9 +1,12 @@
 """A real `slotbook join` against a real gateway, ledger and reconciler."""
 
+import os
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -113,6 +116,29 @@ def test_the_owner_pauses_resumes_and_leaves(server, host):
     assert host.process.wait(60) == 0
     assert not [path for path in host.state.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
     until(lambda: not server.api.get("/api/v1/hosts").json()["data"])
+
+
+def test_the_token_is_asked_for_at_a_terminal_and_no_booking_is_sold_outside_the_hours(server, host):
+    token, tenant, (keyboard, terminal) = add_host(server), server.tenant(), os.openpty()
+    zone = ZoneInfo("Asia/Kathmandu")
+    opens = (datetime.now(zone) + timedelta(hours=5)).replace(second=0, microsecond=0)
+    hours = ("--hours", f"{opens:%a %H:%M}-{opens + timedelta(hours=1):%H:%M}", "--timezone", zone.key)
+    at_terminal = ("sh", "-c", f'exec "$@" < {os.ttyname(terminal)}', "sh")
+    host.join(server.url, "--simulate", "1", *hours, enter=at_terminal)
+    shown = b""
+    while b"Paste the token" not in shown:
+        shown += os.read(keyboard, 100)
+    os.write(keyboard, f"{token}\n".encode())
+    host.until_said("Joined")
+    assert token.encode() not in os.read(keyboard, 1000)
+
+    def quote(minutes):
+        start = (opens + timedelta(minutes=minutes)).isoformat()
+        return tenant.http.post("/api/v1/quotes", json={"model": "m", "duration": "30m", "start": start}).is_success
+
+    until(lambda: quote(10) and not quote(-60))
+    assert not quote(40)
+    assert "The host is next on offer on" in host.hosting("status")
 
 
 def test_a_wrong_token_ends_it_and_is_not_remembered(server, host):
