@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +28,7 @@ from cluster.config.schema import CacheConfig
 from cluster.deploy import state_dir
 from cluster.deploy.reaper import reaping_processes
 from cluster.devices.node import find_devices
+from cluster.engines.adapter import on_path
 from cluster.host.address import cluster_url
 from cluster.host.agent import DRAIN_FOR, HostAgent
 from cluster.host.folder import HostFolder, HostSettings
@@ -83,6 +85,8 @@ def _join(options: JoinOptions, paths: Paths) -> None:
         withhold_token()
     if paths.ledger.exists() or paths.bucket.exists():
         raise SlotbookError(f"{paths.state} holds a cluster's ledger. Give the host a --state-dir of its own.")
+    if any(device.kind == "gpu" and offer.offers(device.id) for device in devices) and not on_path("vllm"):
+        note("Warning: most models need vLLM on a GPU. Run `pip install '.[vllm]'` in Slotbook's checkout.")
     with (
         state_dir.claim(paths, "join"),
         folder.running(),
@@ -185,10 +189,7 @@ def _permissions(typed: Sequence[str]) -> tuple[str, ...]:
 
 
 def _size(typed: str) -> int:
-    try:
-        size = TypeAdapter(ByteSize).validate_python(typed.strip())
-    except ValidationError:
-        size = 0
-    if size < MIB:
-        raise SlotbookError(f"--disk needs a size with its unit, such as 200GiB, and not {typed!r:.40}.")
-    return int(size)
+    with suppress(ValidationError):
+        if (size := TypeAdapter(ByteSize).validate_python(typed.strip())) >= MIB:
+            return int(size)
+    raise SlotbookError(f"--disk needs a size with its unit, such as 200GiB, and not {typed!r:.40}.")

@@ -99,7 +99,8 @@ class HostSession:
         if not (self._is_connected or dialling.done()):
             raise SlotbookError(
                 "The devices are free, but the cluster could not be told that this host has left. Run `slotbook join` "
-                f"later, or ask the operator to run `slotbook host remove {self._token.name}`."
+                f"later. Or remove {self._folder.path}, and "
+                f"have the operator run `slotbook host remove {self._token.name}`."
             )
         await asyncio.wait([dialling], timeout=_LAST_REPORT_S)
         self._folder.forget()

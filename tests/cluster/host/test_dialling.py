@@ -18,7 +18,7 @@ from cluster.host.dialling import WrongEndpoint, stay_joined
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostToken
 from tests.support.builders import gpu
-from tests.support.joined import add_host
+from tests.support.joined import Joined, add_host
 from tests.support.local_http import LocalHttp, free_port
 from tests.support.standalone import Standalone
 from tests.support.waiting import eventually, until
@@ -77,6 +77,13 @@ async def test_the_cluster_is_known_by_the_certificate_in_the_token_and_no_other
         await dial(url, replace(server.token, secret="0" * 48), paths)
     with pytest.raises(WrongEndpoint, match="does not speak TLS"):
         await dial(f"https://127.0.0.1:{server.port}", server.token, paths)
+
+
+def test_a_certificate_that_the_system_trusts_needs_none_in_the_token(server, tmp_path):
+    (authorities := tmp_path / "authorities.pem").write_text(server.api.get("/api/v1/tls").json()["certificate"])
+    token = replace(HostToken.parse(add_host(server, "lab")), certificate=None)
+    with Joined(tmp_path / "host", SSL_CERT_FILE=str(authorities)) as host:
+        host.join(f"https://127.0.0.1:{server.tls_port}", "--simulate", "1", token=str(token)).until_said("Joined")
 
 
 @pytest.mark.parametrize("variable", ["HTTPS_PROXY", "http_proxy"])
