@@ -43,9 +43,11 @@ class AskedEngines(dict[str, AskedEngine]):
     """Holds one host's engines by their ids."""
 
     def start(self, spec: EngineSpec, report: HostReport, now: datetime) -> None:
+        shown = next((engine for engine in engines_in(report) if engine.spec.id == spec.id), None)
         if spec.id in self:
-            self[spec.id] = replace(self[spec.id], awaited_since=now, error=None, failed_at=None)
-        elif any(engine.spec.id == spec.id for engine in engines_in(report)):
+            if shown and shown.state == "sleeping":
+                self[spec.id] = replace(self[spec.id], awaited_since=now, error=None, failed_at=None)
+        elif shown:
             raise Conflict("no_capacity", f"An earlier engine {spec.id} is still stopping.")
         else:
             self[spec.id] = AskedEngine(spec, now, spec.model.loras, now)

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Mapping, Set
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 from cluster.common.errors import Invalid
@@ -133,7 +133,7 @@ def _engine(engine: EngineStatus, asked: AskedEngine, now: datetime) -> EngineSt
         files_intact=engine.files_intact,
         build=text_of(engine.build, 128),
         start_s=engine.start_s and _within(engine.start_s, longest_s),
-        drain_by=engine.drain_by and _not_after(engine.drain_by, now + spec.model.start_timeout),
+        drain_by=engine.drain_by and _not_after(engine.drain_by, now + timedelta(days=1)),
         error=text_of(engine.error),
         last_lines=_lines(engine.last_lines),
         prefill_per_step=engine.prefill_per_step and _within(engine.prefill_per_step, 2**24, least=1),

@@ -328,6 +328,7 @@ class Tunnels:
                 logger.error("The ledger could not note what runs on %s. %s", contact.host.name, explain(error))
 
     def _load(self, host: Host) -> AskedEngines:
-        with suppress(FileNotFoundError):  # Only the ledger writes these files, and the state directory is private.
+        """Only the ledger writes these files, in its private folder. A damaged one must not keep it from starting."""
+        with suppress(Exception):
             return AskedEngines(pickle.loads((self._folder / host.id).read_bytes()))
         return AskedEngines()

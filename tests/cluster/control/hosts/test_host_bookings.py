@@ -260,3 +260,24 @@ async def test_a_call_whose_poll_was_lost_on_its_way_comes_again(world):
     lost = await w.ledger.tunnels.calls(host.tunnel, {call.id for call in host.calls})
     await host.turn()
     assert host.news.calls == lost.calls != ()
+
+
+async def test_a_start_that_is_repeated_leaves_a_ready_engine_as_it_is(world):
+    w = await world([HEAD], [model()])
+    host = await w.add()
+    await w.run(15)
+    again = next(call for call in host.calls if call.method == "start")
+    (status,) = (await w.ledger.tunnels.exchange([again], None)).hosts["lab"].report.devices
+    assert [engine.state for engine in status.engines] == ["ready"]
+
+
+async def test_a_damaged_note_of_a_hosts_engines_costs_only_a_reload(world, paths):
+    w = await world([HEAD], [model()])
+    host = await w.add()
+    await w.run(15)
+    (file,) = paths.host_engines.iterdir()
+    file.write_bytes(b"damaged")
+    await w.open()
+    await w.run(15)
+    await w.run(15)
+    assert (host.starts, [replica.state for replica in w.replicas()]) == (2, ["ready"])
