@@ -252,7 +252,8 @@ class ActualState:
         """Says why the node may not read, fetch or run the model. Only a host has such reasons."""
         if node not in self.hosts:
             return None
-        if any(one.source and one.source.startswith("/") for one in (model, *model.adapters.values())):
+        sources = (model.source or "", *(adapter.source for adapter in model.adapters.values()))
+        if any(source.startswith("/") for source in sources):
             return f"{model.name} is read from a local path, which hosts do not have. Give it a source on the hub."
         if not self.is_trusted(node) and (refusal := self.refusal_of_untrusted(model)):
             return refusal

@@ -32,7 +32,13 @@ class ChaosHost:
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        command = [BIN / "slotbook", "join", self.relay.url, "--simulate", "1", "--state-dir", self._folder / self.name]
+        command = [
+            str(BIN / "slotbook"),
+            "join",
+            self.relay.url,
+            "--simulate=1",
+            f"--state-dir={self._folder / self.name}",
+        ]
         with (self._folder / f"{self.name}.log").open("a") as log:
             self._process = subprocess.Popen(
                 command, env=self._environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -77,10 +77,12 @@ class Booker:
         while not self._stop.wait(0.5):
             start = self._first_hour + timedelta(minutes=self._chance.randrange(60 * HOURS))
             body: dict[str, object] = {"duration": "1h", "start": start.isoformat()}
-            bare = {"kind": "bare", "gpus": self._chance.randint(1, 3)}
-            body |= self._chance.choices([bare, {"model": BOOKED}, {"model": HOSTED, "gpu_type": HOST_GPU}], [3, 5, 2])[
-                0
+            kinds: list[dict[str, object]] = [
+                {"kind": "bare", "gpus": self._chance.randint(1, 3)},
+                {"model": BOOKED},
+                {"model": HOSTED, "gpu_type": HOST_GPU},
             ]
+            body |= self._chance.choices(kinds, [3, 5, 2])[0]
             if booking := self._retry(partial(self._client.book, BOOKER, body, idempotency_key=str(uuid.uuid4()))):
                 self._live.append(booking)
             elif self._live:

@@ -24,10 +24,12 @@ class HostService(Service):
     async def add(
         self, origin: ChangeContext, name: str, *, trusted: bool = False, share_percent: int = DEFAULT_SHARE_PERCENT
     ) -> HostWithToken:
-        token, terms = await self.token_for(name), {"trusted": trusted, "share_percent": share_percent}
-        await self.context.change(
-            origin, name, lambda state, now: decisions.add_host(state, name, sha256(token.secret), **terms)
-        )
+        token = await self.token_for(name)
+
+        def decide(state: LedgerState, now: datetime) -> Events:
+            return decisions.add_host(state, name, sha256(token.secret), trusted=trusted, share_percent=share_percent)
+
+        await self.context.change(origin, name, decide)
         return await self._with_token(token)
 
     async def replace_token(self, origin: ChangeContext, name: str) -> HostWithToken:
