@@ -11,12 +11,14 @@ from cluster.control.devices import FORMER_HOSTS
 from cluster.control.hosts.decisions import add_host
 from cluster.control.hosts.records import HOSTS
 from cluster.control.registry import SCHEMA
+from cluster.deploy import node_actors
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import OPERATOR, ChangeContext, sha256
 from cluster.protocol.hosts import HostToken
 from tests.support.builders import after
+from tests.support.host_world import HostWorld
 from tests.support.locations import FIXTURES
 from tests.support.world import AS_OPERATOR
 
@@ -114,3 +116,15 @@ async def test_the_owners_blocks_come_back_from_the_projection_as_what_they_were
     await w.add(state="paused")
     await w.open()
     assert [type(block) for block in w.state[OWNER_BLOCKS].values()] == [OwnerBlock]
+
+
+async def test_a_tunnels_long_poll_does_not_hold_up_an_upgrade(paths, monkeypatch):
+    monkeypatch.setattr("tests.support.world.Ledger", node_actors.Ledger)
+    w = await HostWorld(paths).open()
+    host = await w.add()
+    await host.turn()
+    received = {call.id for call in host.calls}
+    polling = asyncio.create_task(w.ledger.call_fenced(None, "tunnels.calls", host.tunnel, received))
+    assert "lab" in (await w.ledger.retire()).actual.tunnels
+    assert polling.cancel()
+    w.ledger._retirement.cancel()
