@@ -27,6 +27,7 @@ from cluster.control.registry import SCHEMA
 from cluster.control.tenants import TenantCreated
 from cluster.ledger import segments
 from cluster.ledger.compaction import Compactor
+from cluster.ledger.log import Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Change, Event, StillServing
@@ -147,6 +148,10 @@ async def busy_block(paths: Paths, rate: int) -> None:
         traffic.ship(rate * _SHIPPED_EVERY.seconds, _SHIPPED_EVERY)
     traffic.reader.projection.db.close()
     print(f"One block at {rate} requests a second, of which a day has 17.28: {size_of(paths.ledger)}")
+    began_s, state = time.process_time(), SCHEMA.new_state()
+    for change in (change for record in Log(Folder(paths.ledger), SCHEMA).replay() for change in record.changes):
+        state.apply(change)
+    print(f"  Replaying it without history, as a new head may have to: {time.process_time() - began_s:.1f} s of CPU")
     ledger = Ledger(Config(), paths, BootInfo("benchmark", None))
     await ledger.close()
     await watch(ledger, "Packed", ledger.upkeep.compact(), folder := paths.ledger / segments.FOLDER)

@@ -34,8 +34,9 @@ class Compactor:
 
     def work(self, config: LedgerConfig, now: datetime) -> Iterator[None]:
         """Does all that is due, in short steps. Damage stops it, so that nothing near it is deleted."""
+        if self._reader.log.is_overtaken():
+            return  # An idle ledger is not fenced out until it next writes.
         self._store.delete_folder(segments.STAGING)
-        yield from self._checkpoint()
         loose = set[int]()
         for number, stamp in self._store.stamps():
             if not stamp.startswith(f"{len(TOMBSTONE)} "):
@@ -52,6 +53,7 @@ class Compactor:
             if not header or now - header.packed_at >= config.delete_delay:
                 yield from sweep(self._log, block)
                 loose.remove(block.start)
+        yield from self._checkpoint()  # It comes late, since it may fail for want of the space that packing frees.
         if config.keep_runs_for is not None:
             yield from self._sum(now - config.keep_runs_for, now)
 

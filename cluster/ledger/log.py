@@ -84,6 +84,11 @@ class Log:
         """Returns a record's checksum, or raises if the record is missing or damaged."""
         return self.unwrap(number, self.content_of(number))[1]
 
+    def is_overtaken(self) -> bool:
+        """Says whether another writer has made the next record."""
+        following = self.content_of(self.position.number + 1)
+        return following is not None and writer_of(following) != self._writer.encode()
+
     def content_of(self, number: int) -> bytes | None:
         """Returns a record's file, whether it is loose or packed."""
         loose = self.store.read(name_of(number))

@@ -13,6 +13,7 @@ from cluster.common.errors import SlotbookError, Unavailable
 from cluster.config.schema import Config, LedgerConfig
 from cluster.control import usage
 from cluster.control.common.accounts import ACCOUNTS
+from cluster.control.plane.actor import Ledger
 from cluster.control.plane.read_only import ReadOnlyLedger
 from cluster.control.registry import SCHEMA
 from cluster.control.run_totals import SUMMERS
@@ -32,6 +33,7 @@ from cluster.protocol.records import UsageShipped
 from tests.support.builders import NOW, after, run
 from tests.support.compaction import PACK, SUM, compact, fill, replayed, runs_in, totals
 from tests.support.locations import FIXTURES
+from tests.support.waiting import eventually
 from tests.support.world import AS_OPERATOR, World
 
 CREDIT = [Change(at=NOW, actor="operator", events=(CreditAdded(tenant="acme", nanos=7),))]
@@ -203,6 +205,14 @@ def test_a_stale_writer_cannot_use_a_name_that_was_freed(paths, store, has_writt
     assert replayed(store) == totals(reader)
     compact(reader)
     assert len(list(paths.ledger.glob("*.damaged"))) == (not has_written)
+
+
+def test_a_ledger_that_was_replaced_while_idle_leaves_the_store_alone(paths, store, tmp_path):
+    stale = fill(store, tmp_path / "stale", 7)
+    compact(fill(store, paths.projection, 10))
+    before = files_in(paths.ledger)
+    compact(stale, SUM)
+    assert files_in(paths.ledger) == before
 
 
 def test_a_projection_that_stopped_inside_a_summed_segment_is_not_trusted(paths, store, tmp_path):
@@ -386,6 +396,14 @@ async def test_a_read_only_server_loads_a_checkpoint_and_writes_nothing(paths):
     assert ledger.plane.reader.projection.is_deferred
     await ledger._keep_log()
     assert (totals(ledger.plane.reader), files_in(paths.state)) == (totals(old.ledger.plane.reader), before)
+
+
+async def test_the_ledger_compacts_by_itself(paths, store):
+    fill(store, paths.projection, 7)
+    ledger = Ledger(Config(), paths, BootInfo("boot", None))
+    assert await eventually(lambda: asyncio.to_thread(checkpoints.Checkpoints(store).listed))
+    await ledger.close()
+    assert segments.is_packed(store, 1)
 
 
 async def test_a_failure_is_a_fault_and_a_metric_until_it_is_over(paths):
