@@ -49,6 +49,8 @@ class JobsConfig(Section):
     namespace: Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9][\w.-]*$")] | None = None
     token_env: str = "HF_JOBS_TOKEN"
     endpoint: str = "https://huggingface.co"
+    secrets: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """The job gets these variables of the head, such as an HF_TOKEN that may read gated models."""
     join_args: _Arguments = ()
 
     @field_validator("package")
@@ -91,6 +93,8 @@ class RentConfig(Section):
     def _consistent(self) -> Self:
         if (self.huggingface is None) == (self.commands is None):
             raise ValueError("needs one launcher: either huggingface or commands")
+        if self.huggingface and self.huggingface.secrets and not self.trusted:
+            raise ValueError("can give secrets only to machines that are trusted")
         if len({flavor.name for flavor in self.flavors}) < len(self.flavors):
             raise ValueError("has two flavors of one name. Rename one")
         for key in ("timeout", "ahead"):

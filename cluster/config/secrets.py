@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
+from cluster.config.rent import JobsConfig
 from cluster.config.schema import Config, OidcConfig, WebhookConfig
 
 _PREFIX = "whsec_"
@@ -22,11 +23,18 @@ def require_secrets(config: Config, models: Iterable[ModelConfig], stored_keys: 
         config.tls.read_certificate(datetime.now(UTC))
     for webhook in config.webhooks:
         read_secret(webhook)
-    if config.rent and (jobs := config.rent.huggingface) and not has_provider_key(jobs.token_env):
+    if config.rent and config.rent.huggingface:
+        _require_job_secrets(config.rent.huggingface)
+
+
+def _require_job_secrets(jobs: JobsConfig) -> None:
+    if not has_provider_key(jobs.token_env):
         raise SlotbookError(
             "rent.huggingface.token_env, which is HF_JOBS_TOKEN unless it is written, must name an environment "
             "variable that holds a token which may run jobs. Export it."
         )
+    if not all(map(os.environ.get, jobs.secrets)):
+        raise SlotbookError("Each of rent.huggingface.secrets must name an environment variable that is set.")
 
 
 def require_provider_keys(models: Iterable[ModelConfig], stored_keys: Container[str]) -> None:

@@ -26,8 +26,9 @@ exec slotbook join "$@"
 
 def _start(api: HfApi, jobs: JobsConfig) -> None:
     told, package = os.environ, (jobs.package or "").replace("{version}", version("slotbook"))
-    # A package's URL may hold a password.
-    secrets = {"SLOTBOOK_JOIN_TOKEN": told["SLOTBOOK_JOIN_TOKEN"]} | ({"SLOTBOOK_PACKAGE": package} if package else {})
+    secrets = {name: told[name].strip() for name in (*jobs.secrets, "SLOTBOOK_JOIN_TOKEN")}
+    if package:  # Its URL may hold a password.
+        secrets["SLOTBOOK_PACKAGE"] = package
     api.run_job(
         image=jobs.image,
         command=[

@@ -101,6 +101,15 @@ async def test_a_job_has_its_labels_and_timeouts_and_only_its_own_name_stops_it(
     assert [job["id"] for job in hub.running()] == ["job0", "job1", "job2"]
 
 
+async def test_a_trusted_job_gets_the_secrets_and_permissions_that_are_written(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_reads")
+    jobs = JOBS | {"endpoint": hub.url, "secrets": "HF_TOKEN"}
+    rent = RentConfig(**CAPS, trusted=True, allow="hub-token --enforce-eager", huggingface=jobs)
+    await Launcher(rent, URL).start("a", "l4x1", HOUR, "s3")
+    assert hub.jobs["job0"]["secrets"] == {"HF_TOKEN": "hf_reads", "SLOTBOOK_JOIN_TOKEN": "s3"}
+    assert hub.jobs["job0"]["command"][-2:] == ["--allow=hub-token", "--allow=--enforce-eager"]
+
+
 @pytest.mark.parametrize(
     ("fault", "kind", "jobs"), [(402, NothingStarted, 0), (502, SlotbookError, 0), ("lost", SlotbookError, 1)]
 )
@@ -125,6 +134,7 @@ async def test_a_hub_that_is_not_reached_has_started_nothing(hub):
         ({"flavors": [FLAVOR | {"hour_price": 0}]}, "hour_price"),
         ({"flavors": [FLAVOR | {"gpu_memory": 24}]}, "gpu_memory"),
         ({"flavors": [FLAVOR, FLAVOR]}, "one name"),
+        ({"huggingface": JOBS | {"secrets": "HF_TOKEN"}}, "trusted"),
         ({"timeout": "10m"}, "longer than join_within"),
         ({"huggingface": JOBS | {"package": "slotbook"}}, "stranger"),
         ({"huggingface": None, "commands": {"start": "a b", "stop": ["a"], "list": ["a"]}}, "list of arguments"),
