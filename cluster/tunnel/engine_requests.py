@@ -1,5 +1,6 @@
 """Serves, on a host, a request that has come through the tunnel for one of its engines."""
 
+import re
 from collections.abc import Awaitable, Callable
 
 import aiohttp
@@ -7,7 +8,7 @@ import orjson
 
 from cluster.common.errors import Forbidden, Refusal
 from cluster.common.units import MIB
-from cluster.tunnel.messages import ENGINE_ANSWER, ENGINE_PATHS, ENGINE_REQUEST, EngineAnswer
+from cluster.tunnel.messages import ANSWER_HEAD, ENGINE_PATHS, REQUEST_HEAD, AnswerHead
 from cluster.tunnel.multiplexer import Stream
 from cluster.tunnel.values import read_sized
 
@@ -15,21 +16,23 @@ FindSocket = Callable[[str, int, bytes], Awaitable[str | None]]
 
 _MOST_BODY_BYTES = 256 * MIB
 _JSON = "application/json"
+_UNREAD_METRICS = re.compile(rb"^(#|[\w:]+_bucket\{).*\n", re.MULTILINE)
+"""Most of vLLM's metrics are comments and histograms, which would fill a slow link if sent each second."""
 
 
 async def serve_engine_request(stream: Stream, socket_for: FindSocket) -> None:
     """Passes the answer on as it comes. If the engine breaks it off, the stream is left to be reset."""
     try:
-        request, body = await ENGINE_REQUEST.read(stream), await read_sized(stream, _MOST_BODY_BYTES)
+        request, body = await REQUEST_HEAD.read(stream), await read_sized(stream, _MOST_BODY_BYTES)
         if request.path not in ENGINE_PATHS:
             raise Forbidden("host_refuses", "A host passes no requests for that path to its engines.")
         socket = await socket_for(request.engine, request.generation, body)
     except Refusal as refusal:
-        await ENGINE_ANSWER.write(stream, EngineAnswer(400, _JSON))
+        await ANSWER_HEAD.write(stream, AnswerHead(400, _JSON))
         await stream.write(orjson.dumps({"error": {"code": refusal.code, "message": refusal.message}}))
         return stream.end()
     if not (socket and await _relay(stream, socket, request.path, body)):
-        await ENGINE_ANSWER.write(stream, EngineAnswer("unreachable"))
+        await ANSWER_HEAD.write(stream, AnswerHead("unreachable"))
     return stream.end()
 
 
@@ -43,7 +46,9 @@ async def _relay(stream: Stream, socket: str, path: str, body: bytes) -> bool:
                 ENGINE_PATHS[path], f"http://engine{path}", data=body or None, headers=headers, allow_redirects=False
             ) as answer,
         ):
-            await ENGINE_ANSWER.write(stream, EngineAnswer(answer.status, answer.content_type))
+            await ANSWER_HEAD.write(stream, AnswerHead(answer.status, answer.content_type))
+            if path == "/metrics":
+                await stream.write(_UNREAD_METRICS.sub(b"", await answer.read()))
             while data := await answer.content.readany():
                 await stream.write(data)
     except aiohttp.ClientConnectorError:

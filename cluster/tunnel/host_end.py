@@ -73,7 +73,10 @@ async def _dial(
     try:
         async with asyncio.timeout(_DIAL_WITHIN_S):
             address = url.rstrip("/") + TUNNEL_PATH
-            return await session.ws_connect(address, headers=hello, max_msg_size=2 * MESSAGE_BYTES, **options)
+            socket: aiohttp.ClientWebSocketResponse = await session.ws_connect(
+                address, headers=hello, max_msg_size=2 * MESSAGE_BYTES, **options
+            )
+            return socket
     except (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch):
         raise
     except aiohttp.ClientHttpProxyError as error:

@@ -2,7 +2,7 @@
 
 The host's hello is in the headers of its WebSocket. The gateway either refuses that with a `Goodbye`, or
 opens the control stream, on which `Orders` go down and an `Update` comes up. Each later stream carries one request to
-an engine: an `EngineRequest` and its body, and then an `EngineAnswer` and its body.
+an engine: a `RequestHead` and its body, and then an `AnswerHead` and its body.
 
 Give each new field a default, since an end ignores those that it does not know. Raise `PROTOCOL` only for a change
 that an older end cannot ignore, and keep speaking the one before it for a release.
@@ -94,14 +94,14 @@ class Update:
 
 
 @dataclass(frozen=True)
-class EngineRequest:
+class RequestHead:
     engine: str
     generation: int
     path: str
 
 
 @dataclass(frozen=True)
-class EngineAnswer:
+class AnswerHead:
     status: Annotated[int, Field(ge=200, le=599)] | Literal["unreachable"]
     content_type: str = ""
 
@@ -116,7 +116,7 @@ class Goodbye:
 
 
 ORDERS, UPDATE = Codec(Orders), Codec(Update, require_ordinary)
-ENGINE_REQUEST, ENGINE_ANSWER = Codec(EngineRequest), Codec(EngineAnswer)
+REQUEST_HEAD, ANSWER_HEAD = Codec(RequestHead), Codec(AnswerHead)
 _GOODBYE = Codec(Goodbye)
 
 

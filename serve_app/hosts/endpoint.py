@@ -14,7 +14,9 @@ from starlette.types import Receive, Scope, Send
 from cluster.common.errors import Invalid, Refusal, Unauthenticated, Unavailable
 from cluster.common.event_loop import within
 from cluster.protocol.callers import sha256
+from cluster.protocol.heartbeat import LEASE_S
 from cluster.protocol.hosts import MACHINE_HEADER, Admission, HostToken
+from cluster.protocol.snapshot import READ_ONLY
 from cluster.tunnel.messages import (
     GOODBYE_HEADER,
     PROTOCOL_HEADER,
@@ -38,6 +40,7 @@ _BARRED_FOR_S = 10
 _LOOK_EVERY_S = 0.2
 _FINISH_WITHIN_S = 5
 """A gateway that leaves gives a host's streams this long. The host's engines can take no others meanwhile."""
+_NO_LEDGER = ("ledger_unavailable", "This gateway cannot reach the ledger.")
 
 
 class TunnelEndpoint:
@@ -86,13 +89,15 @@ class TunnelEndpoint:
     async def _admit(self, admit: Callable[[], Awaitable[Admission]]) -> Admission:
         if leaving := self._why_leaving():
             raise leaving
+        if self._gateway.snapshot.read_only:
+            raise Unavailable(*READ_ONLY)
         if self._admitting >= _MOST_ADMITTING:
             raise Unavailable("tunnel_closed", "Many hosts are connecting at once. Try again shortly.")
         self._admitting += 1
         try:
             return await within(_ADMIT_WITHIN_S, admit())
         except TimeoutError:
-            raise Unavailable("ledger_unavailable", "The ledger is not answering. Try again shortly.") from None
+            raise Unavailable(*_NO_LEDGER) from None
         finally:
             self._admitting -= 1
 
@@ -127,6 +132,8 @@ class TunnelEndpoint:
         # An outdated gateway serves its node until it retires, even if Serve has begun to stop it.
         if gateway.directory.is_retired or gateway.fault or (gateway.is_stopping() and not gateway.is_outdated):
             return Unavailable("tunnel_moved", "This gateway is being replaced.")
+        if gateway.ledger_silence_s > LEASE_S:
+            return Unavailable(*_NO_LEDGER)
         return None
 
     async def _close_when_leaving(self) -> None:
@@ -138,8 +145,8 @@ class TunnelEndpoint:
             self._leaving_since_s = None
             return
         self._leaving_since_s = self._leaving_since_s or now_s
-        # A drain has its own deadline, and no other gateway would continue its streams.
-        is_overdue = now_s - self._leaving_since_s > _FINISH_WITHIN_S and not self._gateway.is_draining
+        # Without another gateway that is known to take the host, a stream that was cut could not be continued.
+        is_overdue = now_s - self._leaving_since_s > _FINISH_WITHIN_S and leaving.code == "tunnel_moved"
         for tunnel in list(self._gateway.upstreams.hosts.tunnels.values()):
             if is_overdue or tunnel.stream_count <= 1:
                 tunnel.close(encode_goodbye(leaving))

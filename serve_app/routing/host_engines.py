@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import cast
 
 from cluster.protocol.snapshot import Replica
-from cluster.tunnel.messages import ENGINE_ANSWER, ENGINE_REQUEST, EngineRequest
+from cluster.tunnel.messages import ANSWER_HEAD, REQUEST_HEAD, RequestHead
 from cluster.tunnel.multiplexer import Multiplexer, Stream
 from cluster.tunnel.values import MalformedValue, read_sized, write_sized
 
@@ -27,11 +27,11 @@ class HostEngines:
         if not (tunnel := replica.host and self.tunnels.get(replica.host.name)):
             raise ConnectionRefusedError("The host is not connected to this gateway.")
         with tunnel.open() as stream:
-            await ENGINE_REQUEST.write(stream, EngineRequest(replica.id, replica.generation, path))
+            await REQUEST_HEAD.write(stream, RequestHead(replica.id, replica.generation, path))
             await write_sized(stream, body)
             stream.end()
             try:
-                answer = ENGINE_ANSWER.decode(await read_sized(stream, _MOST_HEAD_BYTES))
+                answer = ANSWER_HEAD.decode(await read_sized(stream, _MOST_HEAD_BYTES))
             except MalformedValue as error:
                 raise ConnectionResetError(error.message) from None
             if answer.status == "unreachable":

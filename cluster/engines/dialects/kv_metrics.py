@@ -7,7 +7,7 @@ _CONFIG = re.compile(rb"\nvllm:cache_config_info\{([^\n]*)")
 _USAGE = re.compile(rb"\nvllm:(?:kv|gpu)_cache_usage_perc(?:\{[^\n]*\})? (\d+(?:\.\d*)?(?:e-?\d+)?)(?=\s)")
 """Older versions say gpu. Despite its name the value is a fraction, and leaves out blocks that are only cached."""
 _PROMPT_TOKENS = re.compile(rb"\nvllm:prompt_tokens_total(?:\{[^\n]*\})? (\d+(?:\.\d*)?(?:e\+?\d+)?)(?=\s)")
-_COUNT_LABEL = re.compile(rb'(\w+)="(\d{1,12})"')
+_COUNT_LABEL = re.compile(rb'\b(\w++)="(\d{1,12})"')
 
 
 class KvReading(NamedTuple):

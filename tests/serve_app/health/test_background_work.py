@@ -102,3 +102,8 @@ def test_an_earlier_profile_is_measured_again_but_not_between_the_requests_of_it
     (record,), took_s = on_virtual_time(work())
     assert record.profile.prompts
     assert took_s > quiet_s
+
+
+def test_metrics_with_an_endless_label_are_read_in_one_pass():
+    labels = b"x" * 4_000_000 + b',kv_cache_size_tokens="7"}'
+    assert parse_kv_metrics(b"vllm:cache_config_info{" + labels).tokens == 7
