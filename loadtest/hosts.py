@@ -14,6 +14,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -137,14 +138,14 @@ async def report_idle_hosts(server: Slotbook, folder: Path, count: int, seconds:
             print(f"{count} hosts that dialled at once were all connected after {time.monotonic() - began_s:.1f} s.")
             cuts.clear()
             beside = await idle_cost(server.process, seconds)
-    for token in tokens:
-        server.operator.delete(f"/hosts/{token.name}").raise_for_status()
     rows = [
         [part, *(f"{a:.1f} to {b:.1f}" for a, b in zip(without[part], beside[part], strict=True))] for part in beside
     ]
     print_table([f"with {count} idle hosts", "percent of a core", "private memory, MiB"], rows)
     if cuts:
         raise SystemExit(f"Idle hosts were cut off: {dict(cuts)}")
+    with ThreadPoolExecutor(count) as pool:  # Each removal waits for the gateway's next heartbeat.
+        list(pool.map(lambda token: server.operator.delete(f"/hosts/{token.name}").raise_for_status(), tokens))
 
 
 class Link:
