@@ -23,5 +23,5 @@ def test_every_route_and_error_code_is_listed():
     kinds += "|RateLimited|Abandoned"
     codes = set(re.findall(rf'(?:{kinds})\(\s*"(\w+)",', source))
     never_seen = {"device_taken", "device_quarantined", "disconnected", "tokenizer_not_found"}
-    never_seen |= {"host_refuses", "host_withdrawn", "host_full"}  # Only their messages leave a host.
+    never_seen |= {"host_withdrawn", "host_full", "tunnel_unknown"}  # No client of the API gets these.
     assert {code for code in codes if f"`{code}`" not in page} == never_seen
