@@ -56,8 +56,9 @@ class HostClients:
         self._reports = {name: report for name, report in self._reports.items() if name in hosts}
         for name, news in sorted(hosts.items()):
             report = news.report or self._reports.get(name) or _left_in(earlier, name) or HostReport(news.awaited)
-            self._reports[name] = report
-            if news.state == "lost" or not report.devices or name in own.caches:
+            # A ledger that restarts does not know that the host was lost, and must not bring its engines back.
+            self._reports[name] = report = HostReport() if news.state == "lost" else report
+            if not report.devices or name in own.caches:
                 continue
             devices += _statuses(report, news)
             caches[name], offers[name] = report.cache, report.offer

@@ -128,7 +128,7 @@ class Tunnels:
                 contact.fault = f"The host {name} is not used. {refusal}"
                 self._close(contact)
                 raise
-            tunnel.bookings_version = None
+            tunnel.bookings_version = contact.believed = None  # The driver may have dropped the last report.
         contact.asked.follow(report, context.clock(), is_first=not tunnel.has_reported)
         contact.claimed, contact.heard_at, contact.fault, tunnel.has_reported = report, context.clock(), None, True
         self._believe(contact)

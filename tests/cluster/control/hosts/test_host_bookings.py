@@ -281,3 +281,18 @@ async def test_a_damaged_note_of_a_hosts_engines_costs_only_a_reload(world, path
     await w.run(15)
     await w.run(15)
     assert (host.starts, [replica.state for replica in w.replicas()]) == (2, ["ready"])
+
+
+async def test_a_lost_host_stays_away_through_a_restart_of_the_ledger_and_returns_unchanged(world):
+    w = await world([HEAD], [model()])
+    host = await w.add()
+    await w.run(15)
+    for restarts in (False, True):
+        await host.cut()
+        await w.run(40)
+        if restarts:
+            await w.open(w.boot)
+        assert w.engines == {}
+        await host.connect()
+        await w.look()
+        assert ([replica.state for replica in w.replicas()], host.starts) == (["ready"], 1)
