@@ -70,6 +70,7 @@ class Slotbook:
 
         def are_all_profiled() -> bool:
             models = self.operator.get("/models").raise_for_status().json()["data"]
+            models = [one for one in models if one["task"] == "generate"]  # No other is profiled.
             replicas = {one["name"]: one["providers" if one["name"] in exclusive else "engines"] for one in models}
             for name, found in replicas.items():
                 if all(replica["profile"] for replica in found):
@@ -132,9 +133,10 @@ class Simulated:
     costs: str
     """The simulator's flags that set how long a step takes."""
     context: int = 8192
+    task: str = "generate"
 
     def config(self) -> dict[str, Any]:
-        shape = {"slots": self.slots, "context": self.context}
+        shape = {"slots": self.slots, "context": self.context, "task": self.task}
         return {"name": self.name, "engine": "simulated", "engine_args": self.costs, "prices": PRICES, **shape}
 
     def flags(self, port: int) -> list[str]:

@@ -32,8 +32,9 @@ from cluster.host.agent import HostAgent
 from cluster.host.dialling import stay_joined
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostCall, HostReport, HostToken
+from loadtest.bodies import HI
 from loadtest.harness import Slotbook, Target, free_port, slotbook, wait_until
-from loadtest.latency import HI, INSTANT, PACED, latencies_ms, token_costs_us
+from loadtest.latency import INSTANT, PACED, latencies_ms, token_costs_us
 from loadtest.load_client import LoadClient, in_background
 from loadtest.scoring import StreamResult, percentile
 from loadtest.tables import print_table
@@ -186,7 +187,7 @@ async def report_recovery(server: Slotbook, port: int, turns: int) -> None:
             for _ in range(turns):
                 await asyncio.sleep(_SETTLE_S)
                 result = StreamResult(time.perf_counter())
-                streaming = asyncio.create_task(sender.stream(HI | {"max_tokens": 100}, result=result))
+                streaming = asyncio.create_task(sender.stream(HI.body | {"max_tokens": 100}, result=result))
                 while result.tokens < 20 and not streaming.done():
                     await asyncio.sleep(0.01)
                 link.cut(silently=silently)

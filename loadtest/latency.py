@@ -7,15 +7,17 @@ import argparse
 import asyncio
 import statistics
 import time
-from collections.abc import Collection, Mapping
-from contextlib import AsyncExitStack, ExitStack, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 
+import orjson
 import psutil
 import uvloop
 
 from cluster.common.units import format_size
 from loadtest import peers
-from loadtest.harness import Simulated, Slotbook, Target, slotbook
+from loadtest.bodies import CHAT, HI, Shape
+from loadtest.harness import Simulated, Target, slotbook
 from loadtest.load_client import LoadClient
 from loadtest.scoring import percentile
 from loadtest.tables import print_table
@@ -24,14 +26,13 @@ TARGETS = ("slotbook", "litellm", "vllm-router")
 INSTANT = Simulated("instant", 4, "--step-ms 0 --sequence-ms 0 --prefill-ms 0")
 PACED = Simulated("paced", 64, "--step-ms 20 --sequence-ms 0 --prefill-ms 0")
 REQUESTS_PER_TURN, STREAMS, TOKENS_PER_STREAM = 100, 48, 250
-HI = {"messages": [{"role": "user", "content": "Hi"}]}
 
 _IDLE_S = 4
 _SETTLE_S = 1
 """CPU time is read this long after the last token, so that deferred work such as metering counts too."""
 
 
-async def latencies_ms(targets: Mapping[str, Target], turns: int) -> dict[str, list[float]]:
+async def latencies_ms(targets: Mapping[str, Target], turns: int, shape: Shape = HI) -> dict[str, list[float]]:
     """Times one-token requests, one at a time, to each target."""
     samples: dict[str, list[float]] = {name: [] for name in targets}
     async with AsyncExitStack() as stack:
@@ -39,15 +40,17 @@ async def latencies_ms(targets: Mapping[str, Target], turns: int) -> dict[str, l
         # The targets take turns, so that all meet the same noise. The first turn only warms up.
         for turn in range(turns + 1):
             for name, sender in senders.items():
-                timings = [await _one_token_ms(sender) for _ in range(REQUESTS_PER_TURN)]
+                path, body = (CHAT, shape.as_chat) if shape.as_chat and name == "direct" else shape[:2]
+                content = orjson.dumps(body | {"model": targets[name].model})
+                timings = [await _one_token_ms(sender, path, content) for _ in range(REQUESTS_PER_TURN)]
                 samples[name] += timings if turn else []
                 await asyncio.sleep(0.1)  # One target's deferred work must not slow the next target.
     return samples
 
 
-async def _one_token_ms(sender: LoadClient) -> float:
+async def _one_token_ms(sender: LoadClient, path: str, content: bytes) -> float:
     began = time.perf_counter()
-    async with sender.post(HI | {"max_tokens": 1}) as answer:
+    async with sender.post_bytes(path, content) as answer:
         answer.raise_for_status()
         await answer.read()
     return 1000 * (time.perf_counter() - began)
@@ -57,7 +60,7 @@ async def token_costs_us(targets: Mapping[str, Target], engines: Collection[int]
     """Returns each target's CPU time per streamed token, less what it uses when idle and without its engines."""
 
     def clocks() -> dict[str, float]:
-        used_s = {name: _cpu_s(target.process, engines) for name, target in targets.items() if target.process}
+        used_s = {name: cpu_s(target.process, engines) for name, target in targets.items() if target.process}
         return used_s | {"wall": time.perf_counter()}
 
     def since(before: Mapping[str, float]) -> dict[str, float]:
@@ -85,14 +88,14 @@ async def token_costs_us(targets: Mapping[str, Target], engines: Collection[int]
 
 async def _stream(target: Target, length: int) -> int:
     async with LoadClient(target) as sender:
-        await asyncio.gather(*(sender.stream(HI | {"max_tokens": length}) for _ in range(STREAMS)))
+        await asyncio.gather(*(sender.stream(HI.body | {"max_tokens": length}) for _ in range(STREAMS)))
         if sender.tokens != STREAMS * length or sender.errors:
             raise SystemExit(f"{target.url} gave {sender.tokens} of {STREAMS * length} tokens: {dict(sender.errors)}")
         await asyncio.sleep(_SETTLE_S)
         return sender.tokens
 
 
-def _cpu_s(root: psutil.Process, engines: Collection[int]) -> float:
+def cpu_s(root: psutil.Process, engines: Collection[int]) -> float:
     total = 0.0
     for process in _processes_without_engines(root, engines):
         # The time of a process that has ended is counted in its parent's `children` times.
@@ -106,8 +109,8 @@ def _processes_without_engines(root: psutil.Process, engines: Collection[int]) -
     return [process for process in (root, *root.children(recursive=True)) if process.pid not in engines]
 
 
-def report_idle_memory(server: Slotbook, engines: Collection[int]) -> None:
-    usage = [process.memory_full_info() for process in _processes_without_engines(server.process, engines)]
+def report_idle_memory(root: psutil.Process, engines: Collection[int]) -> None:
+    usage = [process.memory_full_info() for process in _processes_without_engines(root, engines)]
     pss, rss = sum(one.pss for one in usage), sum(one.rss for one in usage)
     print(f"idle, without engines: {format_size(pss)} PSS ({format_size(rss)} RSS) in {len(usage)} processes")
 
@@ -132,6 +135,27 @@ def _ratio(ours: float, theirs: float) -> str:
     return f"1/{theirs / ours:.1f}" if 0 < ours < theirs else f"{ours / theirs:.2f} times"
 
 
+@contextmanager
+def side_by_side(
+    models: Sequence[Simulated], names: Collection[str]
+) -> Iterator[tuple[dict[str, dict[str, Target]], set[int]]]:
+    """Serves the models directly and through these targets. It gives each target's models, and Slotbook's engines."""
+    with ExitStack() as stack:
+        alone = {model.name: stack.enter_context(model.alone()) for model in models}
+        targets, engines = {"direct": alone}, set()
+        if "litellm" in names:
+            targets["litellm"] = stack.enter_context(peers.litellm(alone))
+        if "vllm-router" in names:
+            targets["vllm-router"] = {name: stack.enter_context(peers.vllm_router(alone[name])) for name in alone}
+        if "slotbook" in names:
+            server = stack.enter_context(slotbook({"models": [model.config() for model in models]}))
+            server.wait_for_profiles()
+            targets["slotbook"] = {name: server.target(name) for name in alone}
+            engines = {engine["pid"] for engine in server.engines()}
+            report_idle_memory(server.process, engines)
+        yield targets, engines
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
@@ -139,19 +163,7 @@ def main() -> None:
     parser.add_argument("--cpu-turns", type=int, default=2, help=f"of {STREAMS} streams through each target")
     options = parser.parse_args()
 
-    with ExitStack() as stack:
-        alone = {model.name: stack.enter_context(model.alone()) for model in (INSTANT, PACED)}
-        targets, engines = {"direct": alone}, set()
-        if "litellm" in options.targets:
-            targets["litellm"] = stack.enter_context(peers.litellm(alone))
-        if "vllm-router" in options.targets:
-            targets["vllm-router"] = {name: stack.enter_context(peers.vllm_router(alone[name])) for name in alone}
-        if "slotbook" in options.targets:
-            server = stack.enter_context(slotbook({"models": [INSTANT.config(), PACED.config()]}))
-            server.wait_for_profiles()
-            targets["slotbook"] = {name: server.target(name) for name in alone}
-            engines = {engine["pid"] for engine in server.engines()}
-            report_idle_memory(server, engines)
+    with side_by_side((INSTANT, PACED), options.targets) as (targets, engines):
         instant, paced = ({name: one[model.name] for name, one in targets.items()} for model in (INSTANT, PACED))
         latencies = uvloop.run(latencies_ms(instant, options.latency_turns))
         report(latencies, uvloop.run(token_costs_us(paced, engines, options.cpu_turns)))

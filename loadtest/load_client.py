@@ -48,7 +48,10 @@ class LoadClient:
 
     def post(self, body: Body) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        return self._session.post(path, data=orjson.dumps({"model": self._target.model, **body}))
+        return self.post_bytes(path, orjson.dumps({"model": self._target.model, **body}))
+
+    def post_bytes(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._session.post(path, data=body)
 
     async def stream(
         self, body: Body, timeout_s: float | None = 300, result: StreamResult | None = None

@@ -10,7 +10,7 @@ import re
 import time
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Self, TypeVar
@@ -34,13 +34,14 @@ SMALL_BYTES = 64 * 1024
 _READ_WITHIN_S = 120
 _INLINE_BYTES, _INLINE_VALUES = 256 * 1024, 4096
 """A body within both is parsed in a few milliseconds, whatever it holds."""
+_NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
 _WORKERS = 2
 
 _MOST_VALUES = 1_000_000
 """The limit is so high because a prompt may be a whole context of token ids."""
 _MOST_CONTAINERS, _MOST_DEPTH = 100_000, 128
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'",[]{}'))
-_STRING = re.compile(rb'"[^"]*"')
+_ESCAPED, _STRING = re.compile(rb'\\[\\"]'), re.compile(rb'"[^"]*"')
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 
 _WRITE_BYTES = MIB // 4
@@ -172,7 +173,7 @@ async def parse_aside(parser: Callable[[bytes], Parsed], content: bytes) -> Pars
 
 
 def _is_small(content: bytes) -> bool:
-    return len(content) <= _INLINE_BYTES and sum(map(content.count, b",[{")) <= _INLINE_VALUES
+    return len(content) <= _INLINE_BYTES and len(content.translate(None, _NOT_BEFORE_A_VALUE)) <= _INLINE_VALUES
 
 
 def parse_object(content: bytes) -> Json:
@@ -199,7 +200,9 @@ def validate(value: object, model: type[Validated], *at: str) -> Validated:
 
 def require_within_limits(content: bytes, most_values: int = _MOST_VALUES) -> None:
     """Bounds a body's values and depth by its punctuation, because parsing it first could already take a gigabyte."""
-    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if len(content) <= min(most_values, _MOST_DEPTH):
+        return
+    unescaped = _ESCAPED.sub(b"", content)
     punctuation = _STRING.sub(b"", unescaped.translate(_BRACKETS, _NOT_PUNCTUATION).replace(b'""', b""))
     containers = punctuation.count(b"[")
     if containers > _MOST_CONTAINERS:
@@ -344,8 +347,14 @@ async def begin_stream(send: Send, headers: Mapping[str, str]) -> None:
     await _send_status(send, {**_STREAM_HEADERS, **headers})
 
 
-async def send_body(send: Send, parts: Iterable[bytes], *, more: bool = False) -> None:
+async def send_body(send: Send, parts: Sequence[bytes], *, more: bool = False) -> None:
     """Lets other requests run between the writes of a large body. Unless there is `more`, this ends the answer."""
+    if sum(map(len, parts)) > _WRITE_BYTES:
+        parts = [await _send_all_but_last(send, parts)]
+    await send({"type": "http.response.body", "body": b"".join(parts), "more_body": more})
+
+
+async def _send_all_but_last(send: Send, parts: Iterable[bytes]) -> bytes:
     unsent = bytearray()
     for part in parts:
         for start in range(0, len(part), _WRITE_BYTES):
@@ -354,7 +363,7 @@ async def send_body(send: Send, parts: Iterable[bytes], *, more: bool = False) -
                 unsent.clear()
                 await asyncio.sleep(0)
             unsent += part[start : start + _WRITE_BYTES]
-    await send({"type": "http.response.body", "body": bytes(unsent), "more_body": more})
+    return bytes(unsent)
 
 
 async def _send_status(send: Send, headers: Mapping[str, str]) -> None:

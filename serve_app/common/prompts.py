@@ -83,7 +83,9 @@ def _count_characters(text: bytes) -> list[int]:
     is_space = numbers == 0
     words = int(np.count_nonzero(is_space[:-1] > is_space[1:]))
     changes = int(np.count_nonzero(numbers[:-1] != numbers[1:])) - 2 * words
-    return [words, changes, *map(kinds.count, range(len(_KINDS)))]
+    if len(kinds) < BLOCK_BYTES:  # NumPy counts ten times as fast, but is slow to begin.
+        return [words, changes, *map(kinds.count, range(len(_KINDS)))]
+    return [words, changes, *(int(np.count_nonzero(numbers[1:-1] == kind)) for kind in range(len(_KINDS)))]
 
 
 def estimate_tokens(text: bytes) -> int:

@@ -4,6 +4,7 @@ The pipeline uses this for tenants' answers, the peer handler for those that it 
 """
 
 import asyncio
+import re
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -22,6 +23,7 @@ from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off, read_
 from serve_app.common.upstream_response import UpstreamResponse
 
 LONGEST_EVENT_BYTES = 16 * MIB
+_PAYLOAD = re.compile(rb"^data:[ \t]*(\[DONE\]|\S.*)", re.MULTILINE)
 _BYTES_PER_TURN = 64 * 1024
 _USAGE_WITHIN_S = 3
 """How long the final counts are waited for, once every choice has finished."""
@@ -110,7 +112,7 @@ class TokenCounter:
                 self._estimated_choices.add(index := choice.get("index", 0))
                 self._advance(index, min(self._output_by_choice.get(index, 0) + tokens, self._most_generated))
                 self._usage |= {"completion_tokens": None, "total_tokens": None}
-        if isinstance(usage, dict) and any(usage.values()):
+        if usage and isinstance(usage, dict) and any(usage.values()):
             self._usage = usage | {"prompt_tokens": usage.get("prompt_tokens") or self._usage.get("prompt_tokens")}
             self._note_cached(0, usage.get("prompt_tokens_details"))
 
@@ -187,7 +189,9 @@ class TokenCounter:
             self.cached_tokens = sum(self._cached_by_prompt.values())
 
     def _advance(self, choice: int, tokens: int) -> None:
-        self._output_by_choice[choice], self.longest = tokens, max(self.longest, tokens)
+        self._output_by_choice[choice] = tokens
+        if tokens > self.longest:
+            self.longest = tokens
 
 
 class EventReader:
@@ -214,16 +218,22 @@ class EventReader:
         """Returns the chunks of the events that `data` completes."""
         if self.is_done:
             return []
-        *lines, rest = data.split(b"\n")
-        if lines and self._unfinished_line:
-            lines[0], self._unfinished_line = bytes(self._unfinished_line + lines[0]), bytearray()
-        self._unfinished_line += rest
-        if len(self._unfinished_line) > LONGEST_EVENT_BYTES:
-            raise broken_off()
-        payloads = [payload for line in lines if line.startswith(b"data:") and (payload := line[5:].strip())]
+        if self._unfinished_line or not data.endswith(b"\n"):
+            data = self._whole_lines(data)
+        payloads = _PAYLOAD.findall(data)
         if b"[DONE]" in payloads:
             self.is_done, payloads = True, payloads[: payloads.index(b"[DONE]")]
         return list(map(orjson.loads, payloads))
+
+    def _whole_lines(self, data: bytes) -> bytes:
+        """Returns the lines that `data` completes, and keeps the rest for later."""
+        if end := data.rfind(b"\n") + 1:
+            lines, self._unfinished_line = b"".join((self._unfinished_line, data[:end])), bytearray(data[end:])
+            return lines
+        self._unfinished_line += data
+        if len(self._unfinished_line) > LONGEST_EVENT_BYTES:
+            raise broken_off()
+        return b""
 
     async def _read_tail(self) -> bytes:
         """Reads what follows the last token. The answer is whole by then, so a failure only ends the stream."""
@@ -267,7 +277,9 @@ async def read_chunks(
 
 def as_count(reported: object, most: int = 1 << 31) -> int:
     """Gives 0 for a count that cannot be true. A provider's nonsense must not reach the ledger, which keeps it."""
-    return int(reported) if (type(reported) is int or type(reported) is float) and 0 <= reported <= most else 0
+    if type(reported) is int:
+        return reported if 0 <= reported <= most else 0
+    return int(reported) if type(reported) is float and 0 <= reported <= most else 0
 
 
 def estimate_output(choice: Json) -> int:

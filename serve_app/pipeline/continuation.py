@@ -7,7 +7,7 @@ client has seen only reasoning, the answer begins again.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import orjson
 
@@ -29,7 +29,8 @@ _FOR_THE_TEMPLATE = (
 """A chat that is continued as a completion is sent without these fields."""
 
 
-class Checkpoint(NamedTuple):
+@dataclass(slots=True)
+class Checkpoint:
     """A place in an answer up to which its token ids and its text say exactly the same."""
 
     ids: list[int]

@@ -15,8 +15,8 @@ from serve_app.common.errors import invalid_value, unsupported
 from serve_app.common.prompts import estimate_tokens
 from serve_app.common.streams import LONGEST_EVENT_BYTES
 from serve_app.pipeline.pooling import MOST_INPUTS, PoolingHandler, PoolingRequest
-from serve_app.pipeline.request import DialectFields, list_inputs
-from serve_app.pipeline.request_schema import EmbeddingRequest
+from serve_app.pipeline.request import DialectFields
+from serve_app.pipeline.request_schema import EmbeddingRequest, list_inputs
 
 _FOREIGN_IDS = (
     "token ids mean something only to the tokenizer that made them, and LangChain's are OpenAI's. Send text, "

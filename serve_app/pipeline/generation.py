@@ -240,7 +240,7 @@ class GenerationHandler:
                 elif counter.longest:
                     attempt.after_write()  # Tokens that are held back end a pause too.
                 if self._learn and not self._earlier and (input_tokens := counter.whole_input):
-                    self._learn(input_tokens)
+                    asyncio.get_running_loop().call_soon(self._learn, input_tokens)  # A short answer ends first.
                     self._learn = None
                 if transcript and transcript.has_met_stop and not counter.is_finished:
                     return  # The replica lacks the stop string, or its start, so it would go on.
@@ -374,17 +374,18 @@ class Transcript:
 
     def _take_in(self, delta: Json, chunk_tokens: int, attempt_tokens: int) -> None:
         """Adds the delta's text to the answer so far, and leaves in the delta what the client has not yet seen."""
-        so_far, continuation, pieces = self.so_far, self._continuation, len(self.so_far.pieces)
+        so_far, continuation, has_text = self.so_far, self._continuation, False
+        before = so_far.tokens
         if not _CONTINUED_FIELDS.issuperset(delta) and any(delta[name] for name in delta.keys() - _CONTINUED_FIELDS):
             self.can_go_on = so_far.is_safe_to_preempt = False
         for name in _FIELDS_OF_TEXT:
             if text := delta.get(name):
+                has_text = True
                 so_far.pieces.append((name, text))
                 if continuation:
                     delta[name] = continuation.unseen(name, text)
-        before, has_text = so_far.tokens, len(so_far.pieces) > pieces
         if has_text or not self.can_go_on:
-            so_far.tokens = self._earlier_tokens + attempt_tokens - self.repeated
+            so_far.tokens = self._earlier_tokens + attempt_tokens - (continuation.repeated if continuation else 0)
         if not (has_text and self._prompt_length):
             return
         # The last of several tokens may be part of the next character. The token that begins a call may come with

@@ -27,14 +27,14 @@ from cluster.engines.dialects.registry import (
     translate_fields,
 )
 from cluster.protocol.snapshot import Replica, Route
-from serve_app.common.bodies import encode, parse_object, validate
+from serve_app.common.bodies import dump, encode, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported
 from serve_app.common.labels import LABEL_FIELDS, NO_LABELS, Labels, labels_in_body
 from serve_app.common.prompts import BLOCK_BYTES, Prompt, PromptParts, estimate_tokens, fixed_estimate
 from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds
 from serve_app.pipeline.handler import Demand
 from serve_app.pipeline.layout import standard_layout
-from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest
+from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest, list_inputs
 
 _READ_BY_THE_MODEL: dict[Endpoint, tuple[str, ...]] = {
     "chat/completions": ("messages", "tools", "response_format", "chat_template_kwargs", "documents"),
@@ -89,11 +89,14 @@ class DialectFields:
     Text, lists and objects are kept as JSON bytes, so a waiting request takes no more memory than its body did.
     """
 
-    def __init__(self, endpoint: Endpoint, body: Json, substitutes: Mapping[str, Json] = {}) -> None:
+    def __init__(
+        self, endpoint: Endpoint, body: Json, substitutes: Mapping[str, Json] = {}, encoded: Mapping[str, Any] = {}
+    ) -> None:
+        """`encoded` has the fields of the body that the caller has already encoded."""
         self.labels: Labels = NO_LABELS if LABEL_FIELDS.isdisjoint(body) else labels_in_body(body)
         """No dialect is sent these fields."""
         given = {name: value for name, value in body.items() if name in DEFINED_FIELDS[endpoint] and value is not None}
-        encoded = {name: _encoded(value) for name, value in given.items()}
+        encoded = {name: encoded.get(name) or _encoded(value) for name, value in given.items()}
         self._offers_tools = bool(given.get("tools")) and given.get("tool_choice") != "none"
         self._echoes = bool(given.get("echo"))
         self._fields: dict[Dialect, Json] = {}
@@ -275,29 +278,32 @@ def request_of(
     media = checked_media(in_parts, media_hosts) if in_parts else []
     if isinstance(fields, ChatRequest):
         _simplify_chat(body)
-    text = b"".join([orjson.dumps(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name)])
+    else:
+        inputs = list_inputs(fields.prompt, "prompt")
+        body["prompt"] = inputs if len(inputs) > 1 else inputs[0]
+    # These fields are nearly all of a body, so they are encoded only here.
+    encoded = {name: encode(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name)}
     in_media = orjson.dumps(media) if media else b""
     settings = orjson.dumps([endpoint, *map(body.get, _SHAPES_THE_PROMPT)])
     if isinstance(fields, ChatRequest):
-        prompts, opening, prompt = 1, _opening_of(body["messages"]), _chat_prompt(body, settings)
+        prompts, opening, prompt = 1, _opening_of(body["messages"]), _chat_prompt(body, encoded, settings)
     else:
-        inputs = list_inputs(fields.prompt, "prompt")
         if body.get("echo") and fields.logprobs is not None:
             longest = max(estimate_tokens(one.encode()) if isinstance(one, str) else len(one) for one in inputs)
             if longest * (fields.logprobs + 1) > _MOST_ECHOED_LOGPROBS:
                 cure = f"with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
                 raise invalid_value("logprobs", cure)
-        prompts, opening = len(inputs), text[:_OPENING_BYTES]
+        prompts, opening = len(inputs), encoded["prompt"][:_OPENING_BYTES]
         prompt = _completion_prompt(inputs, body.get("suffix"), settings)
-        max_tokens, body["prompt"] = max_tokens or _COMPLETION_TOKENS, inputs if prompts > 1 else inputs[0]
+        max_tokens = max_tokens or _COMPLETION_TOKENS
     is_continuable = (fields.n or 1) * prompts == 1 and _can_continue(endpoint, body, stops)
     return GenerationRequest(
         endpoint=endpoint,
-        fields=DialectFields(endpoint, body, substitutes),
-        identity=hashlib.sha256(orjson.dumps(body)).digest(),
+        fields=DialectFields(endpoint, body, substitutes, encoded),
+        identity=hashlib.sha256(dump(body | encoded)).digest(),
         opening=hashlib.sha256(opening).digest(),
         cache_key=hashlib.sha256(fields.prompt_cache_key.encode()).digest() if fields.prompt_cache_key else None,
-        input_bytes=len(text) - len(in_media),
+        input_bytes=sum(map(len, encoded.values())) - len(in_media),
         prompt=prompt,
         input_tokens=fixed_estimate(prompt.features()),
         may_be_truncated=body.get("truncate_prompt_tokens") is not None,
@@ -329,21 +335,6 @@ def require_task(route: Route, task: Task) -> None:
         raise Invalid("wrong_endpoint", f"The model {route.model} is served at {use}.", param="model")
 
 
-def list_inputs(given: Any, param: str) -> list[str | list[int]]:
-    """Takes text, token ids or a list of either, and returns a list."""
-
-    def is_one(value: object) -> bool:
-        # None may be empty: llama.cpp answers that with the token counts of whoever had the slot before.
-        is_tokens = isinstance(value, list) and all(type(token) is int for token in value)
-        return bool(value) and (isinstance(value, str) or is_tokens)
-
-    if is_one(given):
-        return [given]
-    if isinstance(given, list) and given and all(map(is_one, given)):
-        return given
-    raise invalid_value(param, "give text, token ids, or a list of either; none empty.")
-
-
 def _call_ids(messages: list[Json]) -> list[str]:
     return [given for message in messages if isinstance(given := message.get("tool_call_id"), str)]
 
@@ -360,9 +351,9 @@ def _simplify_chat(body: Json) -> None:
             return
 
 
-def _chat_prompt(body: Json, settings: bytes) -> Prompt:
+def _chat_prompt(body: Json, encoded: Mapping[str, bytes], settings: bytes) -> Prompt:
     """Lays a chat out in the order of most templates: tools, documents, and then each message after its role."""
-    tools = _as_text(body.get("tools"))
+    tools = encoded.get("tools", b"")
     pieces = [tools, _as_text(body.get("documents"))]
     layout, media, call_bytes, reasoning_bytes = pieces.copy(), 0, 0, 0
     for message in body["messages"]:

@@ -7,9 +7,25 @@ from pydantic import Field, SkipValidation, field_validator
 from cluster.common.chunks import Json
 from cluster.engines.dialects.llamacpp import LlamaCppSampling
 from serve_app.common.bodies import StrictModel
+from serve_app.common.errors import invalid_value
 
 Inputs = Annotated[str | list[int] | list[str | list[int]], SkipValidation]
 """The type only describes the field in the schema. `list_inputs` checks the value, and gives a plainer refusal."""
+
+
+def list_inputs(given: Any, param: str) -> list[str | list[int]]:
+    """Takes text, token ids or a list of either, and returns a list."""
+
+    def is_one(value: object) -> bool:
+        # None may be empty: llama.cpp answers that with the token counts of whoever had the slot before.
+        is_tokens = isinstance(value, list) and all(type(token) is int for token in value)
+        return bool(value) and (isinstance(value, str) or is_tokens)
+
+    if is_one(given):
+        return [given]
+    if isinstance(given, list) and given and all(map(is_one, given)):
+        return given
+    raise invalid_value(param, "give text, token ids, or a list of either; none empty.")
 
 
 class ChatStreamOptions(StrictModel):

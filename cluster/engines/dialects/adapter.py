@@ -1,7 +1,8 @@
 """Lists what the gateway must know of a dialect, and the request fields that all dialects share."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from cluster.common.chunks import Json
 from cluster.engines.dialects.prompt_caches import PromptCaches
@@ -21,7 +22,8 @@ _CHAT_FIELDS = field_names("messages top_logprobs response_format tools tool_cho
 """Every dialect honours these two sets, so an adapter names only its others."""
 
 
-class RunningCounts(NamedTuple):
+@dataclass(slots=True)
+class RunningCounts:
     """The tokens of one choice so far, as a replica claims them. The values are unchecked JSON."""
 
     choice: int

@@ -83,4 +83,4 @@ class VllmDialect(DialectAdapter):
         if choice is None or not (usage := chunk.pop("usage", None)):
             return None
         details = usage.get("prompt_tokens_details")
-        return RunningCounts(choice, usage.get("prompt_tokens"), usage.get("completion_tokens"), prompt_details=details)
+        return RunningCounts(choice, usage.get("prompt_tokens"), usage.get("completion_tokens"), None, details)
