@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 
 from cluster.deploy.ray_internals import SERVES_OWN_PATHS, replicas_have_ports
-from serve_app.api.connections import BoundedProtocol, allow_many_files, with_request_ids
+from serve_app.api.connections import BoundedProtocol, GatewayProtocol, allow_many_files
 from serve_app.api.proxied_files import pace_files
 
 gateway_app: ASGIApp | None = None
@@ -18,10 +18,11 @@ gateway_app: ASGIApp | None = None
 
 def limit_connections() -> list[Middleware]:
     """Keeps connections that send nothing from using up this process's file descriptors, and files its memory."""
-    HTTP_PROTOCOLS["auto"] = BoundedProtocol  # type: ignore[assignment]  # Serve has no setting for it.
+    # Serve has no setting for the protocol.
+    HTTP_PROTOCOLS["auto"] = GatewayProtocol if gateway_app else BoundedProtocol  # type: ignore[assignment]
     allow_many_files()
     if gateway_app:
-        return [Middleware(_past_serve, with_request_ids(gateway_app))]
+        return [Middleware(_past_serve, gateway_app)]
     return [] if replicas_have_ports() else [Middleware(pace_files)]
 
 

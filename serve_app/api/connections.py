@@ -7,7 +7,6 @@ import asyncio
 import re
 import resource
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cluster.common.ids import new_id
@@ -20,23 +19,6 @@ def allow_many_files() -> None:
     """Shells and `ray start` leave the limit at 1,024, and each stream takes two."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
-
-
-def with_request_ids(app: ASGIApp) -> ASGIApp:
-    """Gives each request an `x-request-id` unless it has one, and repeats that in the answer, as Serve's proxies do."""
-
-    async def call(scope: Scope, receive: Receive, send: Send) -> None:
-        if not (request_id := dict(scope["headers"]).get(b"x-request-id")):
-            scope["headers"].append((b"x-request-id", request_id := new_id("req").encode()))
-
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
-            await send(message)
-
-        await app(scope, receive, send_with_id)
-
-    return call
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -96,3 +78,18 @@ class BoundedProtocol(HttpToolsProtocol):
         if self._header_timer:
             self._header_timer.cancel()
             self._header_timer = None
+
+
+class GatewayProtocol(BoundedProtocol):
+    """Gives each request an `x-request-id` unless it has one, and repeats that in the answer, as Serve's proxies do.
+
+    Middleware could do it too, but would be called for every token.
+    """
+
+    def on_headers_complete(self) -> None:
+        if not (request_id := dict(self.headers).get(b"x-request-id")):
+            self.headers.append((b"x-request-id", request_id := new_id("req").encode()))
+        earlier = self.cycle
+        super().on_headers_complete()
+        if self.cycle is not earlier:  # A WebSocket has none.
+            self.cycle.default_headers = [*self.cycle.default_headers, (b"x-request-id", request_id)]

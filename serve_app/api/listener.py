@@ -12,15 +12,15 @@ from uvicorn.server import ServerState
 
 from cluster.deploy.proxy_limits import IDLE_WITHIN_S, UNREAD_WITHIN_S
 from cluster.tunnel.multiplexer import MESSAGE_BYTES
-from serve_app.api.connections import BoundedProtocol, with_request_ids
+from serve_app.api.connections import GatewayProtocol
 
 _BACKLOG = 4096
 
 
 def uvicorn_config(app: ASGIApp, **settings: Any) -> uvicorn.Config:
     return uvicorn.Config(
-        with_request_ids(app),
-        http=BoundedProtocol,
+        app,
+        http=GatewayProtocol,
         lifespan="off",
         proxy_headers=False,
         timeout_keep_alive=IDLE_WITHIN_S,
@@ -45,7 +45,7 @@ class Listener:
     async def listen(self, **where: Any) -> None:
         """Takes the arguments of asyncio's `create_server`."""
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: BoundedProtocol(self._config, self._state, {}), backlog=_BACKLOG, **where
+            lambda: GatewayProtocol(self._config, self._state, {}), backlog=_BACKLOG, **where
         )
         for one in self._server.sockets if sys.platform == "linux" else ():  # Its connections inherit this.
             one.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_WITHIN_S)
@@ -59,7 +59,7 @@ class Listener:
     def stop(self) -> bool:
         """Takes no further requests, and says whether all that it took have been answered. WebSockets stay open."""
         self.close()
-        connections = [one for one in self._state.connections if isinstance(one, BoundedProtocol)]
+        connections = [one for one in self._state.connections if isinstance(one, GatewayProtocol)]
         for connection in connections:
             if not connection.transport.is_closing():  # A TLS transport that is closed twice cannot be asked more.
                 connection.shutdown()
