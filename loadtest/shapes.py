@@ -71,9 +71,7 @@ def main() -> None:
             for name, target in targets.items()
         ]
     print(f"{options.streams} open streams, with a token every {STEP_MS} ms")
-    print_table(
-        ["target", "whole answers", "p99 first token, ms", "p99 gap, ms", "CPU per token, µs"], rows
-    )
+    print_table(["target", "whole answers", "p99 first token, ms", "p99 gap, ms", "CPU per token, µs"], rows)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ The log is kept for ever, so no field may change its name or its meaning.
 
 from collections.abc import Iterator
 from datetime import date
-from operator import not_
+from functools import partial
+from operator import eq, not_
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -91,7 +92,7 @@ class UsageRecord(Stored):
     """The tags of the request and of its key, in order."""
     cost_nanos: dict[str, int] = {}
     """What each provider that took an attempt charges the operator for it, by the provider's id as a device."""
-    count: int = Field(default=1, exclude_if=lambda count: count == 1)
+    count: int = Field(default=1, exclude_if=partial(eq, 1))
     """Past the log's retention, one record stands for this many runs, and has the sums of their amounts."""
     moved_nanos: dict[str, int] = Field(default={}, exclude_if=not_)
     """These parts of `nanos` were earned by the devices of other replicas, on which the run was continued."""

@@ -154,11 +154,11 @@ class Upstreams:
         if replica.host:
             return self.hosts.request(replica, f"/{url.split('/', 3)[3]}", body)
         if replica.socket:
-            return EngineRequest(replica.socket, self._idle[replica.socket], method, url, headers, body)
+            return PendingEngineResponse(replica.socket, self._idle[replica.socket], method, url, headers, body)
         return self._providers.request(replica, method, url, headers, body)
 
 
-class EngineRequest:
+class PendingEngineResponse:
     """A `PendingResponse` from an engine, on one of its `idle` connections or else a new one."""
 
     def __init__(
