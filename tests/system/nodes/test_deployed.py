@@ -1,7 +1,12 @@
 """A deployment serves from every node, and outlives the loss of its driver, its actors and a worker."""
 
 import json
+import ssl
 
+import httpx
+import psutil
+
+from tests.support.local_http import free_port
 from tests.support.waiting import until
 from tests.system.nodes.conftest import CONFIG, SIM
 
@@ -82,6 +87,26 @@ def test_the_last_drivers_file_is_reloaded_on_every_node(deployed, tenant, booki
         )
         until(lambda: {price_at(node) for node in deployed.ray.nodes} == {price})  # noqa: B023
     assert tenant.chat("sim").headers["x-slotbook-tier"] == "gpu"
+
+
+def test_a_reload_turns_tls_on_and_off_on_every_node(deployed, tenant, booking):
+    """The nodes share this machine, and so the port."""
+
+    def reload(**more):
+        deployed.ray.config_file(deployed.job, CONFIG | {"models": [SIM, SIM | {"name": "new"}], **more})
+        deployed.api.post("/api/v1/config/reload").raise_for_status()
+
+    def listeners():
+        return sum(one.status == "LISTEN" and one.laddr.port == port for one in psutil.net_connections())
+
+    reload(tls={"host": "127.0.0.1", "port": (port := free_port())})
+    until(lambda: listeners() == len(deployed.ray.nodes))
+    trusting = ssl.create_default_context(cadata=deployed.api.get("/api/v1/tls").json()["certificate"])
+    for _ in range(12):
+        options = {"headers": tenant.http.headers, "verify": trusting, "trust_env": False}
+        assert httpx.get(f"https://127.0.0.1:{port}/v1/models", **options).is_success
+    reload()
+    until(lambda: not listeners())
 
 
 def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking):

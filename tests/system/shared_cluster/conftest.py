@@ -6,6 +6,7 @@ Those marked `without_ray` mostly wait for engines or for the clock. They share 
 import pytest
 
 from tests.support.fake_provider import FakeProvider
+from tests.support.local_http import free_port
 from tests.support.server import Server
 from tests.support.waiting import until
 from tests.support.without_ray import WithoutRay
@@ -59,7 +60,8 @@ def config(running_provider):
 @pytest.fixture(scope="package")
 def on_ray(tmp_path_factory, config):
     env = {"THEIR_KEY": "their-secret", "SLOTBOOK_ADMIN_KEY": "operator-secret"}
-    with Server(tmp_path_factory.mktemp("cluster"), config, "--simulate", "2", env=env) as server:
+    flags = "--simulate", "2", "--tls-port", str(free_port())
+    with Server(tmp_path_factory.mktemp("cluster"), config | {"tls": {"host": "127.0.0.1"}}, *flags, env=env) as server:
         yield server.start()
         assert server.stop() == 0
         assert server.processes() == set()
