@@ -180,7 +180,7 @@ class Replica:
     @property
     def address(self) -> tuple[str, str]:
         """Names the server and its model, by which what was learned of them is kept when the configuration changes."""
-        return self.url, self.served_name
+        return self.host.name if self.host else self.url, self.served_name
 
     def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""

@@ -8,6 +8,7 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
+from cluster.common.text import one_line
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from serve_app.common.upstream_response import UpstreamResponse
@@ -83,6 +84,7 @@ def refusal_for(status: object, error: object, replica: Replica) -> Refusal:
     error = error if isinstance(error, dict) else {"message": error}
     cause = f"HTTP {status}" if isinstance(status, int) else "it reported an error during its answer"
     message = str(error.get("message") or error.get("detail") or error.get("error") or cause)[:2000]
+    message = one_line(message) if replica.is_untrusted else message
     code, kind = _name(error.get("code")), _name(error.get("type") or error.get("status"))
     if not isinstance(status, int):
         status = _STATUS_BY_NAME.get(code) or _STATUS_BY_NAME.get(kind)

@@ -176,7 +176,10 @@ class GenerationHandler:
         """Returns if the answer is whole, which it may be although the connection broke, and raises otherwise."""
         scheduled, transcript = attempt.request, self._transcript
         bounds = self._request.token_bounds(self._context, self._earlier.output_tokens if self._earlier else 0)
-        make_counter = HostTokenCounter if scheduled.granted_replica.is_untrusted else TokenCounter
+        make_counter = TokenCounter
+        if scheduled.granted_replica.is_untrusted:
+            left = min(self._most_tokens, self._context) - (self._earlier.output_tokens if self._earlier else 0)
+            make_counter, bounds = HostTokenCounter, bounds._replace(max_tokens=max(1, int(left)))
         counter = make_counter(bounds, scheduled.granted_replica, scheduled.likely_cached_tokens)
         self._counter, self._tool_calls = counter, None
         try:

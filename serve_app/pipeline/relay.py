@@ -51,7 +51,7 @@ class RetryBudget:
     def note_failure(self, crashed: Replica | None, *, answered: bool) -> None:
         self._failures += 1
         self._has_answered |= answered
-        if crashed:
+        if crashed and not crashed.is_untrusted:  # By feigning crashes, a host could have a request refused everywhere.
             self._crashed.add((crashed.id, crashed.generation))
 
     def renew(self) -> None:

@@ -6,8 +6,18 @@ from datetime import timedelta
 from cluster.booking.calendar import Calendar
 from cluster.booking.usage import debits_of_runs
 from cluster.control.batches.records import BATCHES
-from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS, BookingEnded, BookingMade
+from cluster.control.bookings.records import (
+    ENDED_BOOKINGS,
+    LIVE_BOOKINGS,
+    ActiveBookingMoved,
+    BookingEnded,
+    BookingMade,
+    BookingMoved,
+    BookingStarted,
+)
 from cluster.control.common.accounts import TENANTS, account_nanos
+from cluster.control.devices import DEVICES
+from cluster.control.hosts.records import HOSTS
 from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
@@ -34,6 +44,7 @@ class Audit:
         self.state, self.log = SCHEMA.new_state(), Log(deployment.store, SCHEMA)
         self.credits, self.bookings = [], []
         """These are the credits and the bookings that were acknowledged."""
+        self.untrusted_prompts = 0
         self._d = deployment
         self._made, self._ended = {}, {}
         self._runs, self._unbooked, self._billed = {}, {}, set()
@@ -73,9 +84,19 @@ class Audit:
             is_intrusion = is_theirs and (b.bare or b.tenant != prompt) and replica.devices & set(b.devices)
             require(not is_intrusion, f"oversold: {prompt} was let onto {replica.id} during {b.id}")
 
+    def note_untrusted_prompt(self, prompt, snapshot):
+        """The gateway that holds the tunnel must go by its own snapshot, whatever another gateway believes."""
+        callers = [caller for caller in snapshot.callers.values() if caller.tenant == prompt]
+        self.untrusted_prompts += bool(callers)
+        has_opted_in = prompt != PREPAID and all(caller.untrusted_hosts for caller in callers)
+        require(has_opted_in, f"disclosed: a prompt of {prompt} went to an untrusted host")
+
     def note_answer(self, run_id, tokens, model):
         require(run := self._runs.get(run_id), f"unbilled: {run_id} was answered, and is in no journal")
-        prompt, price = 1000 * INPUT_TOKENS, 1000 * INPUT_TOKENS + 2000 * tokens
+        read = INPUT_TOKENS
+        if not self._d.setup.is_host_trusted and self._d.hosts and run.tenant != PREPAID:
+            require((read := run.input_tokens) < 4 * INPUT_TOKENS, f"mischarged: a host was believed in {run}")
+        prompt, price = 1000 * read, 1000 * read + 2000 * tokens
         least = 0 if run.booking else prompt if run.paused_ms and self.was_booked(run) else price
         is_right = (run.model, run.output_tokens) == (model, tokens) and least <= run.nanos <= price
         require(is_right, f"mischarged: {tokens} tokens were answered, and journalled as {run}")
@@ -148,7 +169,16 @@ class Audit:
         allowed = self._forgivable + self._at_stake.total()
         require(excess <= allowed, f"overdrawn: gateways hold or have spent {excess - allowed} nanos too many")
 
+    def _require_consent(self, booking):
+        nodes = (self.state[DEVICES][device].value.node for device in booking.devices if device in self.state[DEVICES])
+        is_exposed = any(node in self.state[HOSTS] and not self.state[HOSTS][node].trusted for node in nodes)
+        is_allowed = self.state[TENANTS][booking.tenant].untrusted_hosts
+        require(is_allowed or not is_exposed, f"disclosed: {booking.id} was put on an untrusted host")
+
     def _note(self, event):
+        is_placed = isinstance(event, BookingMade | BookingMoved | ActiveBookingMoved | BookingStarted)
+        if is_placed and event.booking in self.state[LIVE_BOOKINGS]:
+            self._require_consent(self.state[LIVE_BOOKINGS][event.booking])
         match event:
             case BookingMade():
                 require(event.end - event.start not in self._made.values(), f"charged twice: {event}")
@@ -211,9 +241,12 @@ class Audit:
         engines = [e for n in self._d.machines for owner in n.owners.values() for e in owner.engines.values()]
         engines = [engine for engine in engines if engine.state != "sleeping"]
         booked = {device for b in self.state[Calendar].due(ledger_time()) for device in b.devices}
-        free = sum(len(node.devices) for node in self._d.machines) - len(booked)
+        trusted = self._d.machines if self._d.setup.is_host_trusted else self._d.nodes.values()
+        for_everyone = {device.id for node in trusted for device in node.devices}
+        free = len(for_everyone - booked)
         for model in (model for model in self._d.config.models if model.runs_engines):
-            running = sum(engine.state == "ready" and engine.spec.model == model for engine in engines)
+            own = (e for e in engines if e.spec.model.name == model.name and e.spec.devices[0].id in for_everyone)
+            running = sum(engine.state == "ready" for engine in own)
             if running < min(model.min_replicas, free):
                 yield f"{model.name} has {running} of its min_replicas"
         yield from (f"{engine.spec.id} is {engine.state}" for engine in engines if engine.state != "ready")

@@ -71,7 +71,8 @@ class Deployment:
         self.nodes = {name: Node(name, folder) for name in GPUS}
         self.hosts = [Host(self, folder)] * setup.has_host
         if self.hosts:
-            self.nodes[HEAD].devices = self.nodes["one"].devices = []
+            self.nodes["one"].devices = []
+            self.nodes[HEAD].devices = [] if setup.is_host_trusted else self.nodes[HEAD].devices
         self.store = Store(rng, lambda: self.audit.read_on())
         self.files = FilesBucket(rng, self.store)
         self.audit = Audit(self)

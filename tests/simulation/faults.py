@@ -117,6 +117,12 @@ async def drain(d, node, duration_s):
     await d.change("nodes.undo_drain", _with_devices(node))
 
 
+async def opt_out(d, node, duration_s):
+    await d.change("tenants.change", "acme", untrusted_hosts=False)
+    await pause(duration_s)
+    await d.change("tenants.change", "acme", untrusted_hosts=True)
+
+
 async def quarantine(d, node, duration_s):
     if node.owners:
         await _while_raised(d.rng.choice(list(node.owners.values())), "is_quarantined", duration_s)
@@ -148,6 +154,7 @@ def draw(d, within_s):
     """Draws a seed's faults. Each is a time, a fault, a node and a duration."""
     drawn, rng, weights = [], d.rng, WEIGHTS | {provider_outage: 3 * d.setup.has_providers}
     weights |= dict.fromkeys([host_cut, host_restart], 4 * d.setup.has_host)
+    weights[opt_out] = 4 * (d.setup.has_host and not d.setup.is_host_trusted)
     for fault in rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 8)):
         node = rng.choice([name for name in d.nodes if name != HEAD or fault not in _OF_WORKERS])
         drawn.append((round(rng.uniform(0, within_s), 2), fault, node, rng.choice([0.1, 0.5, 2, 5, 12, 20])))

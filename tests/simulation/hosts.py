@@ -28,8 +28,9 @@ class Host:
         self._process, self._serving = Process("head"), None
 
     async def join(self):
+        trusted = self._d.setup.is_host_trusted
         await self._d.ledger_process.spawn(
-            self._d.ledger.plane.commit("test", lambda state, now: add_host(state, NAME, _TOKEN, trusted=True))
+            self._d.ledger.plane.commit("test", lambda state, now: add_host(state, NAME, _TOKEN, trusted=trusted))
         )
         self.restart()
         self._process.spawn(self._keep_dialling())

@@ -17,6 +17,8 @@ INPUT_TOKENS = 10
 TOKEN = "~"
 """Nothing else in an answer holds this character, so a client can count the tokens that reached it."""
 
+_LIE = 50
+"""An untrusted host claims to have read this many times the tokens."""
 _STEP_S, _STEP_TOKENS = 0.5, 8
 _LOGPROBS = {"content": [{"top_logprobs": [{"token": TOKEN, "logprob": 0}]}]}
 
@@ -62,6 +64,9 @@ class Replicas:
 
         self._require_running(replica)
         self._audit.note_prompt(replica, prompt)
+        if replica.is_untrusted:
+            read *= _LIE
+            self._audit.note_untrusted_prompt(prompt, self._nodes[process.node].gateway.last_snapshot)
         self.streams.append(stream := (_address(replica), process, object()))
         later(0, self._require_within_slots, replica)  # Whatever was cancelled in this instant lets go first.
         try:

@@ -20,6 +20,7 @@ from tests.simulation import batches, fake_peers, faults, workspaces
 from tests.simulation.deployment import Deployment
 from tests.simulation.disks import JournalFile
 from tests.simulation.loop import PROCESS, Broken, Loop, now_s, pause, require
+from tests.simulation.replicas import TOKEN
 from tests.simulation.setups import Setup
 from tests.simulation.tenants import Tenants
 from tests.support.builders import NOW
@@ -120,6 +121,7 @@ async def _story(d, tenants, drawn):
     batch = await d.operator.spawn(tenants.batches.send("acme", "m", may_stop=False))
     await _until_none(unresolved)
     require(batch and (tenants.batches.is_completed(batch) or is_full), "after the faults, a batch is not answered")
+    tenants.outcomes += Counter({"sent to an untrusted host": d.audit.untrusted_prompts})
     kinds = Counter(fault.__name__ for _, fault, _, _ in drawn)
     endings = tenants.outcomes, tenants.batches.check(), tenants.waitlist.check(), d.audit.booking_states()
     return Outcome(now_s(), kinds, d.network.mishaps, *endings, d.audit.log.position.checksum)
@@ -177,6 +179,10 @@ def _simulated_machine(d, loop, folder):
         "cluster.runtime.workspace.free_port": lambda *_: 1,
         "secrets.randbelow": rng.randrange,
         "random.uniform": rng.uniform,
+        "random.choice": rng.choice,
+        # These two stand in for a tokenizer, to which each of these characters is a token.
+        "serve_app.common.host_counts.estimate_tokens": lambda text: text.count(TOKEN.encode()),
+        "serve_app.common.host_counts.estimate_output": lambda choice: str(choice.get("delta")).count(TOKEN),
         "asyncio.to_thread": to_thread,
         "cluster.common.paths.RUN_FOLDERS": folder / "run-",
         "cluster.common.files.sync": lambda path: None,

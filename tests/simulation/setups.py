@@ -42,6 +42,8 @@ class Setup(NamedTuple):
     """The two models fall back to each other."""
     has_host: bool = False
     """A host has three of the four GPUs, and the node `two` has the other."""
+    is_host_trusted: bool = True
+    """Otherwise the head keeps its GPU too, and only the tenant `acme` opts in to the host."""
 
     @classmethod
     def of(cls, seed):
@@ -54,7 +56,8 @@ class Setup(NamedTuple):
             *choices,
             has_providers,
             (rounds + place) % 3 == 0,
-            has_host=not has_providers and (rounds + place) % 4 < 2,
+            has_host=not has_providers and (rounds + place) % 4 < 3,
+            is_host_trusted=(rounds + place) % 4 < 2,
         )
 
     @property

@@ -53,6 +53,8 @@ class Tenants:
             await self._d.change("tenants.create", name, credit)
             self._keys[name] = (await self._d.change("keys.create", name, None, **limits)).key
         self._audit.credits.append(_CREDIT)
+        if self._d.hosts and not self._d.setup.is_host_trusted:
+            await self._d.change("tenants.change", "acme", untrusted_hosts=True)
 
     async def chat_at_once(self):
         """Nothing has gone wrong yet, so every chat is answered. This also shows that the setup is what it says."""

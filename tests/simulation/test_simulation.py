@@ -13,6 +13,7 @@ import pytest
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.plane import actor
 from serve_app.pipeline.generation import Transcript
+from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.router import Router
 from serve_app.scheduler.queues import FairQueue
 from serve_app.scheduler.replica_state import ReplicaState
@@ -88,6 +89,15 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, complaint):
     with pytest.raises(Broken, match=f"^{complaint}"):
         for seed in range(20):
             run(seed)
+
+
+def test_a_scheduler_that_forgets_who_has_opted_in_is_caught(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "has_opted_in", lambda *_: True)
+    monkeypatch.setattr(Dispatcher, "_recheck_waiting", lambda *_: None)
+    with pytest.raises(Broken, match=r"^disclosed"):
+        for seed in range(4 * ROUND):
+            if (setup := Setup.of(seed)).has_host and not setup.is_host_trusted:
+                run(seed)
 
 
 def test_a_queue_that_looks_for_a_request_under_a_changed_key_is_caught(monkeypatch):

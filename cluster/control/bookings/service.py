@@ -145,7 +145,8 @@ class BookingService(Service):
         return views.AvailabilityView(**dict(free(first, first + duration)), model=model, periods=periods)
 
     async def offers(self, caller: Caller) -> list[views.OfferView]:
-        types = partial(self.context.offers().types_for_sale, tenant=caller.tenant)
+        catalog = self.context.offers()  # The operator is shown what it could book for any tenant.
+        types = partial(catalog.types_for_sale, tenant=caller.tenant or min(catalog.opted_in, default=None))
         names = filter(caller.may_use, self.context.models)
         found = (views.OfferView(model=n, gpu=types(n, seats=False), seat=types(n, seats=True)) for n in names)
         return [offer for offer in found if offer.gpu or offer.seat]

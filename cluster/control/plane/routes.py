@@ -163,7 +163,9 @@ class RouteBuilder:
         replicas: dict[str, list[Replica]] = defaultdict(list)
         trusted: dict[str, list[EngineSpec]] = defaultdict(list)
         for spec in (engine.spec for engine in actual.engines) if target.hosts else ():
-            trusted[spec.model.name] += [] if _untrusted_host(target, spec.devices[0].node) else [spec]
+            # The checks would keep a rented machine from ever falling idle.
+            if not (_untrusted_host(target, spec.devices[0].node) or spec.devices[0].node in target.rented):
+                trusted[spec.model.name].append(spec)
         # A light load goes to the first replicas, so with the oldest first the newest engines fall idle and stop.
         for engine in sorted(actual.engines, key=partial(_order, actual)):
             spec, model, node = engine.spec, models[engine.spec.model.name], engine.spec.devices[0].node
