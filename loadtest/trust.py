@@ -81,7 +81,7 @@ async def answered(
 
 async def measure(store: ModelStore, folder: Path) -> None:
     eight_bits = store.fetch(MODEL, ignore_progress, as_gguf=True).path
-    hosts = {
+    hosts: dict[str, Path | str] = {
         "The same model at 16 bits": store.fetch(
             MODEL.model_copy(update={"quantization": "f16"}), ignore_progress, as_gguf=True
         ).path,
@@ -108,7 +108,7 @@ async def measure(store: ModelStore, folder: Path) -> None:
                     for way, count in (("without", estimated), ("with", seen.count())):
                         counts[f"Prompts, {way} the tokenizer"].append((count[0], own.count()[0]))
                         counts[f"Answers, {way} the tokenizer"].append((count[1], own.count()[1]))
-                rows.append((name, temperature, f"{max(evidence):.1f}"))
+                rows.append((name, str(temperature), f"{max(evidence):.1f}"))
     print_table(["host", "temperature", f"most evidence in {len(PROMPTS)} answers, of {GUILTY:.1f}"], rows)
     print_table(["counted", "exact", "error of the sum"], [_error_row(*one) for one in sorted(counts.items())])
     tokenizer.task.cancel()

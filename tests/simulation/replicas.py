@@ -9,6 +9,7 @@ import orjson
 
 from cluster.common.chunks import sse_event
 from cluster.engines.dialects.kv_metrics import KvReading
+from serve_app.routing.host_engines import HostEngines
 from tests.simulation.fake_peers import Answer
 from tests.simulation.loop import PROCESS, later, pause, require
 
@@ -27,7 +28,7 @@ class Replicas:
     """Stands in for every gateway's Upstreams, so that it sees all that is asked of a replica."""
 
     def __init__(self, nodes, hosts, audit, rng, *, reasons):
-        self._hosts = hosts
+        self._hosts, self.hosts = hosts, HostEngines()
         self._nodes, self._audit, self._rng, self._reasons = nodes, audit, rng, reasons
         self.abort_share = 0
         """This share of the steps of agents' answers is aborted, since few faults would fall inside a call."""
