@@ -19,7 +19,7 @@ from cluster.deploy import actors, endpoint, ray_internals, serving
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.ledger.stores import SharedStores
 
-_JOIN_WITHIN_S = 20
+_JOIN_WITHIN_S = _SNAPSHOT_WITHIN_S = 20
 _ROLLOUT_WITHIN_S = 600
 _SURGE_PERCENT = 10
 """An upgrade replaces this share of the gateways at a time, and at least one."""
@@ -66,6 +66,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
             self._yielding = asyncio.create_task(self._lock.yield_to_successors(self._gateway, self._change_log_file))
             serve_hook.gateway_app = app
         else:
+            await _until_first_snapshot(self._gateway)
             await self._plain.listen(sock=await asyncio.to_thread(endpoint.take, identity.paths))
         freeze_loaded_objects()
         return app
@@ -109,6 +110,16 @@ class _Ingress(ray_internals.BuildsAppInReplica):
             await asyncio.sleep(0.1)
         if self._gateway:
             await self._gateway.flush_requests()
+
+
+async def _until_first_snapshot(gateway: Any) -> None:
+    """Clients that have waited for this gateway would be refused before then."""
+    until_s = time.monotonic() + _SNAPSHOT_WITHIN_S
+    while time.monotonic() < until_s:
+        with suppress(Unavailable):
+            if gateway.snapshot:
+                return
+        await asyncio.sleep(0.02)
 
 
 async def _is_used(ledger: Any, identity: NodeIdentity) -> bool:

@@ -61,7 +61,7 @@ def test_usage_and_results_outlive_their_gateway_and_its_background_runs_read_fa
     done = until(lambda: (found := responses.retrieve(done.id)).usage and found)
     (gateway := server.actor("ServeReplica")).kill()
     until(lambda: not gateway.is_running())
-    assert tenant.http.get("/healthz").is_success  # It waits for the next gateway, and is not refused.
+    assert tenant.http.get("/v1/models").is_success  # It waits for the next gateway, and is not refused.
     until(lambda: tenant.http.get("/readyz").is_success)
     assert tenant.usage()["requests"] == 1
     assert (responses.retrieve(done.id), responses.retrieve(lost.id).error.slotbook_code) == (done, "run_lost")
