@@ -37,7 +37,7 @@ def test_a_host_serves_through_the_proxy_and_follows_a_new_gateway(tmp_path, clu
 
         engines, gateways = host.engines(), head.processes("ray::ServeReplica")
         ray.run("python", "-c", DELETE_GATEWAYS)
-        host.until_said("This gateway is being replaced")
+        host.until_said("Dialling again")
         until(lambda: not head.processes("ray::ServeReplica") & gateways)
         until(lambda: deployed.faults() != "restarting" and tenant.chat("sim").status_code == 200)
         assert host.engines() == engines
