@@ -55,7 +55,7 @@ def help_of(name):
 
 def examples(shown):
     lines = shown.partition("Examples:\n")[2].splitlines()
-    return [shlex.split(re.search(r"\bslotbook ([^|)]*)", line)[1]) for line in lines]
+    return [shlex.split(re.search(r"\bslotbook ([^|)>]*)", line)[1]) for line in lines]
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -103,7 +103,7 @@ def test_the_examples_of_the_client_commands_run(paths):
                     app, [ids.get(word, word) for word in arguments], "sk-example", env=server.env()
                 )
                 assert done.exit_code == 0, (arguments, done.output, done.exception)
-                for made in re.finditer(r"\b(bk|key|mnt)_[0-9a-f]{16}", done.output):
+                for made in re.finditer(r"\b(bk|key|mnt|payout)_[0-9a-f]{16}", done.output):
                     ids.setdefault(f"{made[1]}_0123456789abcdef", made[0])
 
 
