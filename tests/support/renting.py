@@ -11,7 +11,7 @@ from cluster.control.rentals import renter
 from cluster.control.rentals.records import all_rentals
 from cluster.launchers.launcher import NothingStarted
 from cluster.protocol.devices import Device
-from tests.support.builders import gpu
+from tests.support.builders import NOW, gpu
 from tests.support.world import World
 
 CPU = Device("cpu", "node", "cpu", "CPU", 1 << 30, bookable=False)
@@ -79,6 +79,8 @@ class RentingWorld(World):
         self.cloud, self.own = Cloud(self.clock), self.devices
         self.queued, self.running = set(), set()
         """Requests wait for these models, and run on these models' engines."""
+        self.checked, self._served_at = set(), {}
+        """One of Slotbook's own checks runs on these models' engines."""
 
     @property
     def rentals(self):
@@ -118,8 +120,13 @@ class RentingWorld(World):
 
     def _add_load(self, gateways):
         def record(beat, now):
-            is_running = {name: name.partition("@")[0] in self.running for name in beat.loads}
-            loads = {n: replace(load, running=1, idle_s=0) if is_running[n] else load for n, load in beat.loads.items()}
+            loads = dict(beat.loads)
+            for name, load in beat.loads.items():
+                if (model := name.partition("@")[0]) in self.running:
+                    self._served_at[name] = now
+                idle_s = min(load.idle_s, (now - self._served_at.get(name, NOW)).total_seconds())
+                is_busy = model in self.running | self.checked
+                loads[name] = replace(load, running=1, idle_s=0) if is_busy else replace(load, idle_s=idle_s)
             waiting = dict.fromkeys(self.queued, 5.0)
             beat = replace(
                 beat, loads=loads, waiting_s=waiting, opted_in_waiting_s=waiting if self.has_opted_in else {}

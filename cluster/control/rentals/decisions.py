@@ -52,7 +52,7 @@ class RentalTimers:
     """A restart of the ledger starts these afresh, which only delays a decision."""
 
     needed: Spells = field(default_factory=Spells)
-    idle: Spells = field(default_factory=Spells)
+    worked_at: dict[str, datetime] = field(default_factory=dict)
     cut_off: Spells = field(default_factory=Spells)
 
 
@@ -101,7 +101,10 @@ class RentalPlanner:
     def end(self, is_configured: Callable[[str], bool]) -> Events:
         """Drains the machines that are no longer wanted, and removes each one's host once nothing runs there."""
         state, now, rentals = self._state, self._now, list(self._state[RENTALS].values())
-        idle = self._timers.idle.note((r.host for r in rentals if r.joined_at and not self._is_in_use(r)), now)
+        worked_at = self._timers.worked_at = {r.host: self._worked_at(r) for r in rentals if r.joined_at}
+        idle = {
+            host: now - at for host, at in worked_at.items() if at < now and not self._is_busy(state[RENTALS][host])
+        }
         cut_off = self._timers.cut_off.note((r.host for r in rentals if r.joined_at and not self._answers(r)), now)
         for rental in rentals:
             host, terms = rental.host, rental.terms
@@ -120,7 +123,7 @@ class RentalPlanner:
                 yield from ending(state, host, "its timeout is near", unmet)
             elif not rent and (host in idle or not rental.joined_at):
                 yield from begin_ending(state, host, "its launcher is no longer configured")
-            elif rent and host in idle and self._has_idled(rental, idle[host], rent.idle_for):
+            elif rent and host in idle and idle[host] >= rent.idle_for:
                 yield from begin_ending(state, host, "it was idle" if rental.was_used else "nobody used it", unmet)
 
     # Beginning
@@ -181,22 +184,33 @@ class RentalPlanner:
             return 0
         taken = {device for booking in self._state[Calendar].bookings_on(rental.devices) for device in booking.devices}
         for engine in self._engines(rental):
-            if engine.state == "loading" or self._is_working(engine):
+            if self._is_running(engine) or self._is_needed(engine):
                 taken.update(device.id for device in engine.spec.devices if device.kind != "cpu")
         return rental.terms.gpus - len(taken)
 
     # Ending
 
-    def _is_in_use(self, rental: Rental) -> bool:
+    def _worked_at(self, rental: Rental) -> datetime:
+        """Goes by the gateways' idle times, since a running request may be only one of Slotbook's own checks."""
+        engines, now = self._engines(rental), self._now
         is_fetching = any(c.fetching and not c.error for c in self._actual.caches.get(rental.host, {}).values())
-        is_booked = rental.host in self._awaited or bool(self._state[Calendar].bookings_on(rental.devices))
-        return is_fetching or is_booked or any(map(self._is_working, self._engines(rental)))
+        is_booked = rental.host in self._awaited or self._state[Calendar].bookings_on(rental.devices)
+        if is_fetching or is_booked or any(map(self._is_needed, engines)):
+            return now
+        loads = (load for engine in engines if engine.state == "ready" and (load := self._target.load_of(engine)))
+        served_at = (now - timedelta(seconds=load.idle_s) for load in loads if load.idle_s)
+        return max([self._timers.worked_at.get(rental.host, now), *served_at])
 
-    def _is_working(self, engine: EngineStatus) -> bool:
-        """Says whether the engine has a request, or is one that its model cannot do without."""
-        load, model = self._target.load_of(engine), self._target.models.get(engine.spec.model.name)
-        if load and load.running:
-            return True
+    def _is_busy(self, rental: Rental) -> bool:
+        return any(map(self._is_running, self._engines(rental)))
+
+    def _is_running(self, engine: EngineStatus) -> bool:
+        load = self._target.load_of(engine)
+        return engine.state == "loading" or bool(load and load.running)
+
+    def _is_needed(self, engine: EngineStatus) -> bool:
+        """Says whether the engine's model cannot do without it, even while no request runs."""
+        model = self._target.models.get(engine.spec.model.name)
         if not model or engine.state != "ready" or self._target.failure_of(engine):
             return False
         if self._actual.is_trusted(engine.spec.devices[0].node):
@@ -216,13 +230,6 @@ class RentalPlanner:
         )
         empty = Counter(d.node for d in own.values() if d.id not in taken and can_run(model, d, actual))
         return sum(e.spec.device_ids[0] in own for e in engines) + sum(free // count for free in empty.values())
-
-    def _has_idled(self, rental: Rental, spell: timedelta, idle_for: timedelta) -> bool:
-        """The gateways' own times count too, since a short request may fall between two looks."""
-        engines = self._engines(rental)
-        loads = (load for engine in engines if engine.state == "ready" and (load := self._target.load_of(engine)))
-        is_loading = any(engine.state == "loading" for engine in engines)
-        return spell >= idle_for and not is_loading and all(load.idle_s >= idle_for.total_seconds() for load in loads)
 
     def _is_empty(self, rental: Rental) -> bool:
         if any(booking.is_active for booking in self._state[Calendar].bookings_on(rental.devices)):

@@ -24,7 +24,7 @@ def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_ends_when_i
     with closing(FakeJobs(tmp_path / "jobs")) as hub:
         hub.faults, port = ["lost"], free_port()
         url, models = f"http://127.0.0.1:{port}", [{"name": "m", "engine": "simulated", "min_replicas": 0}]
-        server = Standalone(paths, [CPU], models=models, **renting(url, hub))
+        server = Standalone(paths, [CPU], models=models, **renting(url, hub, trusted=False))
         server.port, server.config_file = port, tmp_path / "slotbook.yaml"
 
         def cli(*arguments):
@@ -33,6 +33,7 @@ def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_ends_when_i
 
         with server:
             tenant = server.tenant()
+            server.api.patch(f"/api/v1/tenants/{tenant.name}", json={"untrusted_hosts": True}).raise_for_status()
             until(lambda: tenant.chat("m").status_code == 200)
             (job,) = hub.jobs.values()
             name = job["labels"]["slotbook-host"]
@@ -49,7 +50,9 @@ def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_ends_when_i
             booking = tenant.book("m")
             assert booking["id"] in cli("rental", "end", name)
             tenant.cancel(booking)
-            server.config_file.write_text(json.dumps({"models": models} | renting(url, hub, idle_for="1s")))
+            server.config_file.write_text(
+                json.dumps({"models": models} | renting(url, hub, trusted=False, idle_for="1s"))
+            )
             assert "rent.idle_for" in cli("reload")
             until(lambda: server.api.get("/api/v1/rentals").json()["data"][0]["state"] == "ended")
             assert (hub.running(), len(hub.jobs), server.api.get("/api/v1/hosts").json()["data"]) == ([], 1, [])

@@ -67,6 +67,17 @@ async def test_a_queue_gets_one_machine_which_stays_while_it_works_and_ends_when
     assert (await world.services.reports.earnings(sums.ReportQuery({"node": host}))).known_s < 50 * 60
 
 
+async def test_slotbooks_own_checks_do_not_keep_a_machine(paths):
+    world, _ = await serving(paths, models=[model(min_replicas=0, idle_timeout="1h")])
+    await world.run(20)
+    world.running = set()
+    for minute in range(17):
+        assert world.reasons == [None] or minute >= 15
+        world.checked = {"m"} if minute % 5 == 0 else set()
+        await world.run(minutes=1)
+    assert world.reasons == ["it was idle"]
+
+
 async def test_a_device_is_not_sold_before_its_timeout_is_on_the_calendar(paths):
     world = await queued(paths)
     joined = actual_state([CPU, gpu("new", world.cloud.asked[0])], fetched=world.config.models)
