@@ -37,7 +37,7 @@ from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.request import ScheduledRequest
 
 _ASKS = ("Explain {} briefly.", "Write a poem about {}.", "List three facts about {}.", "Write Python code about {}.")
-_TOPICS = ("gravity", "the Roman empire", "sorting", "a cat", "北京", "prime numbers")
+_TOPICS = ("gravity", "the Roman empire", "北京")
 PROMPTS = [ask.format(topic) for topic in _TOPICS for ask in _ASKS]
 TEMPERATURES, TOKENS = (0, 0.8), 16
 MODEL = ModelConfig(name="m", source=SMOL)
@@ -82,8 +82,8 @@ async def answered(
 async def measure(store: ModelStore, folder: Path) -> None:
     eight_bits = store.fetch(MODEL, ignore_progress, as_gguf=True).path
     hosts: dict[str, Path | str] = {
-        "The same model at 16 bits": store.fetch(
-            MODEL.model_copy(update={"quantization": "f16"}), ignore_progress, as_gguf=True
+        "The same model at 32 bits": store.fetch(
+            MODEL.model_copy(update={"quantization": "f32"}), ignore_progress, as_gguf=True
         ).path,
         "Two feed-forward matrices swapped": with_swapped_layers(eight_bits, folder / "swapped.gguf", "ffn_down"),
     }

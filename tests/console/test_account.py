@@ -97,3 +97,12 @@ def test_a_page_says_when_it_is_loading_has_failed_is_empty_or_is_out_of_date(co
 
     expect(console.go("bookings/unknown").page.get_by_role("alert")).to_contain_text("no booking")
     expect(console.go("calendar?search=nothing").page.get_by_text("No device matches")).to_be_visible()
+
+
+def test_a_tenant_opts_in_to_untrusted_hosts_and_out_again(console, tenant):
+    console.sign_in(tenant.key, "keys").press("Opt in")
+    console.submit("Opt in")
+    expect(console.card("Untrusted hosts")).to_contain_text("They may serve your requests")
+    console.press("Opt out")
+    console.submit("Opt out")
+    until(lambda: not tenant.http.get(f"/api/v1/tenants/{tenant.name}").json()["untrusted_hosts"])
