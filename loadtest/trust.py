@@ -112,6 +112,7 @@ async def measure(store: ModelStore, folder: Path) -> None:
     print_table(["host", "temperature", f"most evidence in {len(PROMPTS)} answers, of {GUILTY:.1f}"], rows)
     print_table(["counted", "exact", "error of the sum"], [_error_row(*one) for one in sorted(counts.items())])
     tokenizer.task.cancel()
+    await asyncio.wait([tokenizer.task])
     await upstreams.close()
 
 
