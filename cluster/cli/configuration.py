@@ -34,7 +34,7 @@ def reload(dry_run: DryRun = False, confirm: Confirm = None, as_json: AsJson = F
 def certificate(as_json: AsJson = False) -> None:
     """Print the TLS certificate that Slotbook made, for clients to trust. It holds no secret.
 
-    $ slotbook certificate > slotbook.pem
+    $ slotbook certificate
     """
     tls = Client().get("tls")
     show_json(tls) if as_json else say(tls["certificate"].rstrip())
