@@ -2,7 +2,9 @@
 
 import asyncio
 import shutil
+import threading
 from collections import deque
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -15,9 +17,11 @@ from cluster.control import usage
 from cluster.control.common.accounts import ACCOUNTS
 from cluster.control.plane.actor import Ledger
 from cluster.control.plane.read_only import ReadOnlyLedger
+from cluster.control.plane.upkeep import Upkeep
 from cluster.control.registry import SCHEMA
 from cluster.control.run_totals import SUMMERS
 from cluster.control.tenants import CreditAdded
+from cluster.devices.node import find_devices
 from cluster.ledger import checkpoints, location, segments
 from cluster.ledger.copying import copy_log
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
@@ -33,7 +37,8 @@ from cluster.protocol.records import UsageShipped
 from tests.support.builders import NOW, after, run
 from tests.support.compaction import PACK, SUM, compact, fill, replayed, runs_in, totals
 from tests.support.locations import FIXTURES
-from tests.support.waiting import eventually
+from tests.support.standalone import Standalone
+from tests.support.waiting import eventually, until
 from tests.support.world import AS_OPERATOR, World
 
 CREDIT = [Change(at=NOW, actor="operator", events=(CreditAdded(tenant="acme", nanos=7),))]
@@ -420,3 +425,19 @@ async def test_a_failure_is_a_fault_and_a_metric_until_it_is_over(paths):
             is_blocked,
             not is_blocked,
         )
+
+
+def test_a_new_head_answers_chats_before_it_has_its_history(paths, store, monkeypatch):
+    compact(fill(store, paths.projection, 12))
+    shutil.rmtree(paths.projection)
+    may_load, read_history = threading.Event(), Upkeep._read_history
+    monkeypatch.setattr(Upkeep, "_read_history", lambda *arguments: may_load.wait(60) and read_history(*arguments))
+    with Standalone(paths, find_devices("node", 1), models=[{"name": "sim", "engine": "simulated"}]) as server:
+        report = partial(server.api.get, "/api/v1/usage", params={"tenant": "acme", "from": "2000-01-01"})
+        chat = {"model": "sim", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        answered, refused = server.http(server.tenant().key).post("/v1/chat/completions", json=chat), report()
+        may_load.set()
+        assert (answered.status_code, refused.status_code) == (200, 503)
+        assert (refused.json()["error"]["code"], "retry-after" in refused.headers) == ("history_loading", True)
+        until(lambda: report().is_success)
+        assert report().json()["requests"] == sum(one.tenant == "acme" for one in runs_in(store))

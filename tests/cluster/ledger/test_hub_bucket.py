@@ -13,8 +13,12 @@ from cluster.common.errors import SlotbookError, Unavailable
 from cluster.common.paths import Paths
 from cluster.config.schema import Config, LedgerConfig
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.registry import SCHEMA
 from cluster.ledger.bucket_address import locate
-from cluster.ledger.stores import SharedStores
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Bucket, SharedStores
+from tests.support.compaction import SUM, compact, fill, replayed, totals
 from tests.support.hub_bucket import CREDENTIALS, HubBucket
 from tests.support.world import AS_OPERATOR, World
 
@@ -105,3 +109,10 @@ def test_a_url_names_the_gateway_of_its_namespace(hub):
     for keys in ({"url": "hf://buckets/Lab"}, {"url": "hf://Lab/logs"}, {"url": URL, "instance_credentials": True}):
         with pytest.raises(ValidationError):
             LedgerConfig(**keys)
+
+
+def test_the_log_is_compacted_there(hub, paths, monkeypatch):
+    monkeypatch.setattr("cluster.ledger.segments.SIZE", 5)
+    compact(reader := fill(store := Bucket(hub.config), paths.projection, 11), SUM)
+    assert sorted(number for number, _ in store.stamps()) == [1, 11]
+    assert replayed(store) == totals(Reader(store, Projection(SCHEMA))) == totals(reader)
