@@ -173,7 +173,7 @@ def _simulated_machine(d, loop, folder):
         "time.time_ns": lambda: int(1e9 * (NOW.timestamp() + loop.time())),
         "cluster.common.clock.datetime": Clock,
         "asyncio.sleep": lambda delay_s: sleep(_POLL_S if 0.05 <= delay_s <= 0.2 else delay_s),
-        "serve_app.gateway.gateway._HEARTBEAT_EVERY_S": _POLL_S,
+        "serve_app.gateway.ledger_link._HEARTBEAT_EVERY_S": _POLL_S,
         "serve_app.scheduler.pool.RESCHEDULE_EVERY_S": _POLL_S / 4,
         "secrets.token_hex": lambda size: rng.randbytes(size).hex(),
         "cluster.runtime.workspace.free_port": lambda *_: 1,

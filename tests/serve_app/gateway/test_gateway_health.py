@@ -8,7 +8,7 @@ import pytest
 
 from cluster.common.errors import Unavailable
 from serve_app.gateway import gateway as gateway_module
-from serve_app.gateway import supervisor
+from serve_app.gateway import ledger_link, supervisor
 from serve_app.gateway.gateway import Gateway
 from tests.support.waiting import eventually
 
@@ -35,8 +35,8 @@ class Ticks:
 @asynccontextmanager
 async def serving(w, monkeypatch):
     monkeypatch.setattr(supervisor, "asyncio", ticks := Ticks())
-    monkeypatch.setattr(gateway_module, "_RETRY_AFTER_S", 0.001)
-    monkeypatch.setattr(gateway_module, "_HEARTBEAT_EVERY_S", 0.001)
+    monkeypatch.setattr(ledger_link, "_RETRY_AFTER_S", 0.001)
+    monkeypatch.setattr(ledger_link, "_HEARTBEAT_EVERY_S", 0.001)
     gateway = Gateway(SimpleNamespace(watch=w.ledger.watch, report=w.ledger.report), w.paths, "node")
     try:
         await eventually(lambda: gateway.is_ready)
@@ -110,7 +110,7 @@ async def test_a_snapshot_that_could_not_be_applied_is_applied_again(world, monk
 async def test_an_absent_ledger_does_not_get_a_gateway_replaced(world, monkeypatch, absence):
     monkeypatch.setattr(gateway_module, "_IN_CONTACT_S", 0.01)
     async with serving(await world(), monkeypatch) as (gateway, ticks):
-        monkeypatch.setattr(gateway_module, "_ANSWER_WITHIN_S", 0.001)
+        monkeypatch.setattr(ledger_link, "_ANSWER_WITHIN_S", 0.001)
         asked = asyncio.Event()
         gateway.ledger.watch, gateway.ledger.report = absence, lambda report: asked.set() or absence()
         for _ in range(25):

@@ -114,6 +114,6 @@ async def test_a_request_that_needs_a_lease_waits_for_a_ledger_that_is_being_rep
         gateway.ledger.is_cut = True
         asked = asyncio.create_task(n.chat("one", key))
         await eventually(gateway.lease_pool.wanted)
-        await gateway._next_heartbeat()
+        await gateway.link.next_heartbeat()
         gateway.ledger.is_cut = False
         assert (await asked).status_code == 200

@@ -174,7 +174,7 @@ async def test_a_scrape_gives_what_it_has_while_the_ledger_or_a_peer_is_away(nod
             gateway.ledger.is_cut = True
         assert (await n.chat("one", key)).is_success
         for gateway in n.gateways.values():
-            gateway._answered_s -= LEASE_S
+            gateway.link.answered_s -= LEASE_S
         seen = await scrape_until(n, lambda s: s("gateway_up") == 3)
         assert (seen("ledger_up"), seen("driver_up"), seen("usage_unshipped_runs", node="one")) == (0, None, 1)
         assert seen("usage_unshipped_seconds", node="one") > seen("usage_unshipped_seconds", node="two") == 0

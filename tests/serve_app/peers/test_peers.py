@@ -143,7 +143,7 @@ async def test_a_gateway_that_is_cut_off_stops_admitting_when_its_lease_expires(
         (cut := n.gateways["one"]).ledger.is_cut = True
         assert (await n.chat("one", key)).is_success
 
-        monkeypatch.setattr(cut, "_answered_s", cut._answered_s - LEASE_S)
+        monkeypatch.setattr(cut.link, "answered_s", cut.link.answered_s - LEASE_S)
         assert (await n.chat("one", key)).json()["error"]["code"] == "ledger_unavailable"
         assert (await n.call("one", "GET", "/readyz")).status_code == 503
         assert {node_of(await n.chat("head", key)) for _ in range(4)} == {"two"}
@@ -166,7 +166,7 @@ async def test_a_gateway_that_only_the_ledger_cannot_hear_keeps_its_engine_and_i
         assert (await n.call("head", "GET", path, key)).json()["status"] == "in_progress"
 
         (head := n.gateways["head"]).ledger.is_cut = True
-        await eventually(lambda: not head._in_contact)
+        await eventually(lambda: not head.link.in_contact)
         head.directory.knows_peers = False  # A gateway that has just started is in this state.
         assert (await n.call("head", "GET", path, key)).status_code == 503
         assert (await n.call(engine_node, "POST", f"{path}/cancel", key)).json()["status"] == "cancelled"

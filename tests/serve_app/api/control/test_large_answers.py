@@ -28,7 +28,7 @@ async def operator_of(w):
     await w.open(operator_sha256=sha256("key"))
     gateway = Gateway(w.ledger, w.paths, "node")
     transport = httpx.ASGITransport(App(gateway, None, SharedStores.open(LedgerConfig(), w.paths)))
-    await eventually(lambda: gateway._snapshot and not gateway._is_cut_off)
+    await eventually(lambda: gateway.link.snapshot and not gateway.is_cut_off)
     async with httpx.AsyncClient(
         transport=transport, base_url="http://test", headers={"authorization": "Bearer key"}
     ) as client:
