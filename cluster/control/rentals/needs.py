@@ -7,6 +7,7 @@ instead, which sells it once the machine has joined.
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice
 
 from cluster.booking import pricing
 from cluster.booking.calendar import Calendar
@@ -37,7 +38,7 @@ def needs_now(context: ServiceContext, rent: RentConfig, lacking: Iterable[str],
     needs: dict[str, GpuNeed] = {}
     for need in (
         *(replace(need, sold_type=types.get(need.key)) for need in of_bookings),
-        *_of_waitlist(context, rent, now),
+        *islice(_of_waitlist(context, rent, now), _MOST_ENTRIES),
         *queue_needs(models, (*lacking, *_without_devices(context, backlog))),
     ):
         if need.model in models and (rent.trusted or need.is_queue or need.tenant in target.opted_in):
