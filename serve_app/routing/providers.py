@@ -14,7 +14,7 @@ from serve_app.common.upstream_response import AiohttpResponse, PendingResponse
 
 KEEP_ALIVE_S = 2
 """An idle connection is used again only well within the 5 s after which vLLM would close it."""
-_CONNECT_WITHIN_S = 5
+CONNECT_WITHIN_S = 5
 _LARGE_BODY_BYTES = MIB
 
 
@@ -30,7 +30,7 @@ class ProviderClient:
     ) -> PendingResponse:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_WITHIN_S),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_WITHIN_S),
             cookie_jar=aiohttp.DummyCookieJar(),  # Tenants share these connections, so no cookie may be kept.
             skip_auto_headers=["Accept-Encoding"],
         )

@@ -1,10 +1,13 @@
 """The HTTP connections to replicas: how they are opened, aborted and read in batches."""
 
 import asyncio
+import errno
+import os
+import socket
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Hashable, Iterable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from typing import cast
 
 import httptools
@@ -22,9 +25,10 @@ from cluster.protocol.snapshot import Replica
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
 from serve_app.common.upstream_response import PendingResponse, UpstreamResponse
 from serve_app.routing.host_engines import HostEngines
-from serve_app.routing.providers import KEEP_ALIVE_S, ProviderClient
+from serve_app.routing.providers import CONNECT_WITHIN_S, KEEP_ALIVE_S, ProviderClient
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
+_CONNECT_AGAIN_S = 0.01
 _PROBE_WITHIN_S = 5
 _METRICS_WITHIN_S = 2
 _KEY_REFUSED = (401, 403)
@@ -116,8 +120,8 @@ class Upstreams:
         """Forgets the engines that have gone. Whoever still reads an answer of one will hear of its end."""
         engines = set(map(_engine_of, replicas))
         self._prompt_caches = {engine: one for engine, one in self._prompt_caches.items() if engine in engines}
-        for socket in self._idle.keys() - engines:
-            for connection in self._idle.pop(socket):
+        for gone in self._idle.keys() - engines:
+            for connection in self._idle.pop(gone):
                 connection.abort()
 
     async def close(self) -> None:
@@ -162,9 +166,9 @@ class PendingEngineResponse:
     """A `PendingResponse` from an engine, on one of its `idle` connections or else a new one."""
 
     def __init__(
-        self, socket: str, idle: list["EngineConnection"], method: str, url: str, headers: dict[str, str], body: bytes
+        self, address: str, idle: list["EngineConnection"], method: str, url: str, headers: dict[str, str], body: bytes
     ) -> None:
-        self._socket, self._idle, self._body = socket, idle, body
+        self._address, self._idle, self._body = address, idle, body
         self._is_last = headers.get("connection") == "close"
         _, _, host, path = url.split("/", 3)
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
@@ -188,10 +192,16 @@ class PendingEngineResponse:
             self._connection.abort()  # This is what stops an engine from generating the rest.
 
     async def _connect(self) -> "EngineConnection":
-        try:
-            return (await asyncio.get_running_loop().create_unix_connection(EngineConnection, self._socket))[1]
-        except OSError as error:
-            raise ConnectionRefusedError(str(error)) from error
+        """Waits while the engine's backlog is full, as TCP would. A Unix socket fails at once in a burst."""
+        until_s = time.monotonic() + CONNECT_WITHIN_S
+        with ExitStack() as unless_connected:
+            (client := unless_connected.enter_context(socket.socket(socket.AF_UNIX))).setblocking(False)
+            while (error := client.connect_ex(self._address)) == errno.EAGAIN and time.monotonic() < until_s:
+                await asyncio.sleep(_CONNECT_AGAIN_S)
+            if error:
+                raise ConnectionRefusedError(os.strerror(error))
+            unless_connected.pop_all()
+        return (await asyncio.get_running_loop().create_unix_connection(EngineConnection, sock=client))[1]
 
 
 class EngineConnection(asyncio.Protocol):

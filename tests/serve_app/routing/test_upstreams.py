@@ -98,6 +98,11 @@ async def test_a_connection_that_has_long_been_idle_is_not_used_again(paths, mon
         assert (await engine.ask(), len(engine.writers)) == (b"a", 2)
 
 
+async def test_a_burst_of_requests_waits_for_an_engines_backlog(paths):
+    async with engine_that_says(paths, *[WHOLE] * 300) as engine:  # The backlog holds 100.
+        assert await asyncio.gather(*(engine.ask() for _ in range(300))) == [b"a"] * 300
+
+
 async def test_an_answer_that_is_not_http_is_a_connection_error(paths):
     async with engine_that_says(paths, b"nonsense\r\n\r\n") as engine:
         with pytest.raises(CONNECTION_ERRORS):
