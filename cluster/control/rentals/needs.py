@@ -22,6 +22,9 @@ from cluster.protocol.callers import QuotaKey
 from cluster.protocol.demand import GpuNeed, booking_needs, queue_needs
 from cluster.protocol.engine_choice import devices_needed
 
+_MOST_ENTRIES = 100
+"""Only this many entries that are due are looked at, since sales wait meanwhile."""
+
 
 def needs_now(context: ServiceContext, rent: RentConfig, lacking: Iterable[str], now: datetime) -> list[GpuNeed]:
     """Returns the needs of models, in the order in which they get machines. Bare GPUs are never on a host.
