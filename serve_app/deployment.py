@@ -67,7 +67,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
             serve_hook.gateway_app = app
         else:
             await _until_first_snapshot(self._gateway)
-            await self._plain.listen(sock=await asyncio.to_thread(endpoint.take, identity.paths))
+            self._plain.listen(await asyncio.to_thread(endpoint.take, identity.paths))
         freeze_loaded_objects()
         return app
 

@@ -42,13 +42,13 @@ class TlsListener:
 
     async def _follow(self) -> None:
         try:
-            await self._apply(await self._gateway.ledger.certificates.settings())
+            self._apply(await self._gateway.ledger.certificates.settings())
             self._gateway.tls_fault = None
         except (Refusal, OSError) as error:  # What listens already goes on, as all serving does without the ledger.
             self._gateway.tls_fault = None if self._address else f"A gateway cannot serve TLS. {explain(error)}"
         await asyncio.sleep(ASK_EVERY_S)
 
-    async def _apply(self, settings: TlsSettings | None) -> None:
+    def _apply(self, settings: TlsSettings | None) -> None:
         if not settings or self._is_stopped:
             return self._close()
         if (wanted := (settings, utc_now().month)) != self._applied:  # An issued certificate is renewed monthly.
@@ -59,9 +59,9 @@ class TlsListener:
             self._close()
             (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).sni_callback = self._choose_certificate
             # A gateway shares the port with the one that replaces it, so that an upgrade refuses nobody.
-            await self._listener.listen(
-                host=address[0], port=address[1], ssl=context, reuse_port=True, ssl_handshake_timeout=HEADERS_WITHIN_S
-            )
+            family = socket.AF_INET6 if ":" in settings.config.host else socket.AF_INET
+            port = socket.create_server(address, family=family, reuse_port=True)
+            self._listener.listen(port, ssl=context, ssl_handshake_timeout=HEADERS_WITHIN_S)
             self._address = address
         return None
 

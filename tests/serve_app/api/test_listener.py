@@ -3,9 +3,10 @@
 import asyncio
 import re
 import socket
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import pytest
+import uvloop
 
 from cluster.deploy import endpoint
 from serve_app.api import connections
@@ -48,7 +49,7 @@ class Endpoint:
 
     async def start_gateway(self):
         self.listener = Listener(echo)
-        await self.listener.listen(sock=await asyncio.to_thread(endpoint.take, self.paths))
+        self.listener.listen(await asyncio.to_thread(endpoint.take, self.paths))
 
     async def connect(self):
         self.clients.append(Client(*await asyncio.open_connection("127.0.0.1", self.port)))
@@ -70,10 +71,25 @@ async def serving(paths):
 
 async def test_a_request_between_two_gateways_is_answered_by_the_second(paths):
     async with serving(paths) as server:
-        assert server.listener.stop()
+        await eventually(server.listener.stop)
         asking = asyncio.create_task((await server.connect()).ask(POST + b"content-length: 2\r\n\r\nHi"))
         await server.start_gateway()
         assert (await asking)[1] == b"Hi"
+
+
+def test_a_burst_of_clients_is_accepted_in_a_few_turns_of_uvloop(paths):
+    async def count_turns():
+        async with serving(paths) as server:
+            with ExitStack() as clients:
+                for _ in range(200):
+                    clients.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+                turns = 0
+                while len(server.listener._state.connections) < 200:
+                    turns += 1
+                    await asyncio.sleep(0)
+        return turns
+
+    assert uvloop.run(count_turns()) < 50
 
 
 async def test_every_answer_has_the_date_and_an_id_which_is_the_clients_if_it_sent_one(paths):
