@@ -124,8 +124,3 @@ class FeedService(Service):
             if e.terms.tenant == feed.tenant and feed.member in (None, e.terms.member)
         )
         return [entry for entry in own if entry.state in ("waiting", "lapsed")][-_MOST_ENDED:]
-
-    def names_by_secret(self) -> dict[str | None, str]:
-        """Returns the names of the working feeds, by the SHA-256 of the secret, for the snapshot."""
-        now = self.context.clock()
-        return {feed.sha256: name for name in self.state[FEEDS] if (feed := working_feed(self.state, name, now))}

@@ -78,7 +78,7 @@ class Services:
         self.tenants = tenants.TenantService(context)
         self.keys = KeyService(context)
         self.imports = imports.ImportService(context)
-        self.sign_ins = sign_ins.SignInService(context, self.keys.callers)
+        self.sign_ins = sign_ins.SignInService(context)
         self.feeds = feeds.FeedService(context)
         self.capacity = capacity.CapacityService(context)
         self.devices = devices.DeviceService(context)

@@ -4,7 +4,7 @@ A person who comes by OpenID Connect is given a key of their own, which their li
 by. The secrets of keys and cookies stay with the gateway, which passes on only their hashes.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ from cluster.common.ids import new_secret
 from cluster.common.units import Instant
 from cluster.config.schema import OidcConfig
 from cluster.control.common.accounts import TENANTS, open_tenant
-from cluster.control.common.service import Cached, Service, ServiceContext
+from cluster.control.common.service import Service
 from cluster.control.keys.decisions import copy_limits, effective_scope, require_working
 from cluster.control.keys.records import KEYS, Key, KeyCreated, KeyIndex, describe_key
 from cluster.control.members.terms import folded
@@ -27,7 +27,6 @@ from cluster.protocol.callers import (
     Caller,
     ChangeContext,
     Person,
-    SignIn,
     member_id,
     require_unexpired,
     sha256,
@@ -156,11 +155,11 @@ def _require_unclaimed(state: LedgerState, member: Key) -> None:
 
 def end_unmapped(state: LedgerState, oidc: OidcConfig | None) -> Events:
     """Ends the sign-ins of people who no longer have their role. They stay ended even if the grant comes back."""
-    for sign_in in [one for one in state[SIGN_INS].values() if not _is_mapped(state, one, oidc)]:
+    for sign_in in [one for one in state[SIGN_INS].values() if not is_mapped(state, one, oidc)]:
         yield from _end(state, sign_in.sha256)
 
 
-def _is_mapped(state: LedgerState, sign_in: SignedIn, oidc: OidcConfig | None) -> bool:
+def is_mapped(state: LedgerState, sign_in: SignedIn, oidc: OidcConfig | None) -> bool:
     if not (key := state[KEYS].get(sign_in.key)) or key.subject is None:
         return True
     person = Person(key.subject, "", sign_in.groups, sign_in.claims)
@@ -168,23 +167,19 @@ def _is_mapped(state: LedgerState, sign_in: SignedIn, oidc: OidcConfig | None) -
     return granted == (key.role, key.tenant, key.maker)
 
 
-def _keys_of(state: LedgerState, identity: Mapping[str, object]) -> list[Key]:
-    return [key for key in state[KEYS].values() if all(getattr(key, name) == value for name, value in identity.items())]
+def _keys_of(state: LedgerState, identity: Mapping[str, Any]) -> list[Key]:
+    keys = state[KeyIndex].of_subject.get(identity["subject"], {}).values()
+    return [key for key in keys if all(getattr(key, name) == value for name, value in identity.items())]
 
 
 # Service
 
 
 class SignInService(Service):
-    def __init__(self, context: ServiceContext, callers: Callable[[], Mapping[str, Caller]]) -> None:
-        super().__init__(context)
-        self._callers = callers
-        self._by_cookie = Cached[Mapping[str, SignIn]]()
-
     async def with_key(self, key_sha256: str, cookie_sha256: str) -> Caller:
-        if not (caller := self._callers().get(key_sha256)):
+        if not (caller := self.context.callers().get(key_sha256)):
             raise Unauthenticated(*WRONG_KEY)
-        boot = self.context.boot.id if caller is OPERATOR else None
+        boot = self.context.boot.id if caller == OPERATOR else None
         await self._change(caller, lambda state, now: _begin(state, now, cookie_sha256, caller.key, boot=boot))
         return caller
 
@@ -201,20 +196,6 @@ class SignInService(Service):
 
     async def sign_out(self, caller: Caller, cookie_sha256: str) -> None:
         await self._change(caller, lambda state, now: _end(state, cookie_sha256))
-
-    def by_cookie(self) -> Mapping[str, SignIn]:
-        """Returns the sign-ins that are valid, by the SHA-256 of their cookies."""
-        callers, oidc, table = self._callers(), self.context.config.oidc, self.state[SIGN_INS]
-
-        def compute() -> dict[str, SignIn]:
-            by_id = {caller.key: caller for caller in callers.values()}
-            return {
-                one.sha256: SignIn(by_id[one.key], one.expires_at)
-                for one in table.values()
-                if one.key in by_id and one.boot in (None, self.context.boot.id) and _is_mapped(self.state, one, oidc)
-            }
-
-        return self._by_cookie.get((table.version, callers, oidc), compute)
 
     async def _change(self, caller: Caller, decide: Decide) -> None:
         await self.context.change(ChangeContext(caller), caller.key, decide)

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 TYPE_LABEL = "ray.io/accelerator-type"
 
 _KILLED_WITHIN_S = 20
-_REPEATABLE = ("watch", "report", "retire", "tunnels.calls", "tunnels.answer")
+_REPEATABLE = ("watch", "watch_changes", "report", "retire", "tunnels.calls", "tunnels.answer")
 """These calls may be made twice, so a ledger need not hold them back or see them end before it is replaced."""
 
 

@@ -83,6 +83,21 @@ class Table(dict[K, V]):
         """The version rises with every change, so that a cache can tell that it is stale."""
         self._history = history
         self._index = index
+        self._watchers: list[dict[K, V | None]] = []
+
+    def watch(self) -> Callable[[], dict[K, V | None]]:
+        """Returns a function that gives the rows touched since its last call, each with the value that it had then.
+
+        Its first call gives every row. A trial touches rows too, although it takes its changes back.
+        """
+        self._watchers.append(touched := dict.fromkeys(self))
+
+        def take() -> dict[K, V | None]:
+            taken = dict(touched)
+            touched.clear()
+            return taken
+
+        return take
 
     def put(self, key: K, value: V | None) -> None:
         """Sets a row, or removes it if the value is None."""
@@ -93,6 +108,8 @@ class Table(dict[K, V]):
         """Sets or removes a row without recording that as a change."""
         if self._index:
             self._index.replace_claim(self.get(key), value)
+        for touched in self._watchers:
+            touched.setdefault(key, self.get(key))
         self.version += 1
         if value is None:
             self.pop(key, None)

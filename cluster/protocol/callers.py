@@ -1,19 +1,25 @@
 """Says who is asking, what they may do, and which quotas and rate limits apply to them.
 
-The ledger builds a `Caller` for each working key and sends them all to the gateways, which can then authenticate and
-authorise a request without calling an actor.
+Each gateway has a `Keyring` with a `Caller` for every working key, so it can authenticate and authorise a request
+without calling an actor.
 """
 
 import hashlib
 import secrets
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic import TypeAdapter
 
 from cluster.common.errors import Forbidden, Invalid, Unauthenticated
 from cluster.common.units import format_time
+from cluster.protocol.changes import Tables
 from cluster.protocol.records import Role
+
+V = TypeVar("V")
 
 WRONG_KEY = ("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
 """The code and the message of the refusal of an unknown key."""
@@ -70,6 +76,18 @@ class RateLimits(NamedTuple):
     concurrency: int | None = None
 
 
+class TenantTerms(NamedTuple):
+    """A tenant's settings decide these fields of its keys' callers, which `Caller` documents."""
+
+    prepaid: bool = False
+    tenant_has_budget: bool = False
+    weight: float = 1
+    tenant_models: frozenset[str] | None = None
+    keep_in_cluster: bool = False
+    outside_models: frozenset[str] = frozenset()
+    untrusted_hosts: bool = False
+
+
 @dataclass(frozen=True)
 class Caller:
     """An authenticated key, with everything that a gateway needs in order to authorise its requests."""
@@ -112,6 +130,9 @@ class Caller:
     """The key is a member's and has no limit of its own, so it may do all that the member may."""
     untrusted_hosts: bool = False
     """The tenant has opted in to hosts that are not trusted."""
+
+    def under(self, terms: TenantTerms) -> "Caller":
+        return replace(self, parent=self.parent and self.parent.under(terms), **terms._asdict())
 
     @property
     def role(self) -> Role:
@@ -243,6 +264,71 @@ class SignIn(NamedTuple):
 
     caller: Caller
     expires_at: datetime
+
+
+class Keyring:
+    """Finds callers and sign-ins in the snapshot's tables, as those are at the moment of asking.
+
+    A key is joined to its tenant's terms only when it is used, so a tenant's setting is one row however many keys it
+    has. Until then it is JSON, which is quick to receive and which the garbage collector never scans.
+    """
+
+    def __init__(self, tables: Tables) -> None:
+        self._secrets, self._keys, self._tenants = tables["secrets"], tables["keys"], tables["tenants"]
+        self._sign_ins = tables["sign_ins"]
+
+    @property
+    def by_id(self) -> Mapping[str, Caller]:
+        return _Lookup(self._keys, self._with_id)
+
+    @property
+    def by_secret(self) -> Mapping[str, Caller]:
+        return _Lookup(self._secrets, self._with_secret)
+
+    @property
+    def sign_ins(self) -> Mapping[str, SignIn]:
+        return _Lookup(self._sign_ins, self._with_cookie)
+
+    @staticmethod
+    def row_of(caller: Caller) -> tuple[str | None, bytes]:
+        return caller.tenant, _CALLER.dump_json(caller, exclude_defaults=True)
+
+    def _with_id(self, key: str) -> Caller | None:
+        return _caller_in(row[1], self._tenants.get(row[0])) if (row := self._keys.get(key)) else None
+
+    def _with_secret(self, secret_sha256: str) -> Caller | None:
+        return self._with_id(self._secrets.get(secret_sha256, ""))
+
+    def _with_cookie(self, cookie_sha256: str) -> SignIn | None:
+        key, expires_at = self._sign_ins.get(cookie_sha256, ("", None))
+        return SignIn(caller, expires_at) if (caller := self._with_id(key)) else None
+
+
+_CALLER = TypeAdapter(Caller)
+
+
+@lru_cache(maxsize=16_384)
+def _caller_in(text: bytes, terms: TenantTerms | None) -> Caller:
+    return _CALLER.validate_json(text).under(terms or TenantTerms())
+
+
+class _Lookup(Mapping[str, V]):
+    def __init__(self, names: Collection[str], find: Callable[[str], V | None]) -> None:
+        self._names, self._find = names, find
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._find(name) or default
+
+    def __getitem__(self, name: str) -> V:
+        if (found := self._find(name)) is None:
+            raise KeyError(name)
+        return found
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self._find, self._names)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 @dataclass(frozen=True)

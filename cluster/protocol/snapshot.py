@@ -1,11 +1,10 @@
-"""Defines the snapshot, which every gateway long-polls from the ledger.
+"""Defines the snapshot, whose changes every gateway long-polls from the ledger.
 
 A snapshot holds all that a gateway needs in order to serve a request without calling an actor: the callers, and for
 each model a `Route` with its replicas, prices and bookings. `heartbeat` defines what the gateways send back.
 """
 
 import hmac
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
@@ -18,7 +17,8 @@ from cluster.config.models import ModelPrices, MtokPrices, Task
 from cluster.config.schema import GatewayConfig, OidcConfig
 from cluster.protocol.batches import PublishedBatch
 from cluster.protocol.booking import Seat
-from cluster.protocol.callers import Caller, SignIn
+from cluster.protocol.callers import Caller, Keyring, SignIn
+from cluster.protocol.changes import ChangePage, Tables
 from cluster.protocol.engines import EngineState
 from cluster.protocol.hosts import HostTerms
 from cluster.protocol.verification import Profile, VerificationSpec
@@ -321,14 +321,26 @@ class Snapshot:
     batches: Mapping[str, PublishedBatch] = field(default_factory=dict)
     """The batches that have not ended, by id and oldest first."""
 
-    def __reduce__(self) -> tuple[object, tuple[bytes]]:
-        """Pickles the snapshot only once, however many gateways it is sent to."""
-        return _unpickle_snapshot, (self._pickled,)
+    keyring: Keyring | None = field(default=None, compare=False, repr=False)
+    """The callers and sign-ins are looked up here, unless the snapshot was sent whole."""
+
+    @classmethod
+    def of(cls, version: SnapshotVersion, tables: Tables) -> "Snapshot":
+        """Returns the snapshot that the publisher's tables hold. Its keys, sign-ins and feeds go on following them."""
+        keyring, written = Keyring(tables), tables["fields"]
+        known = {part.name: written[part.name] for part in fields(cls) if part.name in written}
+        known["routes"] = {model: tables["routes"][model] for model in written.get("routes", ())}
+        return cls(
+            version, keyring.by_secret, sign_ins=keyring.sign_ins, feeds=tables["feeds"], keyring=keyring, **known
+        )
 
     @cached_property
-    def _pickled(self) -> bytes:
-        return pickle.dumps([getattr(self, part.name) for part in fields(self)])
+    def callers_by_id(self) -> Mapping[str, Caller]:
+        return self.keyring.by_id if self.keyring else {caller.key: caller for caller in self.callers.values()}
 
 
-def _unpickle_snapshot(pickled: bytes) -> Snapshot:
-    return Snapshot(*pickle.loads(pickled))
+class SnapshotChanges(NamedTuple):
+    """A gateway has the snapshot of this version once it has taken the last page."""
+
+    version: SnapshotVersion
+    page: ChangePage

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from cluster.common.errors import Refusal, Unavailable
 from cluster.common.event_loop import within
+from cluster.protocol.changes import TableCopy
 from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion
 
@@ -39,6 +40,7 @@ class LedgerLink:
     def __init__(self, gateway: "Gateway") -> None:
         self._gateway = gateway
         self.snapshot: Snapshot | None = None
+        self._copy = TableCopy()
         self._applied: SnapshotVersion | None = None
         """The version of the last snapshot that was applied in full."""
         self.answered_s = -math.inf
@@ -56,7 +58,7 @@ class LedgerLink:
         await self._was_answered.wait()  # The first reply says which slots the node's last gateway still holds.
         while True:
             try:
-                snapshot = await within(_ANSWER_WITHIN_S, self._gateway.ledger.watch(self._applied))
+                snapshot = await within(_ANSWER_WITHIN_S, self._next_snapshot())
                 break
             except Exception as error:
                 _log_ledger_failure(error)
@@ -64,13 +66,25 @@ class LedgerLink:
         if snapshot:
             await self._apply_snapshot(snapshot)
 
+    async def _next_snapshot(self) -> Snapshot | None:
+        """Takes the next page of changes, and returns the snapshot if that was the last."""
+        ledger = self._gateway.ledger
+        try:
+            changes = await ledger.watch_changes(self._applied, self._copy.position)
+        except AttributeError:  # During an upgrade the ledger may be of 0.4, which sends only whole snapshots.
+            return await ledger.watch(self._applied)
+        if not changes:
+            return None
+        self._copy.take(changes.page)
+        return Snapshot.of(changes.version, self._copy.tables) if changes.page.is_last else None
+
     async def _apply_snapshot(self, snapshot: Snapshot) -> None:
         gateway = self._gateway
         self.snapshot, gateway.router.routes, gateway.peers.secret = snapshot, snapshot.routes, snapshot.secret
         gateway.router.model_names = snapshot.model_names
         gateway.directory.ledger_node = snapshot.ledger_node or gateway.directory.node
         local = {model: gateway.directory.local_route(route) for model, route in snapshot.routes.items()}
-        gateway.dispatcher.update(local, snapshot.config, snapshot.callers.values())
+        gateway.dispatcher.update(local, snapshot.config, snapshot.callers_by_id)
         gateway.request_log.config = snapshot.config
         gateway.tracer.configure(snapshot.config)
         gateway.tokenizers.update(snapshot.routes)
@@ -127,6 +141,7 @@ class LedgerLink:
             gateway.lease_pool.give_back_all()
         elif self.snapshot:
             gateway.lease_pool.give_back(self.snapshot.recalled)
+            gateway.lease_pool.give_back_idle(now_s)
         usage, unspent = None, gateway.lease_pool.unspent()
         if flush or now_s - self._shipped_s >= _SHIP_USAGE_EVERY_S or gateway.journal.is_behind or not gateway.is_ready:
             usage, self._shipped_s = gateway.journal.next_batch(), now_s

@@ -16,6 +16,9 @@ from cluster.protocol.callers import QuotaKey
 
 _WAIT_FOR_REFUNDS_S = 2
 """A request that lacks money waits this long for running requests to give back what they hold and do not spend."""
+_IDLE_AFTER_S = 60
+_IDLE_LEASES_KEPT = 100
+"""An idle lease lets its tenant's next request start at once, even while the ledger is away."""
 
 
 @dataclass
@@ -71,6 +74,8 @@ class LeasePool:
         self._heartbeat_soon = heartbeat_soon
         self._free: Counter[QuotaKey] = Counter()
         self._reserved: Counter[QuotaKey] = Counter()
+        """Every bound that was used since the last sweep is listed here, if only with 0."""
+        self._swept_s = 0.0
         self._waiting: list[HoldRequest] = []
 
     # These methods serve requests.
@@ -118,6 +123,15 @@ class LeasePool:
         """Drops these tenants' free money. The ledger takes it back once a heartbeat no longer lists it."""
         for bound in [bound for bound in self._free if bound.tenant in tenants]:
             del self._free[bound]
+
+    def give_back_idle(self, now_s: float) -> None:
+        """Drops the leases that have been idle longest. Each heartbeat would else list every tenant ever served."""
+        if now_s - self._swept_s < _IDLE_AFTER_S:
+            return
+        used = dict.fromkeys([*self._reserved, *(bound for request in self._waiting for bound in request.bounds)])
+        idle = [bound for bound in self._free if bound not in used]
+        self._free = Counter({bound: self._free[bound] for bound in (*idle[-_IDLE_LEASES_KEPT:], *used)})
+        self._reserved, self._swept_s = +self._reserved, now_s
 
     def give_back_all(self) -> None:
         self._free.clear()

@@ -89,7 +89,7 @@ class Dispatcher:
 
     def has_opted_in(self, key: str) -> bool:
         """Tells whether the key's tenant lets untrusted hosts serve it, by this gateway's latest snapshot."""
-        return key in self._callers and self._callers[key].untrusted_hosts
+        return bool((caller := self._callers.get(key)) and caller.untrusted_hosts)
 
     # These methods follow one request.
 
@@ -198,10 +198,10 @@ class Dispatcher:
 
     # These methods serve the gateway's snapshots and heartbeats.
 
-    def update(self, routes: Mapping[str, Route], config: GatewayConfig, callers: Iterable[Caller]) -> None:
-        """Applies a snapshot, whose routes must have only this gateway's replicas."""
+    def update(self, routes: Mapping[str, Route], config: GatewayConfig, callers: Mapping[str, Caller]) -> None:
+        """Applies a snapshot, whose routes must have only this gateway's replicas. Callers are by their keys' ids."""
         self.config, now_s = config, time.monotonic()
-        self._callers = {caller.key: caller for caller in callers}
+        self._callers = callers
         for model, pool in self.pools.items():
             with self._isolated(pool):
                 self._recheck_waiting(pool, model in routes and not routes[model].removed)

@@ -43,6 +43,10 @@ class Tenant:
     archived_at: datetime | None = None
     untrusted_hosts: bool = False
 
+    @property
+    def has_opted_in(self) -> bool:
+        return self.untrusted_hosts and not self.archived_at
+
 
 TENANT_BOOKING_LIMITS = ("furthest_start", "longest_booking", "gpus_at_once", "gpu_hours_per_week")
 """These settings of a tenant take the place of the capacity profile's limits of the same names."""
@@ -53,7 +57,23 @@ class Account(NamedTuple):
     kind: AccountKind
 
 
-TENANTS = TableSpec("tenants", str, Tenant)
+class OptedIn:
+    """The index has the tenants that let untrusted hosts serve them, each with its list of models."""
+
+    def __init__(self) -> None:
+        self.models: dict[str, tuple[str, ...] | None] = {}
+        self.version = 0
+
+    def replace_claim(self, old: Tenant | None, new: Tenant | None) -> None:
+        before, after = ({one.name: one.models} if one and one.has_opted_in else {} for one in (old, new))
+        if before != after:
+            self.version += 1
+            for name in before:
+                del self.models[name]
+            self.models |= after
+
+
+TENANTS = TableSpec("tenants", str, Tenant, index=OptedIn)
 ACCOUNTS = TableSpec("accounts", Account, int, key_label="Account", in_snapshot=False)
 QUOTA_USAGE = TableSpec("tallies", QuotaKey, int, key_label="Tally", in_snapshot=False)
 """Budgets and limits are held against these running totals."""
@@ -80,9 +100,9 @@ class OptIns(NamedTuple):
 
 
 def opt_ins(state: LedgerState, model_names: Mapping[str, str]) -> OptIns:
-    tenants = [tenant for tenant in state[TENANTS].values() if tenant.untrusted_hosts and not tenant.archived_at]
-    models = (model_names[name] for one in tenants for name in one.models or model_names if name in model_names)
-    return OptIns(frozenset(tenant.name for tenant in tenants), frozenset(models))
+    lists = state[OptedIn].models
+    names = (name for listed in set(lists.values()) for name in listed or model_names)
+    return OptIns(frozenset(lists), frozenset(model_names[name] for name in names if name in model_names))
 
 
 def require_tenant(state: LedgerState, name: str | None) -> None:

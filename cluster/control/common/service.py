@@ -129,6 +129,9 @@ class ServiceContext(Protocol):
     def provider_keys(self) -> Mapping[str, str]:
         """Returns the stored keys of providers that could be opened, by name."""
 
+    def callers(self) -> Mapping[str, Caller]:
+        """Returns the keys that work, by the SHA-256 of their secrets."""
+
     def offers(self) -> OfferCatalog:
         """Returns what can be booked now, and at what price."""
 

@@ -4,6 +4,7 @@ A key that a tenant makes is a part of its parent. So making one gains nothing t
 whatever the operator does to a key holds for all the keys that it made.
 """
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from operator import attrgetter
@@ -14,7 +15,6 @@ from cluster.common.ids import new_id
 from cluster.config.models import ModelConfig
 from cluster.config.names import index_names
 from cluster.control.common.accounts import TENANTS, Tenant, open_tenant
-from cluster.control.common.indexes import grouped
 from cluster.control.keys.records import (
     KEYS,
     Key,
@@ -27,7 +27,7 @@ from cluster.control.keys.records import (
 )
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
-from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, RateLimits, member_id
+from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, RateLimits, TenantTerms, member_id
 
 _LIMITS_ON_USE = ("models", "monthly_nanos", *RateLimits._fields, "tags")
 NO_LIMITS = dict.fromkeys(("expires_at", *_LIMITS_ON_USE))
@@ -75,9 +75,8 @@ def create_key(state: LedgerState, caller: Caller, key: KeyCreated, most_made: i
 
 def require_few_keys(state: LedgerState, caller: Caller, now: datetime) -> None:
     """Refuses a change after which the members of the caller's tenant have too many keys. Every gateway holds them."""
-    index, yesterday = state[KeyIndex], now - timedelta(days=1)
-    keys = (key for member in index.members[caller.tenant] for key in index.children[member].values())
-    if sum(not key.revoked_at or key.revoked_at > yesterday for key in keys) > _MOST_OF_MEMBERS:
+    ends = state[KeyIndex].members_keys_end[caller.tenant]
+    if len(ends) - bisect_right(ends, now - timedelta(days=1)) > _MOST_OF_MEMBERS:
         message = f"A tenant's members may have {_MOST_OF_MEMBERS} keys, with those revoked in the last day."
         raise Conflict("too_many_keys", message)
 
@@ -146,28 +145,18 @@ def _within(names: Mapping[str, str], listed: Iterable[str], bound: Sequence[str
     return tuple(name for name in listed if not bound or names.get(name, name) in allowed)
 
 
-def callers_by_secret(state: LedgerState, names: Mapping[str, str], outside: frozenset[str]) -> dict[str, Caller]:
-    """Returns every key that is not revoked as the gateways know it, by the SHA-256 of its secret."""
-    working = [key for key in state[KEYS].values() if not key.revoked_at]
-    by_id: dict[str, Caller] = {}
-    for key in sorted(working, key=lambda key: key.maker is not None):
-        by_id[key.id] = _caller(state, key, by_id[key.maker] if key.maker else None, names, outside)
-    return {key.sha256: by_id[key.id] for key in working if not key.is_member}
-
-
 def caller_of(state: LedgerState, key_id: str, names: Mapping[str, str], models: Iterable[ModelConfig]) -> Caller:
     """Returns one key with the limits that it has now. An operator's key from a start may not be recorded."""
     if not (key := state[KEYS].get(key_id)):
         return Caller(key_id)
-    outside = outside_models(models)
-    parent = _caller(state, state[KEYS][key.maker], None, names, outside) if key.maker else None
-    return _caller(state, key, parent, names, outside)
+    tenant, caller = state[TENANTS].get(key.tenant or ""), own_terms(state, key, names)
+    return caller.under(tenant_terms(tenant, names, outside_models(models))) if tenant else caller
 
 
-def _caller(
-    state: LedgerState, key: Key, parent: Caller | None, names: Mapping[str, str], outside: frozenset[str]
-) -> Caller:
-    tenant, (expires_at, models) = state[TENANTS].get(key.tenant or ""), effective_scope(state, key, names)
+def own_terms(state: LedgerState, key: Key, names: Mapping[str, str]) -> Caller:
+    """Returns a key's caller without its tenant's terms."""
+    parent = own_terms(state, state[KEYS][key.maker], names) if key.maker else None
+    expires_at, models = effective_scope(state, key, names)
     own_limits = RateLimits(key.requests_per_minute, key.tokens_per_minute, key.concurrency)
     return Caller(
         key.id,
@@ -175,11 +164,7 @@ def _caller(
         is_reader=key.role == "reader",
         expires_at=expires_at,
         models=None if models is None else resolved(names, models),
-        prepaid=bool(tenant and tenant.prepaid),
-        tenant_has_budget=bool(tenant and tenant.monthly_nanos is not None),
         has_budget=key.monthly_nanos is not None,
-        weight=tenant.weight if tenant else 1,
-        untrusted_hosts=bool(tenant and tenant.untrusted_hosts),
         rate_limits={**(parent.rate_limits if parent else {}), **({key.id: own_limits} if any(own_limits) else {})},
         parent=parent,
         is_person=key.subject is not None,
@@ -189,19 +174,25 @@ def _caller(
         is_admin=(parent or key).is_admin,
         may_book=(parent or key).may_book,
         acts_as_member=key.member is not None and not _has_limits(key),
-        **tenant_bounds(tenant, names, outside),
     )
 
 
-def tenant_bounds(tenant: Tenant | None, names: Mapping[str, str], outside: frozenset[str]) -> dict[str, Any]:
-    """Returns the fields of a `Caller` that say which models and replicas its tenant may use."""
-    bounds: dict[str, Any] = {"tenant_models": resolved(names, tenant.models)} if tenant and tenant.models else {}
-    return bounds | ({"keep_in_cluster": True, "outside_models": outside} if tenant and tenant.keep_in_cluster else {})
+def tenant_terms(tenant: Tenant, names: Mapping[str, str], outside: frozenset[str]) -> TenantTerms:
+    return TenantTerms(
+        prepaid=tenant.prepaid,
+        tenant_has_budget=tenant.monthly_nanos is not None,
+        weight=tenant.weight,
+        tenant_models=resolved(names, tenant.models) if tenant.models else None,
+        keep_in_cluster=tenant.keep_in_cluster,
+        outside_models=outside if tenant.keep_in_cluster else frozenset(),
+        untrusted_hosts=tenant.untrusted_hosts,
+    )
 
 
 def require_tenant_may_use(tenant: Tenant, model: str, models: Collection[ModelConfig]) -> None:
     """Refuses a model that the tenant may not use, even if it is the operator who asks on its behalf."""
-    Caller("", tenant.name, **tenant_bounds(tenant, index_names(models), outside_models(models))).require_model(model)
+    terms = tenant_terms(tenant, index_names(models), outside_models(models))
+    Caller("", tenant.name).under(terms).require_model(model)
 
 
 def outside_models(models: Iterable[ModelConfig]) -> frozenset[str]:
@@ -278,9 +269,9 @@ def _descendants(state: LedgerState, key: Key) -> list[Key]:
     A person gets a new key after each revocation, so for them it counts what any of their keys for that role made.
     """
     identity = attrgetter("issuer", "subject", "role", "tenant", "member")
-    made = grouped((one.created_by, one) for one in state[KEYS].values())
-    own = [one for one in state[KEYS].values() if identity(one) == identity(key)] if key.subject else [key]
-    found = [child for one in own for child in made[one.id]]
+    made, alike = state[KeyIndex].created_by, state[KeyIndex].of_subject.get(key.subject, {}).values()
+    own = [one for one in alike if identity(one) == identity(key)] if key.subject else [key]
+    found = [child for one in own for child in made.get(one.id, {}).values()]
     for one in found:  # The list grows while it is read.
-        found += made[one.id]
+        found += made.get(one.id, {}).values()
     return found

@@ -7,10 +7,11 @@ A member of a tenant is kept as a key that has no secret, and is the parent of a
 limits and budget hold across those keys just as any parent's do.
 """
 
+from bisect import bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 from cluster.common.units import Instant
@@ -19,6 +20,8 @@ from cluster.ledger.schema import AuditedValues, Feature, Summary
 from cluster.ledger.state import LedgerState, TableSpec
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.records import Role, Stored
+
+_NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 class KeyCreated(Stored):
@@ -114,18 +117,31 @@ class Key:
 
 
 class KeyIndex:
-    """The index has each parent's keys and each tenant's members by their ids, with those that are revoked."""
+    """The index has groups of keys by their ids, with those that are revoked, so that no decision reads all keys."""
 
     def __init__(self) -> None:
-        self.children: defaultdict[str, dict[str, Key]] = defaultdict(dict)
+        self.children: defaultdict[str | None, dict[str, Key]] = defaultdict(dict)
         self.members: defaultdict[str | None, dict[str, Key]] = defaultdict(dict)
+        self.created_by: defaultdict[str | None, dict[str, Key]] = defaultdict(dict)
+        self.of_subject: defaultdict[str | None, dict[str, Key]] = defaultdict(dict)
+        self.members_keys_end: defaultdict[str | None, list[datetime]] = defaultdict(list)
+        """Each tenant has the times at which its members' keys were revoked, in order. Those that work come last."""
 
     def replace_claim(self, old: Key | None, new: Key | None) -> None:
-        if (key := new or old) and (key.maker or key.member):
-            group = self.children[key.maker] if key.maker else self.members[key.tenant]
-            group[key.id] = key
-            if not new:
-                del group[key.id]
+        if not (key := new or old):
+            return
+        names = key.maker, key.is_member and key.tenant, key.created_by, key.subject
+        for groups, name in zip((self.children, self.members, self.created_by, self.of_subject), names, strict=True):
+            if name and new:
+                groups[name][key.id] = new
+            elif name:
+                del groups[name][key.id]
+        if key.member and key.maker:
+            ends = self.members_keys_end[key.tenant]
+            if old:
+                del ends[bisect_right(ends, old.revoked_at or _NEVER) - 1]
+            if new:
+                insort(ends, new.revoked_at or _NEVER)
 
 
 KEYS = TableSpec("keys", str, Key, index=KeyIndex)

@@ -1,4 +1,4 @@
-"""The key service makes, limits, revokes and lists keys, and gives the snapshot its callers."""
+"""The key service makes, limits, revokes and lists keys."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -9,15 +9,13 @@ from typing import Any
 from cluster.common.event_loop import in_slices
 from cluster.common.ids import new_id, new_secret
 from cluster.control.common import bodies
-from cluster.control.common.accounts import TENANTS, require_tenant
+from cluster.control.common.accounts import require_tenant
 from cluster.control.common.confirmations import Planned, confirmed
-from cluster.control.common.service import Cached, Service, ServiceContext
+from cluster.control.common.service import Service
 from cluster.control.keys.decisions import (
-    callers_by_secret,
     create_key,
     find_key,
     limit_key,
-    outside_models,
     parent_for,
     plan_revocation,
     require_few_keys,
@@ -34,10 +32,6 @@ KEYS_IN_A_PAGE = 10_000
 
 
 class KeyService(Service):
-    def __init__(self, context: ServiceContext) -> None:
-        super().__init__(context)
-        self._callers = Cached[Mapping[str, Caller]]()
-
     async def create(
         self,
         origin: ChangeContext,
@@ -103,18 +97,6 @@ class KeyService(Service):
     async def page_body(self, tenant: str | None, role: Role, caller: Caller, after: str | None) -> bytes:
         found = await self.find(tenant, role, caller, after)
         return await bodies.as_page(found[:KEYS_IN_A_PAGE], has_more=len(found) > KEYS_IN_A_PAGE)
-
-    def callers(self) -> Mapping[str, Caller]:
-        """Returns the keys that work, by the SHA-256 of their secrets."""
-        keys, boot, names = self.state[KEYS], self.context.boot, self.context.model_names
-        outside = outside_models(self.context.models.values())
-
-        def compute() -> dict[str, Caller]:
-            # The operator's key from the start works even before it is recorded, as on a full disk.
-            given = {boot.local_sha256, boot.operator_sha256} - {key.sha256 for key in keys.values()}
-            return callers_by_secret(self.state, names, outside) | {secret: OPERATOR for secret in given if secret}
-
-        return self._callers.get((keys.version, self.state[TENANTS].version, boot, names, outside), compute)
 
     def _revoke(
         self, caller: Caller, key_id: str, keep_made: bool, state: LedgerState, now: datetime

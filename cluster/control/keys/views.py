@@ -10,7 +10,7 @@ from cluster.config.schema import OidcConfig
 from cluster.control.common.accounts import QUOTA_USAGE
 from cluster.control.common.confirmations import Preview, code_for
 from cluster.control.keys.decisions import Revocation, effective_scope
-from cluster.control.keys.records import KEYS, THIS_MONTH, Key, funds_left, toward_parents
+from cluster.control.keys.records import KEYS, THIS_MONTH, Key, KeyIndex, funds_left
 from cluster.ledger.state import LedgerState
 from cluster.protocol.callers import OPERATOR, Caller, QuotaKey, month_of
 from cluster.protocol.records import Role
@@ -80,15 +80,14 @@ class KeyViews:
     ) -> None:
         self._state, self._caller, self._models, self._oidc, self._now = state, caller, models, oidc, now
         self._month = month_of(now)
-        spent = {quota: nanos for quota, nanos in state[QUOTA_USAGE].items() if quota.period == self._month}
-        self._spent_by_made_keys = toward_parents(state, spent)
 
     def of(self, key: Key, secret: str | None = None) -> KeyView:
         quota = self._spending(key.tenant, key.id)
         month_nanos = self._state[QUOTA_USAGE].get(quota, 0)
         expires_at, models = effective_scope(self._state, key, self._models)
         state, reason = self._usability(key)
-        creator = self._creator(key)
+        creator, made = self._creator(key), self._state[KeyIndex].children.get(key.id, ())
+        spent_by_made = sum(self._state[QUOTA_USAGE].get(quota._replace(key=child), 0) for child in made)
         return KeyView(
             **vars(key) | {"expires_at": expires_at, "models": models, "created_by": creator},
             state=state,
@@ -96,7 +95,7 @@ class KeyViews:
             created_by_name=creator and self._name(creator),
             monthly_budget_nanos=key.monthly_nanos,
             month_nanos=month_nanos,
-            own_month_nanos=month_nanos - self._spent_by_made_keys[quota],
+            own_month_nanos=month_nanos - spent_by_made,
             key=secret,
         )
 

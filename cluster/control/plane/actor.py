@@ -39,9 +39,10 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.state import Events, LedgerState
 from cluster.ledger.stores import open_store
 from cluster.protocol.callers import BootInfo
+from cluster.protocol.changes import LogPosition
 from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
-from cluster.protocol.snapshot import Snapshot, SnapshotVersion
+from cluster.protocol.snapshot import Snapshot, SnapshotChanges, SnapshotVersion
 
 logger = logging.getLogger(__name__)
 _TICK_S = 0.2
@@ -90,9 +91,13 @@ class Ledger(Fenced):
 
     # The gateways call these.
 
+    async def watch_changes(self, seen: SnapshotVersion | None, position: LogPosition | None) -> SnapshotChanges | None:
+        """Answers a gateway's long poll for the changes that lead to the next snapshot."""
+        return await self.plane.publisher.changes_after(seen, position)
+
     async def watch(self, seen: SnapshotVersion | None) -> Snapshot | None:
-        """Answers a gateway's long poll for the next snapshot."""
-        return await self.plane.publisher.next_after(seen)
+        """Answers with the whole of the next snapshot, which is how a gateway of 0.4 asks during an upgrade."""
+        return await self.plane.publisher.whole_after(seen)
 
     async def report(self, heartbeat: Heartbeat) -> HeartbeatReply:
         """Records the usage and measurements in a gateway's heartbeat, and grants the leases that it wants."""

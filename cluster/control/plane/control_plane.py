@@ -26,7 +26,7 @@ from cluster.control import capacity, sign_ins
 from cluster.control.bookings import lifecycle, progress
 from cluster.control.capacity import current_capacity, starts_refusal
 from cluster.control.common import idempotency
-from cluster.control.common.accounts import TENANTS, OptIns, opt_ins
+from cluster.control.common.accounts import OptedIn, OptIns, opt_ins
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.common.host_offers import closed_devices, withheld_devices
 from cluster.control.common.service import LEDGER, Cached, ClusterState
@@ -38,6 +38,7 @@ from cluster.control.keys.records import toward_parents
 from cluster.control.models.catalog import Catalog
 from cluster.control.models.records import ENGINE_LOADS, MODEL_CHANGES, PROFILES
 from cluster.control.plane.certificates import Certificates
+from cluster.control.plane.credentials import Credentials
 from cluster.control.plane.publisher import LeaseManager, Publisher
 from cluster.control.plane.routes import RouteBuilder
 from cluster.control.plane.timekeeper import keep_time
@@ -50,7 +51,7 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.records import Change
 from cluster.ledger.state import Decide, Events, LedgerState
 from cluster.ledger.writer import Writer
-from cluster.protocol.callers import BootInfo, ChangeContext
+from cluster.protocol.callers import BootInfo, Caller, ChangeContext
 from cluster.protocol.hosts import HostTerms
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.records import EngineLoaded
@@ -84,6 +85,7 @@ class ControlPlane:
         self.certificates = Certificates(self, paths)
         self.waitlist = WaitlistSeller(self)
         self.tunnels = Tunnels(self, paths.host_engines)
+        self.credentials = Credentials(self, self.publisher.log)
         self.services = Services(self)
 
         self.is_deployed = False
@@ -153,10 +155,8 @@ class ControlPlane:
             return  # There are no routes yet, so a snapshot would take away those that the gateways have.
         target, now, limits = self.target_state(), self.clock(), self.config.gateway
         self._published = now, self._basis(now)
+        self.credentials.update()
         version = self.publisher.publish(
-            callers=self.services.keys.callers(),
-            sign_ins=self.services.sign_ins.by_cookie(),
-            feeds=self.services.feeds.names_by_secret(),
             batches={} if self.snapshot.read_only else self.services.batches.published(),
             oidc=None if self.snapshot.read_only else self.config.oidc,
             routes=self._routes.routes(
@@ -175,7 +175,7 @@ class ControlPlane:
             ledger_node=self.boot.node,
             nodes=actual.nodes,
             handovers=self.gateways.handovers,
-            recalled=frozenset(+self.leases.recalls),
+            recalled=frozenset(self.leases.recalls),
             settled=self.cluster.status.settled,
             draining=self.cluster.draining,
         )
@@ -241,7 +241,7 @@ class ControlPlane:
 
     @property
     def _opt_ins(self) -> OptIns:
-        basis = self.state[TENANTS].version, self.model_names
+        basis = self.state[OptedIn].version, self.model_names
         return self._opted_in.get(basis, lambda: opt_ins(self.state, self.model_names))
 
     @property
@@ -279,6 +279,9 @@ class ControlPlane:
 
         stored = self.state[PROVIDER_KEYS]
         return self._provider_keys.get((stored.version,), open_all)
+
+    def callers(self) -> Mapping[str, Caller]:
+        return self.credentials.callers()
 
     def offers(self) -> OfferCatalog:
         actual = self.cluster.require_actual()

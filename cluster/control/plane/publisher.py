@@ -1,4 +1,4 @@
-"""The publisher hands snapshots to the gateways, and the lease manager leases them tenants' money.
+"""The publisher hands the snapshot's changes to the gateways, and the lease manager leases them tenants' money.
 
 Gateways work from these two things alone, so that a warm request never waits for the ledger.
 """
@@ -15,11 +15,13 @@ from cluster.common.clock import Clock
 from cluster.common.event_loop import within
 from cluster.config.schema import GatewayConfig
 from cluster.control.common.gateways import GatewayRegistry
+from cluster.control.common.service import Cached
 from cluster.control.keys.records import funds_left
 from cluster.ledger.state import LedgerState
 from cluster.ledger.writer import Writer
 from cluster.protocol.callers import QuotaKey
-from cluster.protocol.snapshot import Snapshot, SnapshotVersion
+from cluster.protocol.changes import ChangeLog, LogPosition
+from cluster.protocol.snapshot import Snapshot, SnapshotChanges, SnapshotVersion
 
 _WATCH_S = 5
 _TELL_WITHIN_S = 1.5
@@ -28,7 +30,11 @@ _FIRST_HEARTBEAT_WITHIN_S = 15
 
 class Publisher:
     def __init__(self, limits: GatewayConfig, gateways: GatewayRegistry, clock: Clock) -> None:
-        self.snapshot = Snapshot(SnapshotVersion(gateways.epoch, 0), {}, {}, limits, ledger_build=BUILD)
+        self.log = ChangeLog(gateways.epoch)
+        self._put({"config": limits, "ledger_build": BUILD})
+        self.snapshot = Snapshot.of(SnapshotVersion(gateways.epoch, 0), self.log.tables)
+        self._published_through = self.log.number
+        self._whole = Cached[Snapshot]()
         self._gateways = gateways
         self._clock = clock
         self._published = _Signal()
@@ -36,21 +42,25 @@ class Publisher:
         """Heartbeats have a signal of their own, or each gateway's would wake the long poll of every other."""
 
     def publish(self, **changes: Any) -> SnapshotVersion:
-        """Changes fields of the snapshot, and returns its version. The version rises only if a field differs."""
-        if (changed := replace(self.snapshot, **changes)) != self.snapshot:
-            epoch, number = self.snapshot.version
-            self.snapshot = replace(changed, version=SnapshotVersion(epoch, number + 1))
+        """Changes fields of the snapshot, and returns its version. The version rises only if some row differs."""
+        self._put(changes)
+        if self.log.number != self._published_through:
+            self._published_through, (epoch, number) = self.log.number, self.snapshot.version
+            self.snapshot = Snapshot.of(SnapshotVersion(epoch, number + 1), self.log.tables)
             self._published.notify()
         return self.snapshot.version
 
-    async def next_after(self, seen: SnapshotVersion | None) -> Snapshot | None:
-        """Answers a gateway's long poll with a snapshot other than `seen`, or with None if none comes for a while."""
+    async def changes_after(self, seen: SnapshotVersion | None, position: LogPosition | None) -> SnapshotChanges | None:
+        """Answers a gateway's long poll with what it lacks, or with None if `seen` stays the latest for a while."""
+        return SnapshotChanges(self.snapshot.version, self.log.since(position)) if await self._outdates(seen) else None
 
-        def is_new() -> bool:
-            return self.snapshot.version.number > 0 and self.snapshot.version != seen
+    async def whole_after(self, seen: SnapshotVersion | None) -> Snapshot | None:
+        def copy() -> Snapshot:
+            shown = self.snapshot
+            callers, sign_ins = dict(shown.callers.items()), dict(shown.sign_ins.items())
+            return replace(shown, callers=callers, sign_ins=sign_ins, feeds=dict(shown.feeds), keyring=None)
 
-        await self._published.until(is_new, _WATCH_S)
-        return self.snapshot if is_new() else None
+        return self._whole.get((self.snapshot.version,), copy) if await self._outdates(seen) else None
 
     async def until_known(self, *, besides: str | None = None) -> None:
         """Waits until the live gateways have the current snapshot. The wait is bounded, as one may have just died."""
@@ -61,6 +71,19 @@ class Publisher:
 
     def note_heartbeat(self) -> None:
         self._heard.notify()
+
+    def _put(self, changes: Mapping[str, Any]) -> None:
+        for name, value in changes.items():
+            if name == "routes":  # Each route is a row of its own, and the field keeps only their order.
+                self.log.put_table(name, value)
+            self.log.put("fields", name, tuple(value) if name == "routes" else value)
+
+    async def _outdates(self, seen: SnapshotVersion | None) -> bool:
+        def is_new() -> bool:
+            return self.snapshot.version.number > 0 and self.snapshot.version != seen
+
+        await self._published.until(is_new, _WATCH_S)
+        return is_new()
 
 
 class _Signal:
@@ -108,7 +131,7 @@ class LeaseManager:
             await self.publisher.until_known(besides=besides)
             yield
         finally:
-            self.recalls.subtract(tenants)
+            self.recalls -= Counter(tenants)
             self.publish()
 
     async def grant(self, gateway: str, wanted: Mapping[QuotaKey, int]) -> dict[QuotaKey, int]:

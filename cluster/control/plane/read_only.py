@@ -34,8 +34,9 @@ class _TemporarySignIns(SignInService):
     """These sign-ins are kept in a state of their own, and end with the process."""
 
     def __init__(self, plane: ControlPlane) -> None:
-        super().__init__(plane, plane.services.keys.callers)
+        super().__init__(plane)
         self.state, self._plane = SCHEMA.new_state(), plane
+        plane.credentials.take_sign_ins_from(self.state)
 
     async def _change(self, caller: Caller, decide: Decide) -> None:
         self.state.follow(decide(self.state, now := utc_now()), now, caller.key)

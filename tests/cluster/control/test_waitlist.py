@@ -57,7 +57,7 @@ async def booking_of(w, entry):
 
 async def key_of(w, tenant="acme", **terms):
     key = await w.services.keys.create(AS_OPERATOR, tenant, None, **terms)
-    return ChangeContext(w.services.keys.callers()[sha256(key.key)])
+    return ChangeContext(w.ledger.plane.callers()[sha256(key.key)])
 
 
 @pytest.mark.parametrize("what", [{}, {"seat": Seat(30)}, {"name": NO_MODEL, "gpus": 1}], ids=["gpu", "seat", "bare"])

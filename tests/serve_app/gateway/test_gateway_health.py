@@ -11,6 +11,7 @@ from serve_app.gateway import gateway as gateway_module
 from serve_app.gateway import ledger_link, supervisor
 from serve_app.gateway.gateway import Gateway
 from tests.support.waiting import eventually
+from tests.support.world import AS_OPERATOR
 
 
 class Ticks:
@@ -37,12 +38,25 @@ async def serving(w, monkeypatch):
     monkeypatch.setattr(supervisor, "asyncio", ticks := Ticks())
     monkeypatch.setattr(ledger_link, "_RETRY_AFTER_S", 0.001)
     monkeypatch.setattr(ledger_link, "_HEARTBEAT_EVERY_S", 0.001)
-    gateway = Gateway(SimpleNamespace(watch=w.ledger.watch, report=w.ledger.report), w.paths, "node")
+    gateway = Gateway(SimpleNamespace(watch_changes=w.ledger.watch_changes, report=w.ledger.report), w.paths, "node")
     try:
         await eventually(lambda: gateway.is_ready)
         yield gateway, ticks
     finally:
+        vars(gateway.upstreams).pop("keep_only", None)  # Closing calls it too.
         await gateway.close()
+
+
+async def test_a_gateway_follows_a_ledger_that_sends_only_whole_snapshots_and_then_its_successor(world, monkeypatch):
+    w = await world()
+    async with serving(w, monkeypatch) as (gateway, _):
+        earlier = SimpleNamespace(watch=w.ledger.watch, report=w.ledger.report)
+        for gateway.ledger in (earlier, w.ledger):
+            key = await w.services.keys.create(AS_OPERATOR, "acme", None)
+            await eventually(lambda key=key: key.id in gateway.snapshot.callers_by_id)
+            await w.services.keys.revoke(AS_OPERATOR, key.id)
+            await eventually(lambda: not gateway.snapshot.callers)
+            assert (gateway.snapshot.keyring is None) == (gateway.ledger is earlier)
 
 
 def fail(*_):
@@ -71,7 +85,7 @@ async def crash(*_):
         ("dispatcher", "update", fail, "keeps failing at applying snapshots"),
         ("dispatcher", "update", stop, "has stopped applying snapshots"),
         ("upstreams", "keep_only", hang, "is stuck or keeps failing at applying snapshots"),
-        ("ledger", "watch", refuse, "applying snapshots"),
+        ("ledger", "watch_changes", refuse, "applying snapshots"),
         ("dispatcher", "loads", fail, "keeps failing at reporting to the ledger"),
         ("prober", "_due", fail, "keeps failing at probing replicas"),
     ],
@@ -112,7 +126,7 @@ async def test_an_absent_ledger_does_not_get_a_gateway_replaced(world, monkeypat
     async with serving(await world(), monkeypatch) as (gateway, ticks):
         monkeypatch.setattr(ledger_link, "_ANSWER_WITHIN_S", 0.001)
         asked = asyncio.Event()
-        gateway.ledger.watch, gateway.ledger.report = absence, lambda report: asked.set() or absence()
+        gateway.ledger.watch_changes, gateway.ledger.report = absence, lambda report: asked.set() or absence()
         for _ in range(25):
             asked.clear()
             await asked.wait()

@@ -27,7 +27,7 @@ SHORT_PROMPTS = Profile({1: 50, 4: 40}, 1000)
 
 def holding(served):
     dispatcher = Dispatcher("gateway", lambda: None)
-    dispatcher.update({"m": route(served)}, GatewayConfig(), ())
+    dispatcher.update({"m": route(served)}, GatewayConfig(), {})
     return dispatcher
 
 
@@ -65,7 +65,7 @@ def test_a_silent_embedder_has_stalled_only_if_it_reads_no_tokens(counts, is_sta
 
     async def work():
         dispatcher = Dispatcher("gateway", lambda: None)
-        dispatcher.update({"m": replace(route(replica()), task="embed")}, GatewayConfig(), ())
+        dispatcher.update({"m": replace(route(replica()), task="embed")}, GatewayConfig(), {})
         (served,) = dispatcher.pool("m").replicas
         served.stall_detector.expect_output("a long job", time.monotonic())
         with pytest.raises(TimeoutError):

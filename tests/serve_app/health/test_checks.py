@@ -85,7 +85,7 @@ def dispatcher_with(**devices):
     replicas = {name: Replica(name, 2, "vllm", name, devices=frozenset(device)) for name, device in devices.items()}
     dispatcher = Dispatcher("gateway", lambda: None)
     routes = {name: Route(name, 100, 2, replicas=(replica,)) for name, replica in replicas.items()}
-    dispatcher.update(routes, GatewayConfig(queue_size=0), ())
+    dispatcher.update(routes, GatewayConfig(queue_size=0), {})
     return dispatcher, replicas
 
 

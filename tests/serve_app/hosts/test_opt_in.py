@@ -17,7 +17,7 @@ from tests.support.waiting import eventually
 
 def follow(dispatcher, *, opted_in, trusted=False):
     routes = {"m": route(replica(slots=1, host=HostTerms("lab", trusted)))}
-    dispatcher.update(routes, GatewayConfig(), [Caller("key", "acme", untrusted_hosts=opted_in)])
+    dispatcher.update(routes, GatewayConfig(), {"key": Caller("key", "acme", untrusted_hosts=opted_in)})
     return dispatcher
 
 

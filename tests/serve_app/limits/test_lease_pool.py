@@ -38,3 +38,14 @@ def test_requests_without_a_limit_share_a_balance_that_is_too_small_for_one_whol
     leases.wanted()
     leases.top_up({balance: 96_000}, 0)
     assert [hold.result().nanos for hold in holds if hold.done()] == [48_000, 24_000, 12_000, 6000, 4096]
+
+
+def test_of_the_idle_leases_only_the_hundred_that_were_used_last_are_kept():
+    leases, balances = LeasePool(lambda: None), [QuotaKey("balance", f"tenant-{number}") for number in range(300)]
+    leases.top_up(dict.fromkeys(balances, 100), 0)
+    running = leases.reserve(balances[:1], 10)
+    leases.settle(leases.reserve(balances[1:2], 10), 5)
+    for now_s in (60, 120, 180):
+        leases.give_back_idle(now_s)
+    assert leases.unspent() == {balances[0]: 100, balances[1]: 95} | dict.fromkeys(balances[-99:], 100)
+    assert leases.settle(running, 10) == 10

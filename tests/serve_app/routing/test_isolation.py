@@ -19,7 +19,7 @@ from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
 from serve_app.scheduler.request import ScheduledRequest, StallDetector
 from tests.support.pools import booked, replica, route
 
-CALLERS = [Caller(key, "acme") for key in ("sound", "unlucky")]
+CALLERS = {key: Caller(key, "acme") for key in ("sound", "unlucky")}
 
 
 def fail(*_):

@@ -65,7 +65,7 @@ class BatchRunner:
         self._followed, nodes = basis, self._working_nodes(snapshot)
         if (basis := (snapshot.version, time.monotonic() // _CHOOSE_EVERY_S)) != self._chosen_for:
             chosen = choose_active(snapshot.batches.values(), self._gateway.clock())
-            callers = {caller.key: caller for caller in snapshot.callers.values()}
+            callers = snapshot.callers_by_id
             self._chosen, self._chosen_for = {one.terms.id: callers.get(one.terms.key) for one in chosen}, basis
         for name in self._chosen if nodes else ():
             if name not in self._active:
