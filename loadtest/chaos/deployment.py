@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ CREDIT_NANOS = CREDIT * 10**9
 
 _GPUS = {"head": 0, "one": 2, "two": 2}
 _PORT, _RAY_PORTS = 8000, (6379, 8265)
+_GATEWAY = "x-slotbook-gateway"
+_PROBES = 9
 _KEEP_DRIVER = Path(__file__).parents[2] / "configs/keep-driver.sh"
 _MODEL = {"engine": "simulated", "slots": 8, "prices": PRICES}
 _ON_NODES = _MODEL | {"engine_env": {"CHAOS": "1"}}
@@ -144,8 +147,12 @@ class ChaosDeployment:
         self.require_serve()
 
     def require_gateway(self, node: Node) -> None:
-        """Requires that a node's gateway answers. HAProxy picks the gateway, so that takes a few requests."""
-        answers = (self.client.chat("spot", SHARED, node)["x-slotbook-gateway"] for _ in range(6))
+        """Requires that a node's gateway answers.
+
+        HAProxy picks the gateway with the fewest connections, and a host's tunnel is one. So the requests go together.
+        """
+        with ThreadPoolExecutor(_PROBES) as pool:
+            answers = set(pool.map(lambda _: self.client.chat("spot", SHARED, node)[_GATEWAY], range(_PROBES)))
         require(node.name in answers, f"the gateway on {node.name} gets no requests")
 
     def require_serve(self) -> None:
