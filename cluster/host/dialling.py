@@ -15,6 +15,7 @@ from cluster.common.errors import Forbidden, Refusal, SlotbookError, Unauthentic
 from cluster.common.proxies import proxy_for
 from cluster.protocol.hosts import PINNED_NAME, HostToken
 from cluster.tunnel.host_end import HostedNode, serve_tunnel
+from cluster.tunnel.messages import TUNNEL_MOVED
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 15
 _PAUSE_SHARE = 1 / 8
@@ -33,42 +34,43 @@ async def stay_joined(
 ) -> NoReturn:
     """Serves one tunnel after another. It raises what dialling again cannot cure, and whatever `on_cut` raises."""
     cut_s = monotonic()
-    while True:
-        began_s = monotonic()
-        try:
-            await _dial(url, token, machine, host)
-        except (Unauthenticated, Forbidden):
-            raise
-        except (Refusal, WrongEndpoint) as error:
-            on_cut(error)
-            if monotonic() - began_s > _STEADY_AFTER_S or getattr(error, "code", None) == "tunnel_moved":
-                cut_s = monotonic()
-        longest_s = min(max(_FIRST_PAUSE_S, _PAUSE_SHARE * (monotonic() - cut_s)), _LONGEST_PAUSE_S)
-        await sleep(random.uniform(longest_s / 4, longest_s))
+    fresh = aiohttp.TCPConnector(force_close=True, use_dns_cache=False)  # Each dial may reach another gateway.
+    async with aiohttp.ClientSession(connector=fresh, timeout=_CONNECT, middlewares=[_refuse_redirects]) as session:
+        while True:
+            began_s = monotonic()
+            try:
+                await _dial(session, url, token, machine, host)
+            except (Unauthenticated, Forbidden):
+                raise
+            except (Refusal, WrongEndpoint) as error:
+                on_cut(error)
+                if monotonic() - began_s > _STEADY_AFTER_S or getattr(error, "code", None) == TUNNEL_MOVED:
+                    cut_s = monotonic()
+            longest_s = min(max(_FIRST_PAUSE_S, _PAUSE_SHARE * (monotonic() - cut_s)), _LONGEST_PAUSE_S)
+            await sleep(random.uniform(longest_s / 4, longest_s))
 
 
-async def _dial(url: str, token: HostToken, machine: str, host: HostedNode) -> NoReturn:
+async def _dial(session: aiohttp.ClientSession, url: str, token: HostToken, machine: str, host: HostedNode) -> NoReturn:
     """The token goes only to a server that the system's authorities vouch for, or that has the token's certificate."""
     proxy = _proxy(url)
-    async with aiohttp.ClientSession(timeout=_CONNECT, middlewares=[_refuse_redirects]) as session:
-        serve = partial(serve_tunnel, session, url, token, machine, host, proxy=proxy)
+    serve = partial(serve_tunnel, session, url, token, machine, host, proxy=proxy)
+    try:
         try:
-            try:
-                await serve()
-            except aiohttp.ClientConnectorCertificateError:
-                if not token.certificate:
-                    raise
-            await serve(ssl=aiohttp.Fingerprint(bytes.fromhex(token.certificate)), server_hostname=PINNED_NAME)
-        except (aiohttp.ClientConnectorCertificateError, aiohttp.ServerFingerprintMismatch):
-            raise WrongEndpoint(
-                f"The certificate of {url} is neither the one in the token nor one that this machine trusts, so the "
-                "token was not sent. Check the URL, and that the token is of that cluster."
-            ) from None
-        except aiohttp.ClientSSLError:
-            raise WrongEndpoint(f"{url} does not speak TLS. Use the cluster's --tls-port, not its --port.") from None
-        except Unavailable as error:
-            through = f" The proxy in between is {proxy.origin()}." if proxy else ""
-            raise Unavailable(error.code, f"{error}{through}") from None
+            await serve()
+        except aiohttp.ClientConnectorCertificateError:
+            if not token.certificate:
+                raise
+        await serve(ssl=aiohttp.Fingerprint(bytes.fromhex(token.certificate)), server_hostname=PINNED_NAME)
+    except (aiohttp.ClientConnectorCertificateError, aiohttp.ServerFingerprintMismatch):
+        raise WrongEndpoint(
+            f"The certificate of {url} is neither the one in the token nor one that this machine trusts, so the "
+            "token was not sent. Check the URL, and that the token is of that cluster."
+        ) from None
+    except aiohttp.ClientSSLError:
+        raise WrongEndpoint(f"{url} does not speak TLS. Use the cluster's --tls-port, not its --port.") from None
+    except Unavailable as error:
+        through = f" The proxy in between is {proxy.origin()}." if proxy else ""
+        raise Unavailable(error.code, f"{error}{through}") from None
 
 
 def _proxy(url: str) -> URL | None:

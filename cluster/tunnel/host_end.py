@@ -27,6 +27,10 @@ _LOOK_EVERY_S = 0.2
 _TELEMETRY_EVERY_S = 10
 _MOST_CALLS = 1024
 _LONGEST_ERROR = 4000
+_MOST_FINISHING = 16
+
+_finishing: set[asyncio.Task[Exception]] = set()
+"""These tunnels have moved, and only finish their answers."""
 
 
 class HostedNode(Protocol):
@@ -48,14 +52,22 @@ async def serve_tunnel(
 ) -> NoReturn:
     """Dials once, and serves until the tunnel ends. It raises why as a refusal, but a certificate's fault as it is.
 
+    Answers that are under way when a gateway sends the host to another go on, for as long as the session is open.
     `options` go to `ws_connect`.
     """
-    socket = await _dial(session, url, token, machine, options)
+    end = _HostEnd(host, await _dial(session, url, token, machine, options))
+    running = asyncio.create_task(end.run())
     try:
-        error = await _HostEnd(host, _WebSocketChannel(socket)).run()
+        await asyncio.wait([running, end.moved], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        with suppress(TimeoutError):
-            await within(_CLOSE_WITHIN_S, socket.close())
+        if end.moved.done() and len(_finishing) < _MOST_FINISHING:
+            _finishing.add(running)
+            running.add_done_callback(_finishing.discard)
+        elif running.cancel():
+            await asyncio.wait([running])
+    if end.moved.done():
+        raise Unavailable(messages.TUNNEL_MOVED, "The cluster's gateway is being replaced.")
+    error = running.result()
     if isinstance(error, ClosedByPeer):
         raise messages.decode_goodbye(error.reason)
     raise error if isinstance(error, Refusal) else Unavailable("tunnel_closed", f"The tunnel was cut. {error}")
@@ -105,9 +117,10 @@ class _WebSocketChannel:
 
 
 class _HostEnd:
-    def __init__(self, host: HostedNode, channel: _WebSocketChannel) -> None:
-        self._host = host
-        self._multiplexer = Multiplexer(channel, self._serve)
+    def __init__(self, host: HostedNode, socket: aiohttp.ClientWebSocketResponse) -> None:
+        self._host, self._socket = host, socket
+        self._multiplexer = Multiplexer(_WebSocketChannel(socket), self._serve)
+        self.moved: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._has_control = False
         self._refusal: Refusal | None = None
         self._calls = asyncio.Semaphore(_MOST_CALLS)
@@ -115,8 +128,12 @@ class _HostEnd:
         self._has_answers = asyncio.Event()
 
     async def run(self) -> Exception:
-        error = await self._multiplexer.run()
-        return self._refusal or error
+        try:
+            error = await self._multiplexer.run()
+            return self._refusal or error
+        finally:
+            with suppress(TimeoutError):
+                await within(_CLOSE_WITHIN_S, self._socket.close())
 
     async def _serve(self, stream: Stream) -> None:
         if self._has_control:
@@ -130,12 +147,15 @@ class _HostEnd:
                     await self._follow_orders(stream, tasks)
         except* Invalid as errors:
             self._refusal = Unavailable("host_version", f"{errors.exceptions[0]} Install the cluster's Slotbook here.")
+            self._multiplexer.close()
         except* ConnectionError:
             pass
         except* Exception:
             logger.exception("The tunnel failed")
-        finally:
             self._multiplexer.close()
+        finally:
+            if not self._multiplexer.has_ended:
+                self.moved.set_result(None)
 
     async def _follow_orders(self, stream: Stream, tasks: asyncio.TaskGroup) -> None:
         orders = await messages.ORDERS.read(stream)

@@ -2,7 +2,8 @@
 
 The host's hello is in the headers of its WebSocket. The gateway either refuses that with a `Goodbye`, or
 opens the control stream, on which `Orders` go down and an `Update` comes up. Each later stream carries one request to
-an engine: a `RequestHead` and its body, and then an `AnswerHead` and its body.
+an engine: a `RequestHead` and its body, and then an `AnswerHead` and its body. A gateway that is being replaced
+resets the control stream, and the host then opens a new tunnel while the other streams finish.
 
 Give each new field a default, since an end ignores those that it does not know. Raise `PROTOCOL` only for a change
 that an older end cannot ignore, and keep speaking the one before it for a release.
@@ -29,6 +30,8 @@ PROTOCOL_HEADER, VERSION_HEADER = "x-slotbook-protocol", "x-slotbook-version"
 GOODBYE_HEADER = "x-slotbook-goodbye"
 """A refused handshake carries its reason here, with percent escapes, since aiohttp does not read its body."""
 VERSION = version("slotbook")
+TUNNEL_MOVED = "tunnel_moved"
+"""With this code a gateway sends a host to another."""
 
 ARGUMENTS: Mapping[str, Codec[Any]] = {
     "start": Codec(tuple[EngineSpec]),
@@ -138,5 +141,5 @@ def require_same_protocol(protocol: str, host_version: str) -> None:
         raise Forbidden(
             "host_version",
             f"This host runs Slotbook {host_version[:32] or 'of an unknown version'}, which cannot work with the "
-            f"cluster's {VERSION}. Install slotbook=={VERSION} on the host.",
+            f"cluster's {VERSION}. Install that release on the host.",
         )

@@ -180,14 +180,23 @@ class Multiplexer:
         self._has_unsent, self._has_room, self._turn = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         self._window = CongestionWindow()
         self._ended: asyncio.Future[ConnectionError] = self._loop.create_future()
-        self._is_closing = False
+        self._is_closing, self._heard_s = False, self._loop.time()
 
     @property
     def stream_count(self) -> int:
         return len(self._streams)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.done()
+
+    @property
+    def silent_s(self) -> float:
+        """The seconds since the peer was last heard, or none until one of its pings is overdue."""
+        return self._loop.time() - self._heard_s if self._silent_pings > 1 else 0
+
     def open(self) -> Stream:
-        if self._ended.done() or len(self._streams) >= MOST_STREAMS:
+        if self.has_ended or len(self._streams) >= MOST_STREAMS:
             raise ConnectionRefusedError("The connection has closed, or carries too many streams.")
         number = next(self._numbers) % (1 << 32)
         while number in self._streams:
@@ -198,7 +207,7 @@ class Multiplexer:
 
     def close(self, reason: bytes = b"") -> None:
         """Fails every stream. `run` then gives the peer the reason, if it can do so at once, and returns."""
-        if not self._ended.done():
+        if not self.has_ended:
             self._put(CLOSE, 0, reason[:_FRAME_BYTES])
             self._is_closing = True
             self._end(ConnectionAbortedError("This end has closed the connection."))
@@ -229,14 +238,14 @@ class Multiplexer:
             self._end(ConnectionAbortedError("This end has failed."))
 
     def _end(self, error: ConnectionError) -> None:
-        if not self._ended.done():
+        if not self.has_ended:
             self._ended.set_result(error)
             self._has_room.set()
             for stream in list(self._streams.values()):
                 stream._fail(error)
 
     def _put(self, kind: int, stream: int, data: bytes = b"", count: int = 0) -> None:
-        if self._ended.done():
+        if self.has_ended:
             return
         self._unsent.append(frame := HEADER.pack(kind, stream, count or len(data)) + data)
         self._unsent_bytes += len(frame)
@@ -248,13 +257,13 @@ class Multiplexer:
     async def _wait_for_room(self) -> None:
         """Large writes take turns, a frame at a time."""
         async with self._turn:
-            while (self._window.is_full or self._unsent_bytes > MESSAGE_BYTES) and not self._ended.done():
+            while (self._window.is_full or self._unsent_bytes > MESSAGE_BYTES) and not self.has_ended:
                 self._has_room.clear()
                 await self._has_room.wait()
 
     async def _send(self) -> None:
         rate = MessageRate(burst_s=0.02)
-        while self._unsent or not self._ended.done():
+        while self._unsent or not self.has_ended:
             await self._has_unsent.wait()
             frames, room = [], MESSAGE_BYTES
             while self._unsent and len(self._unsent[0]) <= room:
@@ -270,14 +279,14 @@ class Multiplexer:
 
     async def _receive(self) -> None:
         rate = MessageRate(burst_s=10, speed=2)  # After a stall, all that an honest peer sent meanwhile comes at once.
-        while not self._ended.done():
+        while not self.has_ended:
             message, at, frames = await self._channel.receive(), 0, 0
-            self._silent_pings = 0
+            self._silent_pings, self._heard_s = 0, self._loop.time()
             if len(message) > MESSAGE_BYTES:
                 raise ProtocolViolation("The other end has sent too long a message.")
-            while at < len(message) and not self._ended.done():
+            while at < len(message) and not self.has_ended:
                 at, frames = self._receive_frame(message, at), frames + 1
-            if rate.count(frames, self._loop.time()) > 0:
+            if rate.count(frames, self._heard_s) > 0:
                 raise ProtocolViolation("The other end sends too many messages.")
             if self._unacknowledged_bytes >= _FRAME_BYTES:
                 self._acknowledge()

@@ -146,6 +146,8 @@ class LedgerLink:
         if flush or now_s - self._shipped_s >= _SHIP_USAGE_EVERY_S or gateway.journal.is_behind or not gateway.is_ready:
             usage, self._shipped_s = gateway.journal.next_batch(), now_s
         loads = {} if gateway.dispatcher.is_retired else gateway.dispatcher.loads()
+        replicas = (replica.info for pool in gateway.dispatcher.pools.values() for replica in pool.replicas)
+        loads = gateway.upstreams.hosts.as_heard(loads, replicas)
         return Heartbeat(
             gateway=gateway.id,
             version=self._applied,
@@ -181,7 +183,8 @@ class LedgerLink:
         if reply.peers is not None:
             predecessors = len(gateway.directory.predecessors)
             gateway.directory.update(reply.peers)
-            gateway.dispatcher.inherit([peer.held for peer in gateway.directory.predecessors])
+            # A host may have come here from the retired gateway of any node.
+            gateway.dispatcher.inherit([peer.held for peer in gateway.directory.peers.values() if peer.retired_from])
             if len(gateway.directory.predecessors) < predecessors:  # It may have died with usage unshipped.
                 gateway.journal.adopt_abandoned()
         if reply.recorded:

@@ -3,10 +3,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from itertools import count
 from typing import TypeVar
 
-from cluster.common.errors import NotFound, Unavailable
+from cluster.common.errors import NotFound, Refusal, Unavailable
+from cluster.common.event_loop import within
 from cluster.control.plane.actor import Ledger
 from cluster.protocol.hosts import Admission, HostReport, TunnelNews
 from cluster.tunnel.messages import ORDERS, UPDATE, Orders, Update
@@ -16,6 +18,7 @@ from cluster.tunnel.values import read_sized
 T = TypeVar("T")
 
 _RETRY_AFTER_S = 0.5
+_CLOSE_WITHIN_S = 1
 _UPDATE_AT_MOST_EVERY_S = 0.05
 _REST_FACTOR = 20
 """After an update, the next waits for this many times as long as it took to decode, however large a host makes them."""
@@ -58,6 +61,11 @@ class ControlRelay:
             if call in self._unanswered:
                 self._unanswered.remove(call)
                 await self._ask(self._ledger.tunnels.answer, call, error)
+
+    async def close(self) -> None:
+        """Tells the ledger that the tunnel takes no more calls."""
+        with suppress(Refusal, TimeoutError):
+            await within(_CLOSE_WITHIN_S, self._ledger.tunnels.closed(self.admission.tunnel))
 
     async def _ask(self, method: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Calls the ledger about this tunnel, and waits for it if it is away."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import NoReturn
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -20,6 +21,7 @@ from cluster.protocol.snapshot import READ_ONLY
 from cluster.tunnel.messages import (
     GOODBYE_HEADER,
     PROTOCOL_HEADER,
+    TUNNEL_MOVED,
     VERSION_HEADER,
     encode_goodbye,
     require_same_protocol,
@@ -38,8 +40,6 @@ _ADMIT_WITHIN_S = 10
 _CLOSE_WITHIN_S = 1
 _BARRED_FOR_S = 10
 _LOOK_EVERY_S = 0.2
-_FINISH_WITHIN_S = 5
-"""A gateway that leaves gives a host's streams this long. The host's engines can take no others meanwhile."""
 _NO_LEDGER = ("ledger_unavailable", "This gateway cannot reach the ledger.")
 
 
@@ -51,8 +51,8 @@ class TunnelEndpoint:
         self._admitting = 0
         self._barred_until_s: dict[str, float] = {}
         """The tokens with these hashes have lately been used to send nonsense."""
-        self._leaving_since_s: float | None = None
-        gateway.run_housekeeping(self._close_when_leaving)
+        self._is_leaving = asyncio.Event()
+        gateway.run_housekeeping(self._look)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
@@ -70,8 +70,7 @@ class TunnelEndpoint:
                 await self._serve(Multiplexer(channel), relay, token)
                 await channel.close()
         finally:
-            with suppress(Refusal, TimeoutError):
-                await within(_CLOSE_WITHIN_S, ledger.tunnels.closed(relay.admission.tunnel))
+            await relay.close()
 
     def _read_hello(self, headers: Headers) -> tuple[str, str]:
         """Returns the hashes of the host's token and of its machine's secret."""
@@ -107,11 +106,20 @@ class TunnelEndpoint:
             earlier.close(encode_goodbye(Unavailable("tunnel_closed", "A newer tunnel has replaced this one.")))
         tunnels[name] = multiplexer
         running = asyncio.create_task(multiplexer.run())
-        relaying = [asyncio.create_task(work(control)) for work in (relay.pass_calls_down, relay.pass_updates_up)]
+        work = relay.pass_calls_down(control), relay.pass_updates_up(control), self._end_when_leaving(multiplexer)
+        relaying = list(map(asyncio.create_task, work))
         try:
             done, _ = await asyncio.wait([running, *relaying], return_when=asyncio.FIRST_COMPLETED)
             failure = next((task.exception() for task in done if task is not running), None)
-            if failure and not isinstance(failure, Refusal | ConnectionError):
+            if isinstance(failure, Refusal) and failure.code == TUNNEL_MOVED:
+                tunnels.pop(name, None)
+                for task in relaying:
+                    task.cancel()
+                control.reset()  # The host dials another gateway at once, and finishes its answers here meanwhile.
+                await relay.close()
+                while multiplexer.stream_count:
+                    await asyncio.sleep(_LOOK_EVERY_S)
+            elif failure and not isinstance(failure, Refusal | ConnectionError):
                 logger.error("The tunnel of the host %s failed", name, exc_info=failure)
             multiplexer.close(encode_goodbye(failure) if isinstance(failure, Refusal) else b"")
             ending = await running
@@ -131,25 +139,25 @@ class TunnelEndpoint:
             return Unavailable("draining", "The cluster is stopping.")
         # An outdated gateway serves its node until it retires, even if Serve has begun to stop it.
         if gateway.directory.is_retired or gateway.fault or (gateway.is_stopping() and not gateway.is_outdated):
-            return Unavailable("tunnel_moved", "This gateway is being replaced.")
+            return Unavailable(TUNNEL_MOVED, "This gateway is being replaced.")
         if gateway.ledger_silence_s > LEASE_S:
             return Unavailable(*_NO_LEDGER)
         return None
 
-    async def _close_when_leaving(self) -> None:
+    async def _end_when_leaving(self, multiplexer: Multiplexer) -> NoReturn:
         """Serve stops no gateway that has a connection open, and a tunnel would never end by itself."""
+        while True:
+            await self._is_leaving.wait()
+            # A host that no other gateway is known to take stays for as long as it has streams.
+            if (leaving := self._why_leaving()) and (leaving.code == TUNNEL_MOVED or multiplexer.stream_count <= 1):
+                raise leaving
+            await asyncio.sleep(_LOOK_EVERY_S)
+
+    async def _look(self) -> None:
         await asyncio.sleep(_LOOK_EVERY_S)
         now_s = time.monotonic()
         self._barred_until_s = {token: until_s for token, until_s in self._barred_until_s.items() if until_s > now_s}
-        if not (leaving := self._why_leaving()):
-            self._leaving_since_s = None
-            return
-        self._leaving_since_s = self._leaving_since_s or now_s
-        # Without another gateway that is known to take the host, a stream that was cut could not be continued.
-        is_overdue = now_s - self._leaving_since_s > _FINISH_WITHIN_S and leaving.code == "tunnel_moved"
-        for tunnel in list(self._gateway.upstreams.hosts.tunnels.values()):
-            if is_overdue or tunnel.stream_count <= 1:
-                tunnel.close(encode_goodbye(leaving))
+        self._is_leaving.set() if self._why_leaving() else self._is_leaving.clear()
 
 
 class _AsgiChannel:

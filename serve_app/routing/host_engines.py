@@ -4,10 +4,12 @@ A request holds only the engine's id, a path and a body. It has no headers, so n
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import cast
 
+from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.snapshot import Replica
 from cluster.tunnel.messages import ANSWER_HEAD, REQUEST_HEAD, RequestHead
 from cluster.tunnel.multiplexer import Multiplexer, Stream
@@ -20,6 +22,15 @@ class HostEngines:
     def __init__(self) -> None:
         self.tunnels: dict[str, Multiplexer] = {}
         """The open tunnels, by their hosts' names."""
+
+    def as_heard(self, loads: Mapping[str, ReplicaLoad], replicas: Iterable[Replica]) -> dict[str, ReplicaLoad]:
+        """Vouches for a host's replica only until the host was last heard, so that all of a silent cut is credited."""
+        heard = dict(loads)
+        for replica in replicas:
+            load = replica.host and heard.pop(replica.id, None)
+            if replica.host and load and (tunnel := self.tunnels.get(replica.host.name)):
+                heard[replica.id] = replace(load, silent_s=max(load.silent_s, tunnel.silent_s))
+        return heard
 
     @asynccontextmanager
     async def request(self, replica: Replica, path: str, body: bytes = b"") -> AsyncIterator["TunnelResponse"]:

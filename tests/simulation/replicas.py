@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import asynccontextmanager
 from itertools import groupby
+from types import SimpleNamespace
 
 import aiohttp
 import orjson
@@ -11,6 +12,7 @@ from cluster.common.chunks import sse_event
 from cluster.engines.dialects.kv_metrics import KvReading
 from serve_app.routing.host_engines import HostEngines
 from tests.simulation.fake_peers import Answer
+from tests.simulation.hosts import NAME
 from tests.simulation.loop import PROCESS, later, pause, require
 
 INPUT_TOKENS = 10
@@ -29,6 +31,7 @@ class Replicas:
 
     def __init__(self, nodes, hosts, audit, rng, *, reasons):
         self._hosts, self.hosts = hosts, HostEngines()
+        self.hosts.tunnels = {NAME: SimpleNamespace(silent_s=0)}
         self._nodes, self._audit, self._rng, self._reasons = nodes, audit, rng, reasons
         self.abort_share = 0
         """This share of the steps of agents' answers is aborted, since few faults would fall inside a call."""

@@ -36,6 +36,7 @@ def test_a_host_serves_through_the_proxy_and_follows_a_new_gateway(tmp_path, clu
         assert "home" in answer.headers["x-slotbook-replica"]
 
         engines, gateways = host.engines(), head.processes("ray::ServeReplica")
+        assert "Dialling again" not in host.output.partition("Joined")[2]
         ray.run("python", "-c", DELETE_GATEWAYS)
         host.until_said("Dialling again")
         until(lambda: not head.processes("ray::ServeReplica") & gateways)

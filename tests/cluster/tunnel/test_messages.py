@@ -106,5 +106,5 @@ def test_a_goodbye_arrives_as_its_kind_and_cannot_write_to_the_terminal():
 
 @pytest.mark.parametrize("protocol", ["", "0", str(messages.PROTOCOL + 1), "one"])
 def test_another_protocol_is_refused_with_the_version_to_install(protocol):
-    with pytest.raises(Forbidden, match=f"runs Slotbook 9.0.*slotbook=={messages.VERSION}"):
+    with pytest.raises(Forbidden, match=f"runs Slotbook 9.0.*cluster's {messages.VERSION}"):
         messages.require_same_protocol(protocol, "9.0")

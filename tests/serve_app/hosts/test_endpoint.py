@@ -9,10 +9,13 @@ from dataclasses import replace
 from unittest import mock
 
 import aiohttp
+import psutil
 import pytest
 
+from cluster.common.clock import utc_now
 from cluster.common.errors import Conflict, Forbidden, Invalid, Unauthenticated, Unavailable
 from cluster.config.schema import CacheConfig
+from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.devices.node import find_devices
 from cluster.host.agent import HostAgent
 from cluster.protocol.host_offer import HostOffer
@@ -81,9 +84,9 @@ async def lab(paths, *models):
 
 
 @asynccontextmanager
-async def amid_a_stream(host, tokens=200):
+async def amid_a_stream(host, tokens=200, **fields):
     """Runs the block once the first token has come, and then checks that the answer is whole."""
-    options = {"stream_options": {"include_usage": True}}
+    options = {"stream_options": {"include_usage": True}, **fields}
     stream = await host.nodes.chat("head", await host.nodes.key("acme"), tokens, stream=True, **options)
     chunks = (json.loads(line[6:]) async for line in stream.aiter_lines() if line.startswith("data: {"))
     while not (await anext(chunks))["choices"][0]["delta"].get("content"):
@@ -128,29 +131,68 @@ async def test_a_hosts_engine_serves_as_a_local_one_does(paths):
         await eventually(is_idle)
 
 
-@pytest.mark.parametrize("ending", ["cut", "retired"])
-async def test_a_stream_goes_on_when_the_tunnel_moves_to_another_gateway(paths, monkeypatch, ending):
-    monkeypatch.setattr("serve_app.hosts.endpoint._FINISH_WITHIN_S", 0)
+async def until_unreachable(nodes):
+    async def is_unreachable():
+        devices = (await nodes.call("head", "GET", "/api/v1/devices")).json()["data"]
+        return any(device["state"] == "unreachable" for device in devices)
+
+    await eventually(is_unreachable)
+
+
+async def test_a_stream_that_is_cut_goes_on_through_another_gateway(paths):
     async with lab(paths, MODEL) as host:
         nodes, tunnel = host.nodes, await host.connected("one")
         await host.replica_at("one")
         async with amid_a_stream(host, 400):
-            if ending == "cut":
-                tunnel.cancel()
-            else:
-                await nodes.gateways["one"].retire()
-                for refused in (tunnel, host.dial("one")):
-                    with pytest.raises(Unavailable, match="being replaced"):
-                        await refused
-
-            async def is_unreachable():
-                devices = (await nodes.call("head", "GET", "/api/v1/devices")).json()["data"]
-                return any(device["state"] == "unreachable" for device in devices)
-
-            await eventually(is_unreachable)
+            tunnel.cancel()
+            await until_unreachable(nodes)
             host.dial("two")
         assert nodes.metric("interruptions_total") == 1
         await eventually(lambda: not any(nodes.slots_in_use().values()))
+
+
+async def test_a_host_serves_a_new_gateway_while_it_finishes_the_retired_ones_streams(paths):
+    async with lab(paths, MODEL) as host:
+        nodes, tunnel = host.nodes, await host.connected("one")
+        await host.replica_at("one")
+        old = host.tunnel_at("one")
+        async with amid_a_stream(host, 400, presence_penalty=1):  # With a penalty it could not be continued.
+            (engine,) = (psutil.Process(record.process.pid) for record in host._records())
+            engine.suspend()
+            await nodes.gateways["one"].retire()
+            for refused in (tunnel, host.dial("one")):
+                with pytest.raises(Unavailable, match="being replaced"):
+                    await refused
+            host.dial("two")
+            await host.replica_at("two")
+            await eventually(lambda: nodes.slots_in_use()["two"] >= 1 and host.tunnel_at("two").stream_count == 1)
+            engine.resume()
+            assert (await nodes.chat("head", await nodes.key("other"))).is_success
+        assert nodes.metric("interruptions_total") == 0
+        await eventually(lambda: old.has_ended and not any(nodes.slots_in_use().values()))
+
+
+async def test_an_idle_booking_is_down_from_when_its_host_was_last_heard(paths, monkeypatch):
+    async with lab(paths, MODEL) as host:
+        nodes = host.nodes
+        await host.connected()
+        await host.replica_at("head")
+        body = {"kind": "gpu", "model": "m", "duration": "30m"}
+        booked = await nodes.call("head", "POST", "/api/v1/bookings", await nodes.key("acme"), json=body)
+
+        def booking():
+            return nodes.ledger.plane.state[LIVE_BOOKINGS][booked.json()["id"]]
+
+        async def send_nothing(channel, message):
+            pass
+
+        await eventually(lambda: booking().is_active)
+        monkeypatch.setattr("cluster.tunnel.host_end._WebSocketChannel.send", send_nothing)
+        cut_at = utc_now()
+        await eventually(lambda: booking().is_down)
+        noticed_at, outage = utc_now(), booking().outages[-1]
+        assert outage.cause == "its host was cut off"
+        assert outage.start - cut_at < noticed_at - outage.start
 
 
 async def test_a_tunnel_and_its_streams_outlive_a_ledger_that_forgets_it(paths):
@@ -172,7 +214,7 @@ async def test_a_token_opens_one_tunnel_and_nothing_else_until_it_is_revoked(pat
         for wrong in (HostToken.new("lab"), "operator"):
             with pytest.raises(Unauthenticated):
                 await host.dial(token=wrong)
-        with mock.patch.object(messages, "OLDEST_PROTOCOL", 2), pytest.raises(Forbidden, match="Install slotbook=="):
+        with mock.patch.object(messages, "OLDEST_PROTOCOL", 2), pytest.raises(Forbidden, match="Install that release"):
             await host.dial()
         for path in ("/v1/models", "/api/v1/hosts", "/metrics", TUNNEL_PATH):
             assert (await nodes.call("head", "GET", path, str(host.token))).status_code == 401
@@ -200,8 +242,7 @@ async def test_a_host_that_sends_a_pickle_is_cut_off_and_kept_out_for_a_while(pa
             await host.dial()
 
 
-async def test_a_drain_closes_the_tunnel_once_its_streams_have_finished(paths, monkeypatch):
-    monkeypatch.setattr("serve_app.hosts.endpoint._FINISH_WITHIN_S", 0)
+async def test_a_drain_closes_the_tunnel_once_its_streams_have_finished(paths):
     async with lab(paths, MODEL) as host:
         tunnel = await host.connected()
         await host.replica_at("head")

@@ -149,5 +149,7 @@ def test_an_exclusive_provider_is_profiled_and_no_other_is_sent_anything(server,
         finally:
             simulator.kill()
     assert list(profile["decode_tokens_per_s"]) == ["1", "2", "3"]
-    assert json.dumps(profile["prefill_tokens_per_s"]) in "".join(p.read_text() for p in server.state.glob("ledger/*.record"))
+    assert json.dumps(profile["prefill_tokens_per_s"]) in "".join(
+        p.read_text() for p in server.state.glob("ledger/*.record")
+    )
     assert provider.received == []
