@@ -146,6 +146,7 @@ class OfferCatalog:
             offers = [*self._device_offers(model), *providers, *untrusted]
         except Refusal as refusal:
             if not (offers := providers + untrusted):
+                refusal = self._with_absent_hosts(refusal, model, tenant)
                 raise self._with_untrusted_hosts(refusal, model, tenant) from None
         if chosen := [offer for offer in offers if pricing.matches_device_type(gpu_type or "", offer.type)]:
             return chosen
@@ -266,6 +267,16 @@ class OfferCatalog:
     def _untrusted_offers(self, model: ModelConfig) -> Iterator[Offer]:
         for catalog in self._of_hosts.values() if self._of_hosts and self.bookable.actual.is_cleared(model) else ():
             yield from catalog._own_offers(model.name)
+
+    def _with_absent_hosts(self, refusal: Refusal, model: ModelConfig, tenant: str | None) -> Refusal:
+        """The devices of a host that is switched off are not listed, but a booking can wait for them."""
+        actual = self.bookable.actual
+        absent = (host for host in actual.hosts.keys() - actual.offers.keys() if not actual.refusal(model, host))
+        may_return = any(actual.is_trusted(host) or tenant in self.opted_in for host in absent)
+        if refusal.code == "not_bookable" and model.runs_engines and may_return:
+            message = f"No device that can serve {model.name} is in service now. Some hosts are not connected."
+            return Unavailable("no_device_in_service", message)
+        return refusal
 
     def _with_untrusted_hosts(self, refusal: Refusal, model: ModelConfig, tenant: str | None) -> Refusal:
         """Says why untrusted hosts are no help, where a model cannot be booked elsewhere."""

@@ -78,15 +78,13 @@ def _join(options: JoinOptions, paths: Paths) -> None:
     known = folder.settings()
     settings = read_settings(options, known)
     devices, offered = offered_devices(HostToken.parse(settings.token).name, settings)
-    offer = HostOffer(offered, hours=settings.hours, allows=settings.allows)
+    offer = HostOffer(offered, hours=settings.hours, allows=settings.allows, has_vllm=bool(on_path("vllm")))
     os.environ.pop("SLOTBOOK_KEY", None)  # The engines would inherit it.
     exempt_loopback()
     if "hub-token" not in settings.allows:
         withhold_token()
     if paths.ledger.exists() or paths.bucket.exists():
         raise SlotbookError(f"{paths.state} holds a cluster's ledger. Give the host a --state-dir of its own.")
-    if any(device.kind == "gpu" and offer.offers(device.id) for device in devices) and not on_path("vllm"):
-        note("Warning: most models need vLLM on a GPU. Run `pip install '.[vllm]'` in Slotbook's checkout.")
     with (
         state_dir.claim(paths, "join"),
         folder.running(),

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from contextlib import suppress
 
 from cluster.common.clock import utc_now
@@ -32,6 +33,8 @@ class HostSession:
         self._has_joined = bool(known and (known.url, known.token) == (settings.url, settings.token))
         self._is_saved = False
         self._fault = f"Dialling {settings.url}."
+        self._said_faults = deque[str](maxlen=8)
+        """A cut may last for days, and its dials may fail in a few ways by turns."""
         self._summary = HostSummary()
         self._statement: HostStatement | None = None
 
@@ -78,8 +81,12 @@ class HostSession:
             await asyncio.to_thread(self._folder.keep_statement, statement)
         if (summary := HostSummary(lines, wishes, agent.is_empty)) != self._summary:
             for line in lines:
-                if line not in self._summary.lines:
+                if line not in self._summary.lines and line not in self._said_faults:
                     logger.info("%s", line)
+            if self._is_connected:
+                self._said_faults.clear()
+            elif connection not in self._said_faults:
+                self._said_faults.append(connection)
             self._summary = summary
             await asyncio.to_thread(self._folder.publish, summary)
         return agent.is_empty
@@ -88,7 +95,7 @@ class HostSession:
         if isinstance(error, WrongEndpoint) and not self._has_joined:
             raise error
         self._agent.note_cut()
-        self._fault = f"{error} Dialling again."
+        self._fault = one_line(f"{error} Dialling again.")
 
     async def _leave(self, dialling: asyncio.Task[None]) -> None:
         """The token is kept if the cluster cannot be told, so that the next start tries again."""

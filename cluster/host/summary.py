@@ -19,9 +19,12 @@ def describe(report: HostReport, circumstances: Circumstances, news: TunnelNews 
     yield _offer(circumstances, now)
     if news and news.terms.fault:
         yield f"The host is out of the pool until the cluster's operator reinstates it. {news.terms.fault}"
+    offered = [status for status in report.devices if report.offer.offers(status.device.id)]
+    if not report.offer.has_vllm and any(status.device.kind == "gpu" for status in offered):
+        yield "Without vLLM, the GPUs serve only GGUF models. Run `pip install '.[vllm]'`, and start `join` again."
     busy = {device for one in report.devices for engine in one.engines for device in engine.spec.device_ids[1:]}
-    for status in report.devices:
-        if report.offer.offers(status.device.id) and status.device.id not in busy:
+    for status in offered:
+        if status.device.id not in busy:
             yield from _device(status)
     for cached in report.cache.values():
         if cached.error:

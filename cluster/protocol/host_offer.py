@@ -28,6 +28,8 @@ class HostOffer:
     """With None it is on offer at all hours."""
     allows: _Names = ()
     """The owner allows these of the `PERMISSIONS`, and these flags of engines."""
+    has_vllm: bool = True
+    """A host installs the other engines by itself."""
 
     def offers(self, device_id: str) -> bool:
         return self.devices is None or device_id in self.devices

@@ -14,7 +14,7 @@ from cluster.config.models import ModelConfig
 from cluster.protocol.allocation import Allocation
 from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.devices import Device
-from cluster.protocol.engine_choice import devices_for, speculation
+from cluster.protocol.engine_choice import devices_for, engine_for, speculation
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.host_models import secret_in
 from cluster.protocol.host_offer import HostOffer
@@ -257,7 +257,26 @@ class ActualState:
             return f"{model.name} is read from a local path, which hosts do not have. Give it a source on the hub."
         if not self.is_trusted(node) and (refusal := self.refusal_of_untrusted(model)):
             return refusal
-        return self.offers[node].refusal(model) if node in self.offers else None
+        if node not in self.offers:
+            return None
+        if not self.offers[node].has_vllm and self._needs_vllm(model, node):
+            return f"The host does not run {model.name}, because its owner has not installed vLLM."
+        return self.offers[node].refusal(model)
+
+    def _needs_vllm(self, model: ModelConfig, host: str) -> bool:
+        """Until the model has been read, it may turn out to be one for llama.cpp."""
+        metadata = self.metadata(model)
+        suited = devices_for(model, self._offered.get(host, ()), metadata)
+        is_known = metadata is not None or model.engine != "auto"
+        return is_known and {engine_for(model, device, metadata) for device in suited} == {"vllm"}
+
+    @cached_property
+    def _offered(self) -> dict[str, list[Device]]:
+        offered: dict[str, list[Device]] = {}
+        for device in (status.device for status in self.devices):
+            if device.node in self.offers and self.offers[device.node].offers(device.id):
+                offered.setdefault(device.node, []).append(device)
+        return offered
 
     def refusal_of_untrusted(self, model: ModelConfig) -> str | None:
         """Says why no untrusted host may have the model, if that is known."""
@@ -308,7 +327,8 @@ class ActualState:
         """Groups the hosts by all that a refusal depends on."""
         groups: dict[object, list[str]] = {}
         for name, offer in self.offers.items():
-            groups.setdefault((self.is_trusted(name), offer.allows), []).append(name)
+            kinds = offer.has_vllm or frozenset((one.kind, one.bookable) for one in self._offered.get(name, ()))
+            groups.setdefault((self.is_trusted(name), offer.allows, kinds), []).append(name)
         return list(groups.values())
 
     def is_trusted(self, node: str) -> bool:

@@ -10,8 +10,10 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from cluster.protocol.hosts import HostToken
 from tests.support.builders import gpu, model
 from tests.support.joined import Joined, add_host
+from tests.support.local_http import LocalHttp
 from tests.support.standalone import Standalone
 from tests.support.waiting import until
 
@@ -139,6 +141,19 @@ def test_the_token_is_asked_for_at_a_terminal_and_no_booking_is_sold_outside_the
     until(lambda: quote(10) and not quote(-60))
     assert not quote(40)
     assert "The host is next on offer on" in host.hosting("status")
+
+
+def test_dials_that_fail_in_two_ways_by_turns_are_logged_once_each(host):
+    class Flaky(LocalHttp):
+        def handle(self, request):
+            dials.append(request)
+            request.answer(502 + len(dials) % 2)
+
+    dials, flaky = [], Flaky()
+    host.join(flaky.url, "--simulate", "1", token=str(HostToken.new("home")))
+    until(lambda: len(dials) > 5)
+    flaky.close()
+    assert (host.output.count("HTTP 502"), host.output.count("HTTP 503")) == (1, 1)
 
 
 def test_a_wrong_token_ends_it_and_is_not_remembered(server, host):

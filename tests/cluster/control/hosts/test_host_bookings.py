@@ -15,7 +15,8 @@ from cluster.devices.simulated import simulated_gpu
 from cluster.protocol.callers import OPERATOR
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hours import DAY_MINUTES, Hours
-from tests.support.builders import NOW, after, model
+from cluster.protocol.models import Layers, ModelMetadata
+from tests.support.builders import NOW, after, gpu, model
 from tests.support.world import AS_OPERATOR, MODELS
 
 ON_LAB = ["simulated-lab-0"]
@@ -87,6 +88,25 @@ async def test_a_long_cut_moves_a_booking_and_its_engine_stops_when_the_host_is_
     await host.connect()
     await w.run(minutes=3)
     assert (host.engines, host.news.bookings) == ({}, ())
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+async def test_a_booking_can_wait_for_a_host_that_is_switched_off(world, trusted):
+    w = await world([HEAD])
+    host = await w.add(trusted=trusted)
+    await host.cut()
+    await w.run(40)
+    if not trusted:
+        with pytest.raises(Invalid, match="no bookable device"):
+            await w.book(at=60)
+        return
+    with pytest.raises(Unavailable, match="hosts are not connected"):
+        await w.book(at=60)
+    await w.wait(at=60, max_price_nanos=10**12)
+    await host.connect()
+    await w.run(10)
+    await w.look()
+    assert [booking.devices for booking in host.news.bookings] == [tuple(ON_LAB)]
 
 
 async def test_spot_work_moves_soon_after_a_cut(world):
@@ -233,6 +253,20 @@ async def test_a_model_that_a_host_cannot_or_may_not_run_is_neither_sold_nor_sen
         await w.book()
     assert reason in w.ledger.plane.snapshot.routes["m"].problem
     assert not [call for call in host.calls if call.method != "retain"]
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf"])
+async def test_a_gpu_without_vllm_is_sold_only_for_what_llama_cpp_serves(world, form):
+    w = await world([HEAD], [ModelConfig(name="m", source="acme/m", min_replicas=0)])
+    host = await w.add(devices=[gpu("GPU-1", "lab", kind="gpu"), cpu_of("lab", False)], has_vllm=False)
+    host.metadata, host.cache = ModelMetadata(form, None, "Llama", 8192, 2**30, 2, (Layers(2, 2, 128),)), {}
+    await w.run(5)
+    if form == "safetensors":
+        with pytest.raises(Invalid, match="has not installed vLLM"):
+            await w.book()
+        host.offer = HostOffer()
+        await w.look()
+    assert (await w.active()).devices == ["GPU-1"]
 
 
 async def test_a_model_leaves_the_cpu_for_a_gpu_that_joins_without_a_gap(world):
