@@ -23,6 +23,7 @@ from cluster.protocol.heartbeat import LEASE_S, Peer
 from cluster.protocol.snapshot import Snapshot
 from serve_app.common.poison_list import PoisonList
 from serve_app.common.prompts import PromptCounter
+from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.gateway.batch_usage import BatchUsage
 from serve_app.gateway.journal import Journal
 from serve_app.gateway.ledger_link import DRAINING, NO_LEDGER, LedgerLink
@@ -42,14 +43,17 @@ from serve_app.peers.handler import PeerHandler
 from serve_app.peers.messages import peer_password
 from serve_app.peers.rate_limiter import ClusterRateLimiter
 from serve_app.peers.remote_lease import RemoteSlotLease
-from serve_app.peers.server import PeerMethod, PeerServer
+from serve_app.peers.server import PeerMethod, PeerServer, ServeOpening
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.router import Router
 from serve_app.routing.upstreams import ReadBatcher, Upstreams
 from serve_app.scheduler.node_directory import NodeDirectory
+from serve_app.scheduler.request import ScheduledRequest
 
 _IN_CONTACT_S = 2
 _PEERS_WITHIN_S = 1.5
+_BUSY_RUNS, _LONG_ANSWER_S = 16, 0.5
+"""With this many runs in flight, an answer that has streamed for this long is read a few tokens at a time."""
 
 _BROKEN = ("restarting", "This gateway has failed, and is being replaced. Try again shortly.")
 
@@ -82,7 +86,7 @@ class Gateway:
         self.dispatcher = Dispatcher(self.id, self.link.heartbeat_now.set)
         self.upstreams = Upstreams()
         self.router = Router(self.dispatcher, self.upstreams, self.directory, partial(RemoteSlotLease, self.peers))
-        self.read_batcher = ReadBatcher()
+        self._read_batcher = ReadBatcher()
         self.journal = Journal(paths.journals)
         self.batch_usage = BatchUsage()
         self.metrics = RequestMetrics()
@@ -99,8 +103,11 @@ class Gateway:
             "tokenizer": self.tokenizers.read_own,
         }
         """Other gateways may call these by name. The API adds its own."""
-        handler = self._peer_handler = PeerHandler(self.dispatcher, self.upstreams)
-        topics = {"acquire_slots": handler.serve_lease, "acquire_permit": self.rate_limiter.serve_permit}
+        handler = self._peer_handler = PeerHandler(self.dispatcher, self.upstreams, self.batch_reads)
+        topics: dict[str, ServeOpening] = {
+            "acquire_slots": handler.serve_lease,
+            "acquire_permit": self.rate_limiter.serve_permit,
+        }
         self.server = None
         if peer_listener:
             self.server = PeerServer(peer_listener, self._password, handler.relay, topics, self.peer_methods)
@@ -181,6 +188,13 @@ class Gateway:
             if not outcome.cancelled() and not outcome.exception():  # The hold was granted in the same instant.
                 self.lease_pool.settle(outcome.result(), 0)
             raise
+
+    def batch_reads(self, request: ScheduledRequest, answer: UpstreamResponse) -> None:
+        """Pauses an answer, unless its tokens are promised or timed, or it is short and would only hold its slot."""
+        is_long = request.progress.last_s - request.progress.first_s > _LONG_ANSWER_S
+        is_busy = self.runs_in_flight + len(self._peer_handler.leases) >= _BUSY_RUNS
+        if is_busy and is_long and not (request.booking or request.latency_estimator):
+            self._read_batcher.pause(answer, self.dispatcher.config.stream_interval.total_seconds())
 
     def cache_salt(self, caller: Caller) -> str:
         """Returns the salt that keeps a tenant from learning another's prompts by the speed of a prefix cache."""

@@ -1,12 +1,13 @@
 """Serves requests that came through another gateway, for a replica that this one holds.
 
 This gateway gives them slots and passes the replica's bytes on. The other one meters them and answers the client, with
-a `RemoteSlotLease`. A lease lasts as long as its channel, and the request's body comes in a separate HTTP request.
+a `RemoteSlotLease`. A lease lasts no longer than its channel, and the request's body comes in a separate HTTP request.
 """
 
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -23,10 +24,12 @@ from serve_app.routing.router import LocalSlotLease
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.request import ScheduledRequest
 
-_NOT_OF_REQUEST = ("type", "model", "waited_s", "in_background", "deadline_in_s")
+_NOT_OF_REQUEST = ("type", "keeps_channel", "request_id", "model", "waited_s", "in_background", "deadline_in_s")
 _ASK_AGAIN_AFTER_S = 0.1
 _RELEASE_WITHIN_S = 1
 """The other gateway has this long to end an interrupted run with the right error, before its lease is cut off."""
+
+AfterWrite = Callable[[ScheduledRequest, UpstreamResponse], None]
 
 
 @dataclass
@@ -37,21 +40,22 @@ class _PeerLease:
 
 
 class PeerHandler:
-    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams) -> None:
+    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, after_write: AfterWrite) -> None:
         self.leases: dict[str, _PeerLease] = {}
         self._dispatcher = dispatcher
         self._upstreams = upstreams
+        self._after_write = after_write
 
-    async def serve_lease(self, channel: messages.PeerChannel) -> None:
+    async def serve_lease(self, channel: messages.PeerChannel, opening: messages.AcquireSlots) -> bool:
         """Holds a place in a pool for the peer's request, until the peer releases it or the channel breaks."""
-        opening = await anext(incoming := aiter(channel), None)
-        if not isinstance(opening, messages.AcquireSlots) or opening.model not in self._dispatcher.models():
-            return
+        if opening.model not in self._dispatcher.models():
+            return False
         if self._dispatcher.is_retired:  # The peer asks again at once, and has yet to hear of this gateway's successor.
             await asyncio.sleep(_ASK_AGAIN_AFTER_S)
             channel.send(messages.PeerRefusal.of(Moved.away()))
-            return
-        fields, now_s = {name: value for name, value in opening if name not in _NOT_OF_REQUEST}, time.monotonic()
+            return False
+        fields = {name: value for name, value in vars(opening).items() if name not in _NOT_OF_REQUEST}
+        now_s = time.monotonic()
         deadline_s = None if opening.deadline_in_s is None else now_s + opening.deadline_in_s
         request = ScheduledRequest(arrived_s=now_s - opening.waited_s, deadline_s=deadline_s, **fields)
         request.untrusted_hosts &= self._dispatcher.has_opted_in(request.key)  # The peer's snapshot may be older.
@@ -62,13 +66,14 @@ class PeerHandler:
             "replica_failed": lease.note_failure,
             "cannot_continue": lease.note_cannot_continue,
         }
-        admitting = None
+        admitting, is_released = None, False
         try:
             async with asyncio.timeout(None) as deadline:
                 admitting = asyncio.create_task(_admit(channel, lease_id, lease, deadline, opening.in_background))
-                async for message in incoming:
+                async for message in channel:
                     if isinstance(message, messages.ReleaseSlots):
                         request.used, request.cached_tokens = message.used, message.cached_tokens
+                        is_released = True
                         break
                     events[message.type]()
         except TimeoutError:
@@ -86,6 +91,7 @@ class PeerHandler:
             overflow=request.overflow,
         )
         channel.send(released)
+        return is_released
 
     async def relay(self, http: web.Request) -> web.StreamResponse:
         """Posts a leased request's body to its replica, and streams the answer back.
@@ -99,7 +105,7 @@ class PeerHandler:
                 async with held.lease.post(http.match_info["path"], body) as answer:
                     response.set_status(answer.status)
                     is_answered = True
-                    return await _copy_answer(answer, request, http, response)
+                    return await _copy_answer(answer, request, http, response, self._after_write)
             except CONNECTION_ERRORS:
                 # An error in the middle of a write is of the connection to the peer, and not of the replica.
                 has_crashed = not request.granted_replica.is_provider and request.progress.writing_since_s is None
@@ -145,7 +151,11 @@ async def _admit(
 
 
 async def _copy_answer(
-    answer: UpstreamResponse, request: ScheduledRequest, http: web.Request, response: web.StreamResponse
+    answer: UpstreamResponse,
+    request: ScheduledRequest,
+    http: web.Request,
+    response: web.StreamResponse,
+    after_write: AfterWrite,
 ) -> web.StreamResponse:
     """Passes the bytes on unchanged. It also counts their tokens, since the scheduler must know how fast they come."""
     bounds = TokenBounds(request.slots, request.slots, request.input_tokens, max_tokens=request.max_tokens)
@@ -164,6 +174,7 @@ async def _copy_answer(
         await response.write(data)
         progress.written(time.monotonic())
         request.stall_detector.expect_output(request, time.monotonic())
+        after_write(request, answer)
     request.stall_detector.note_output(request, time.monotonic())
     progress.finish(counter.longest)
     return response

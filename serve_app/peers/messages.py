@@ -1,20 +1,23 @@
 """The messages that two gateways send each other over a channel.
 
-A channel is one WebSocket, which stands for one slot lease or one rate limit permit. What it stands for is given up
-when it closes, so nothing stays held if either gateway dies. The asking gateway speaks first:
+A channel is one WebSocket, which stands for one slot lease or one rate limit permit at a time. That is given up when
+the channel closes, so nothing stays held if either gateway dies. The asking gateway speaks first:
 
     AcquireSlots  ->  SlotsQueued, then SlotsGranted
     ReleaseSlots  ->  SlotsReleased
     AcquirePermit ->  PermitGranted
     ReleasePermit
 
-The other gateway may send a PeerRefusal at any point, and either may send a LeaseEvent while a lease lasts.
+The other gateway may send a PeerRefusal at any point, and either may send a LeaseEvent while a lease lasts. After a
+release it sends ChannelKept and waits for the next opening, or else it closes the channel, as an HTTP server may.
 """
 
 import asyncio
 import hmac
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Annotated, ClassVar, Literal, Self
 
 import aiohttp
@@ -30,12 +33,25 @@ PING_AFTER_S = 10
 """A channel is pinged after this long a silence, and given up if no answer comes within half as long."""
 
 
+@lru_cache(maxsize=4096)
 def peer_password(secret: bytes, gateway: str) -> str:
     """Returns the password of one gateway's port. Each has its own, so nothing meant for an earlier one is let in."""
     return f"Bearer {hmac.digest(secret, f'peer {gateway}'.encode(), 'sha256').hex()}"
 
 
-class AcquireSlots(BaseModel):
+class _Opening(BaseModel):
+    """The first message of a lease or a permit."""
+
+    keeps_channel: bool = False
+    """The asking gateway would use the channel again."""
+    request_id: str = ""
+
+
+class ChannelKept(BaseModel):
+    type: Literal["channel_kept"] = "channel_kept"
+
+
+class AcquireSlots(_Opening):
     """Asks to enter a model's pool. The fields from `tenant` on are those of the ScheduledRequest."""
 
     type: Literal["acquire_slots"] = "acquire_slots"
@@ -112,7 +128,7 @@ class SlotsReleased(BaseModel):
     overflow: SeatOverflow | None
 
 
-class AcquirePermit(BaseModel):
+class AcquirePermit(_Opening):
     type: Literal["acquire_permit"] = "acquire_permit"
     key: str
     limits: RateLimits
@@ -152,8 +168,9 @@ class PeerRefusal(BaseModel):
         return kind(self.code, self.message, param=self.param, headers=self.headers)
 
 
+Opening = AcquireSlots | AcquirePermit
 _LeaseMessage = AcquireSlots | SlotsQueued | SlotsGranted | LeaseEvent | ReleaseSlots | SlotsReleased
-PeerMessage = _LeaseMessage | AcquirePermit | PermitGranted | ReleasePermit | PeerRefusal
+PeerMessage = _LeaseMessage | AcquirePermit | PermitGranted | ReleasePermit | PeerRefusal | ChannelKept
 
 _PARSER: TypeAdapter[PeerMessage] = TypeAdapter(Annotated[PeerMessage, Field(discriminator="type")])
 
@@ -163,22 +180,30 @@ class PeerChannel:
 
     def __init__(self, socket: aiohttp.ClientWebSocketResponse | web.WebSocketResponse) -> None:
         self._socket = socket
-        self._sending: set[asyncio.Task[None]] = set()
+        self._unsent: deque[bytes] = deque()
+        self._sending: asyncio.Task[None] | None = None
 
-    async def __aiter__(self) -> AsyncIterator[PeerMessage]:
-        """Yields messages until the channel is closed or broken. Pings are answered only while this is being read."""
-        while (frame := await self._socket.receive()).type == aiohttp.WSMsgType.BINARY:
-            yield _PARSER.validate_json(frame.data)
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> PeerMessage:
+        """Gives messages until the channel is closed or broken. Pings are answered only while this is being read."""
+        if (frame := await self._socket.receive()).type != aiohttp.WSMsgType.BINARY:
+            raise StopAsyncIteration
+        return _PARSER.validate_json(frame.data)
 
     def send(self, message: PeerMessage) -> None:
         """Sends in the background, so that the scheduler's callbacks, which cannot wait, may call it."""
-        self._sending.add(task := asyncio.create_task(self._send(message)))
-        task.add_done_callback(self._sending.discard)
+        self._unsent.append(message.model_dump_json().encode())
+        if not self._sending or self._sending.done():
+            self._sending = asyncio.create_task(self._send())
 
     async def close(self) -> None:
-        await asyncio.gather(*self._sending)
+        if self._sending:
+            await self._sending
         await self._socket.close()
 
-    async def _send(self, message: PeerMessage) -> None:
+    async def _send(self) -> None:
         with suppress(ConnectionError):  # The channel's reader sees the broken connection too, and acts on it.
-            await self._socket.send_bytes(message.model_dump_json().encode())
+            while self._unsent:
+                await self._socket.send_bytes(self._unsent.popleft())

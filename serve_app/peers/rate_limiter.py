@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cluster.common.errors import RateLimited
 from cluster.protocol.callers import RateLimits
 from serve_app.limits.rate_limiter import KeyRateLimiter
-from serve_app.peers.client import PeerClient, PeerSession
+from serve_app.peers.client import PeerClient
 from serve_app.peers.messages import AcquirePermit, PeerChannel, PeerMessage, PeerRefusal, PermitGranted, ReleasePermit
 
 
@@ -17,8 +17,8 @@ class RateLimitPermit(NamedTuple):
     """A request's place within its key's limits."""
 
     headers: dict[str, str]
-    release: Callable[[int | None], asyncio.Task[None] | None]
-    """Takes the tokens used, or None if the request never had a slot. A task ends once the key's home knows."""
+    release: Callable[[int | None], asyncio.Future[None] | None]
+    """Takes the tokens used, or None if the request never had a slot. A future is done once the key's home knows."""
 
 
 class ClusterRateLimiter:
@@ -54,7 +54,7 @@ class ClusterRateLimiter:
             return self._acquire_here(key, limits, tokens)
         replies: asyncio.Queue[PeerMessage | None] = asyncio.Queue()
         opening = AcquirePermit(key=key, limits=limits, tokens=tokens)
-        session = PeerSession(self._client, home, opening, replies.put_nowait)
+        session = self._client.begin(home, opening, replies.put_nowait)
         try:
             reply = await replies.get()
         except asyncio.CancelledError:
@@ -66,21 +66,20 @@ class ClusterRateLimiter:
             return RateLimitPermit(reply.headers, lambda used: session.close(ReleasePermit(tokens=used)))
         return self._acquire_here(key, limits, tokens)
 
-    async def serve_permit(self, channel: PeerChannel) -> None:
+    async def serve_permit(self, channel: PeerChannel, opening: AcquirePermit) -> bool:
         """Holds a permit for another gateway's request. If the channel breaks, the expected tokens stay counted."""
-        if not isinstance(opening := await anext(messages := aiter(channel), None), AcquirePermit):
-            return
         try:
             permit = self._acquire_here(opening.key, opening.limits, opening.tokens)
         except RateLimited as refusal:
             channel.send(PeerRefusal.of(refusal))
-            return
+            return False
         last = None
         try:
             channel.send(PermitGranted(headers=permit.headers))
-            last = await anext(messages, None)
+            last = await anext(channel, None)
         finally:
             permit.release(last.tokens if isinstance(last, ReleasePermit) else opening.tokens)
+        return last is not None
 
     def _acquire_here(self, key: str, limits: RateLimits, tokens: int) -> RateLimitPermit:
         limiter = self._by_key[key]

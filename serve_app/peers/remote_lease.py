@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cluster.common.errors import Moved, Refusal
 from cluster.protocol.heartbeat import Peer
-from serve_app.common.upstream_response import AiohttpResponse, PendingResponse
+from serve_app.common.upstream_response import PendingResponse
 from serve_app.peers import messages
 from serve_app.peers.client import PeerClient, PeerSession
 from serve_app.routing.request_handle import Interrupt
@@ -37,7 +37,7 @@ class RemoteSlotLease:
         deadline_in_s = self.request.deadline_s and self.request.deadline_s - time.monotonic()
         fields = vars(self.request) | {"deadline_in_s": deadline_in_s}
         opening = messages.AcquireSlots(model=self._model, waited_s=waited_s, in_background=in_background, **fields)
-        self._session = PeerSession(self._client, self._peer, opening, self._on_message)
+        self._session = self._client.begin(self._peer, opening, self._on_message)
         await self._queued.wait()
         if self.request.refusal:
             raise self.request.refusal
@@ -49,8 +49,7 @@ class RemoteSlotLease:
             raise self.request.refusal
 
     def post(self, path: str, body: bytes) -> PendingResponse:
-        posting = self._client.post(self._peer, f"slots/{self._lease_id}/{path}", body)
-        return self._cancel_handle.attach(AiohttpResponse.of(posting))
+        return self._cancel_handle.attach(self._client.post(self._peer, f"slots/{self._lease_id}/{path}", body))
 
     def withdraw(self) -> None:
         self._send(messages.LeaseEvent(type="withdraw"))
@@ -69,7 +68,7 @@ class RemoteSlotLease:
         self.request.can_continue = False
         self._send(messages.LeaseEvent(type="cannot_continue"))
 
-    def release(self) -> asyncio.Task[None] | None:
+    def release(self) -> asyncio.Future[None] | None:
         if self._is_released or not self._session:
             return None
         self._is_released = True

@@ -4,8 +4,10 @@ import asyncio
 import hmac
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,10 +16,28 @@ from yarl import URL
 from cluster.common.errors import Refusal
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.deploy.proxy_limits import IDLE_WITHIN_S
-from serve_app.peers.messages import PING_AFTER_S, PeerChannel, PeerRefusal
+from serve_app.peers.messages import PING_AFTER_S, ChannelKept, Opening, PeerChannel, PeerRefusal
 
 PeerMethod = Callable[[bytes], Awaitable[bytes | None]]
 """Takes the body of a peer's call, and returns the body of the answer, if it has one."""
+
+ServeOpening = Callable[[PeerChannel, Any], Awaitable[bool]]
+"""Serves the lease or permit that an opening asks for, and says whether it ended with the asking gateway's release."""
+
+
+async def serve_channel(
+    channel: PeerChannel, topics: Mapping[str, ServeOpening], password: Callable[[bool], str]
+) -> None:
+    """Serves one opening after another, for as long as each ends cleanly and this gateway may admit anything."""
+    with suppress(Refusal):
+        async for opening in channel:
+            password(False)
+            assert isinstance(opening, Opening)
+            REQUEST_ID.set(opening.request_id or REQUEST_ID.get())
+            if not (await topics[opening.type](channel, opening) and opening.keeps_channel):
+                break
+            channel.send(ChannelKept())
+    await channel.close()
 
 
 @dataclass
@@ -30,8 +50,7 @@ class PeerServer:
     """
     _relay: Handler
     """Passes a leased request's body to its replica."""
-    _topics: Mapping[str, Callable[[PeerChannel], Awaitable[None]]]
-    """These functions serve the channels that peers open."""
+    _topics: Mapping[str, ServeOpening]
     _methods: Mapping[str, PeerMethod]
 
     @cached_property
@@ -77,6 +96,5 @@ class PeerServer:
 
     async def _serve_channel(self, request: web.Request) -> web.WebSocketResponse:
         await (websocket := web.WebSocketResponse(heartbeat=PING_AFTER_S, compress=False)).prepare(request)
-        await self._topics[request.match_info["topic"]](channel := PeerChannel(websocket))
-        await channel.close()
+        await serve_channel(PeerChannel(websocket), self._topics, self._password)
         return websocket

@@ -35,8 +35,6 @@ _UNTOUCHED_S = 1
 """A connection that fails this soon may have been closed before the request came."""
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.5, 4
 """The wait grows with each failure in a row, since a dying engine answers with failures for a few seconds."""
-_BUSY_RUNS, _LONG_ANSWER_S = 16, 0.5
-"""With this many runs in flight, an answer that has streamed for this long is read a few tokens at a time."""
 
 
 class RetryBudget:
@@ -197,12 +195,8 @@ class Relay:
                     self._meter.add_cost(request.granted_replica, run.handler.attempt_count())
 
     def _after_write(self, request: ScheduledRequest, answer: UpstreamResponse) -> None:
-        gateway, progress = self._run.gateway, request.progress
         self.end_pause()
-        # Reads are not batched where tokens are promised or timed, nor for a short answer, which would hold its slot.
-        is_long = progress.last_s - progress.first_s > _LONG_ANSWER_S
-        if gateway.runs_in_flight >= _BUSY_RUNS and is_long and not (request.booking or request.latency_estimator):
-            gateway.read_batcher.pause(answer, gateway.dispatcher.config.stream_interval.total_seconds())
+        self._run.gateway.batch_reads(request, answer)
 
     async def _after_lost_connection(self, lease: SlotLease, *, was_sent: bool) -> None:
         """The cause is a crash or a preemption. The gateway that holds the replica says which when the lease ends."""

@@ -89,7 +89,7 @@ class Reservation:
         cap = route.prices.output_within(self._balance.nanos, demand.input_bytes) // demand.slots + free_tokens
         return cap if cap < route.context else None
 
-    def release_rate_limits(self, used_tokens: int | None) -> asyncio.Task[None] | None:
+    def release_rate_limits(self, used_tokens: int | None) -> asyncio.Future[None] | None:
         """Corrects the estimate that the limits were charged. The task, if any, ends when other gateways know."""
         return self._permit.release(used_tokens) if self._permit else None
 

@@ -293,6 +293,6 @@ class RunScheduler:
         tokens: dict[str, Any] = {"input_tokens": count[0], "output_tokens": count[1]} if count else {}
         return replace(record, model=self._run.route.model, attempts=self._attempts(), **tokens)
 
-    def _close_lease(self) -> asyncio.Task[None] | None:
+    def _close_lease(self) -> asyncio.Future[None] | None:
         lease, self._lease = self._lease, None
         return self._run.gateway.router.close(lease) if lease else None

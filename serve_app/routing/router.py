@@ -61,8 +61,8 @@ class SlotLease(Protocol):
     def note_cannot_continue(self) -> None:
         """Records that the answer holds more than text, so that the request is not preempted."""
 
-    def release(self) -> asyncio.Task[None] | None:
-        """Ends the lease, whatever came of entering. If it returns a task, the slots are free once that has ended."""
+    def release(self) -> asyncio.Future[None] | None:
+        """Ends the lease, whatever came of entering. If it returns a future, the slots are free once that is done."""
 
 
 @dataclass(eq=False)
@@ -212,8 +212,8 @@ class Router:
         self._leases[lease] = _OpenLease(node if peer else self._directory.node, model, interrupt)
         return lease
 
-    def close(self, lease: SlotLease) -> asyncio.Task[None] | None:
-        """Releases the lease. If it returns a task, the slots are free once that has ended."""
+    def close(self, lease: SlotLease) -> asyncio.Future[None] | None:
+        """Releases the lease. If it returns a future, the slots are free once that is done."""
         if (opened := self._leases.pop(lease, None)) and opened.node != self._directory.node:
             self._directory.note_requested(opened.node, opened.model, -lease.request.slots)
         return lease.release()

@@ -8,6 +8,7 @@ import aiohttp
 
 from cluster.common.errors import Refusal
 from serve_app.peers.messages import PING_AFTER_S, PeerChannel
+from serve_app.peers.server import serve_channel
 from tests.simulation.loop import PROCESS
 from tests.simulation.network import End
 
@@ -31,8 +32,7 @@ class Server:
                 end.write(401)
             elif body is None:
                 end.write(101)
-                await self._topics[path](channel := PeerChannel(_WebSocket(end)))
-                await channel.close()
+                await serve_channel(PeerChannel(_WebSocket(end)), self._topics, self._password)
             elif path.startswith("methods/"):
                 end.write(200)
                 end.write(await self._methods[path.removeprefix("methods/")](body) or b"")
@@ -94,6 +94,9 @@ class Session:
         finally:
             end.close()
 
+    def pending_response(self, address, idle, method, url, headers, body):
+        return self.post(url, body, headers)
+
     def _connect(self, url, headers, body):
         *address, path = url.split("/", 3)
         port = self._ports["/".join(address)]
@@ -109,11 +112,10 @@ class Answer:
     """Is both an `UpstreamResponse`, and as much of aiohttp's response as the gateway reads."""
 
     headers = MappingProxyType({"content-type": "text/event-stream"})
-    is_whole, connection, transport = False, None, None
+    is_whole, transport = False, None
 
     def __init__(self, status, read, abort):
         self.status, self.read, self.abort = status, read, abort
-        self.content, self.close = SimpleNamespace(readany=read, is_eof=lambda: False), abort
 
     def raise_for_status(self):
         if self.status != 200:

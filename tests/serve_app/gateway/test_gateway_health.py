@@ -107,6 +107,7 @@ async def test_a_gateway_whose_loop_does_not_work_is_not_ready_and_asks_to_be_re
         assert not gateway.is_ready
         with pytest.raises(Unavailable, match="being replaced"):
             gateway.require_accepting(booked=True)
+        delattr(getattr(gateway, part), method)  # Closing the gateway may need it.
 
 
 async def test_a_snapshot_that_could_not_be_applied_is_applied_again(world, monkeypatch):

@@ -22,13 +22,13 @@ def follow(dispatcher, *, opted_in, trusted=False):
 
 
 class AskingPeer:
-    def __init__(self, opening):
-        self._opening, self.heard = opening, []
+    def __init__(self):
+        self.heard = []
         self.send = self.heard.append
 
     async def __aiter__(self):
-        yield messages.AcquireSlots(model="m", waited_s=0, in_background=False, **self._opening)
         await eventually(lambda: self.heard)
+        yield messages.ReleaseSlots(used=None, cached_tokens=None)
 
 
 @pytest.mark.parametrize("peer_says", [True, False, None], ids=["opted in", "not opted in", "0.4.0"])
@@ -37,8 +37,9 @@ async def test_a_peers_request_gets_slots_only_if_both_gateways_know_of_the_opt_
     opening = vars(ScheduledRequest("acme", 1, 0, "key", pays_per_token=True, untrusted_hosts=peer_says))
     if peer_says is None:
         del opening["untrusted_hosts"]
-    dispatcher, peer = follow(Dispatcher("gateway", lambda: None), opted_in=opted_in), AskingPeer(opening)
-    await PeerHandler(dispatcher, None).serve_lease(peer)
+    dispatcher, peer = follow(Dispatcher("gateway", lambda: None), opted_in=opted_in), AskingPeer()
+    asked = messages.AcquireSlots(model="m", waited_s=0, in_background=False, **opening)
+    await PeerHandler(dispatcher, None, None).serve_lease(peer, asked)
     assert any(message.type == "slots_granted" for message in peer.heard) == bool(peer_says and opted_in)
 
 
