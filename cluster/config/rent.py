@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from cluster.common.units import GIB, Amount, Duration, format_duration
-from cluster.config.section import Count, Section, as_list, as_text, is_http_url
+from cluster.config.section import Count, Section, ShortName, as_list, as_text, is_http_url
 
 LONGEST_SPEND_WINDOW = timedelta(days=93)
 
@@ -24,7 +24,7 @@ _Arguments = Annotated[tuple[_Text, ...], BeforeValidator(_not_a_line)]
 class FlavorConfig(Section):
     """One kind of machine that can be rented."""
 
-    name: Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")]
+    name: ShortName
     gpus: Count = Field(default=1, ge=1, le=64)
     gpu_type: _Text
     gpu_memory: ByteSize = Field(ge=GIB)
@@ -79,7 +79,9 @@ class RentConfig(Section):
     spend_window: Duration = Field(default=timedelta(days=30), le=LONGEST_SPEND_WINDOW)
     flavors: tuple[FlavorConfig, ...] = Field(min_length=1, max_length=32)
     trusted: bool = False
-    allow: Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")], ...], BeforeValidator(as_list)] = ()
+    allow: Annotated[
+        tuple[Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=128)], ...], BeforeValidator(as_list)
+    ] = ()
     """A machine joins with these values of `--allow`."""
     timeout: Duration = timedelta(hours=4)
     join_within: Duration = Field(default=timedelta(minutes=15), ge=timedelta(seconds=5), le=timedelta(days=1))

@@ -41,7 +41,7 @@ WebhookEvent = Literal[
     "host.lost",
     "balance.low",
 ]
-_Label = Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$")]
+_Label = Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?$", max_length=63)]
 """The value of a Ray node label."""
 _Names = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],

@@ -6,7 +6,7 @@ People write YAML by hand, so these accept the usual ways of writing a value and
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 class Section(BaseModel):
@@ -53,5 +53,7 @@ def is_http_url(url: str) -> bool:
 
 Count = Annotated[int, BeforeValidator(_refuse_boolean)]
 """An integer that refuses true and false, which pydantic would read as 1 and 0."""
+ShortName = Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9][\w.-]*$", max_length=64)]
+"""The length is not part of the pattern, where each repetition of Unicode's letters would take 100 KB of memory."""
 ANY_CASE = BeforeValidator(lowered)
 """Annotates an enumerated value, so that people may type it in any letter case."""

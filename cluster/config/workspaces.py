@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from cluster.common.errors import Invalid
-from cluster.config.section import ANY_CASE, Section, as_list, as_text
+from cluster.config.section import ANY_CASE, Section, ShortName, as_list, as_text
 
 PLACEHOLDERS = frozenset(
     ("id", "booking", "tenant", "devices", "gpus", "host", "port", "rank", "nodes", "head_host", "head_port", "secret")
@@ -70,7 +70,7 @@ class WorkspaceParameter(Section):
 class WorkspaceConfig(Section):
     """A command that runs on each node of a booking for as long as the booking lasts."""
 
-    name: Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")]
+    name: ShortName
     description: str | None = None
     command: _Command
     worker_command: _Command | None = None

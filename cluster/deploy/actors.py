@@ -9,6 +9,7 @@ import pickle
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, TypeVar, cast
 
 import ray
@@ -122,8 +123,18 @@ class NodeActors:
     async def cache(self, owner: str) -> Any:
         return await _find_on_node(cache_name(owner))
 
-    async def ledger(self) -> Any:
-        return await _find_on_node(LEDGER)
+
+class LedgerOfOwner:
+    """Finds the ledger only when a workspace needs it.
+
+    An owner may restart while an upgrade replaces the ledger. And Ray imports an actor's code wherever its handle goes.
+    """
+
+    _found: Any = None
+
+    async def workspace_end(self, booking_id: str, revision: str, /) -> datetime | None:
+        self._found = self._found or await _find_on_node(LEDGER)
+        return cast(datetime | None, await self._found.workspace_end(booking_id, revision))
 
 
 async def _find_on_node(name: str) -> Any:

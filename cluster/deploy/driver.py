@@ -116,7 +116,7 @@ class EmbeddedDriver(Driver):
         owners = {}
         for device, name in names.items():
             owner = logged(RuntimeOwner, paths, f"owner-{device.id}")
-            arguments = device, paths, cache, name, WorkspaceContext(ledger, host)
+            arguments = device, paths, cache, name, WorkspaceContext(actors.LedgerOfOwner(), host)
             owners[device] = actors.start(owner, name, *arguments, num_gpus=int(device.kind != "cpu"))
         super().__init__(config, ledger, ActorClients(owners, {node: cache}))
         self._paths, self._find_identity = paths, partial(NodeIdentity, node, paths)

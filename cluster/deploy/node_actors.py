@@ -8,7 +8,6 @@ import logging
 import os
 import time
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import Any
 
 import ray
@@ -96,19 +95,9 @@ class RuntimeOwner(owner.RuntimeOwner):
     def __init__(self, name: str, identity: NodeIdentity, cpu: Device | None, simulate: bool) -> None:
         """Owns `cpu` if that is given, and otherwise whichever GPU Ray has assigned to the actor."""
         reaper.register_owner(identity.raylet_pid, identity.ray_id, identity.paths.run)
-        workspaces = WorkspaceContext(_Ledger(), ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+        workspaces = WorkspaceContext(actors.LedgerOfOwner(), ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
         device = cpu or _assigned_gpu(identity.node, simulate)
         super().__init__(device, identity.paths, _NodeCache(name), name, workspaces)
-
-
-class _Ledger:
-    """Finds the ledger only when a workspace needs it, since an owner may restart while an upgrade replaces it."""
-
-    _found: Ledger | None = None
-
-    async def workspace_end(self, booking_id: str, revision: str, /) -> datetime | None:
-        self._found = self._found or await actors.NodeActors().ledger()
-        return await self._found.workspace_end(booking_id, revision)
 
 
 @dataclass
