@@ -10,6 +10,7 @@ from uvicorn.config import HTTP_PROTOCOLS
 
 from cluster.deploy.ray_internals import SERVES_OWN_PATHS, replicas_have_ports
 from serve_app.api.connections import BoundedProtocol, GatewayProtocol, allow_many_files
+from serve_app.api.proxied_errors import replace_serves_errors
 from serve_app.api.proxied_files import pace_files
 
 gateway_app: ASGIApp | None = None
@@ -23,7 +24,7 @@ def limit_connections() -> list[Middleware]:
     allow_many_files()
     if gateway_app:
         return [Middleware(_past_serve, gateway_app)]
-    return [] if replicas_have_ports() else [Middleware(pace_files)]
+    return [] if replicas_have_ports() else [Middleware(replace_serves_errors), Middleware(pace_files)]
 
 
 def _past_serve(serve: ASGIApp, gateway: ASGIApp) -> ASGIApp:

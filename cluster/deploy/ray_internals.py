@@ -20,8 +20,11 @@ from typing import Any
 from cluster.common import files
 from cluster.common.paths import Paths
 from cluster.common.ports import PortClaims
+from cluster.deploy.proxy_answers import API_PATHS, NO_GATEWAY, RETRY_AFTER_S, SERVES_STATUSES
 from cluster.deploy.proxy_limits import HEADERS_WITHIN_S, OPEN_FILES
 
+APPLICATION = "slotbook"
+"""Serve knows the gateways by this name."""
 HEAD_RESOURCE = "node:__internal_head__"
 """Only the head node has this resource."""
 VITAL_PROCESSES = ("gcs_server", "raylet")
@@ -53,6 +56,7 @@ METRICS_PORT = "RAY_SERVE_HAPROXY_METRICS_PORT"
 FALLBACK_PROXY_PORT = "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT"
 WORKER_PROXY_PORT = "RAY_SERVE_WORKER_PROXY_HTTP_PORT"
 
+_CONTROLLER_HOOK = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
 _THROUGHPUT = "RAY_SERVE_THROUGHPUT_OPTIMIZED"
 _HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
 _DIRECT_INGRESS = "RAY_SERVE_ENABLE_DIRECT_INGRESS"
@@ -162,7 +166,51 @@ def controller_environment(*, on_every_node: bool) -> dict[str, str]:
     # replica, which calls the hook when it has a port of its own.
     if on_every_node and not (replicas_have_ports() or HOOK in os.environ):
         settings[HOOK] = PROXY_HOOK
+    if os.environ.get(_HAPROXY) == "1" and _CONTROLLER_HOOK not in os.environ:
+        settings[_CONTROLLER_HOOK] = f"{__name__}:{amend_haproxy.__name__}"
     return settings
+
+
+def amend_haproxy() -> None:
+    """Serve's controller calls this as it starts. Its HAProxies then use `haproxy_template`, which no setting can do.
+
+    Ray sends the class below by value, so nodes and applications that lack Slotbook never import it.
+    """
+    import ray
+    from ray.serve._private import controller, haproxy
+
+    template, manager = haproxy_template(), haproxy.HAProxyManager.__ray_actor_class__  # type: ignore[attr-defined]
+
+    class HAProxyManager(manager):  # type: ignore[misc, valid-type]
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            haproxy.HAPROXY_CONFIG_TEMPLATE = template  # type: ignore[attr-defined]
+            super().__init__(*arguments, **keywords)
+
+    controller.HAProxyManager = ray.remote(num_cpus=0)(HAProxyManager)  # type: ignore[attr-defined, assignment]
+
+
+def haproxy_template() -> str:
+    """Returns Serve's template with the rules that give `NO_GATEWAY`. Other applications' backends get none."""
+    from ray.serve._private.haproxy_templates import HAPROXY_CONFIG_TEMPLATE
+
+    answer = f"content-type application/json string '{NO_GATEWAY}' hdr retry-after {RETRY_AFTER_S}"
+    is_serves = f"{{ status {' '.join(map(str, SERVES_STATUSES))} }} {{ res.hdr(content-type) -m beg text/plain }}"
+    rules = {
+        "backend default_backend": [f"http-request return status 503 {answer} if {{ path_beg {' '.join(API_PATHS)} }}"],
+        "backend {{ backend.name or 'unknown' }}": [
+            f"{{% if backend.app_name == '{APPLICATION}' %}}",
+            f"http-response return status 503 {answer} if {is_serves}",
+            # HAProxy's own errors skip the rules for responses, and cannot be given another status where they are set.
+            "http-response set-var(txn.is_answered) bool(true)",
+            *(f"http-error status {status} {answer}" for status in (502, 503, 504)),
+            "http-after-response set-status 503 if { status 502 504 } !{ var(txn.is_answered) -m found }",
+            "{% endif %}",
+        ],
+    }
+    template = HAPROXY_CONFIG_TEMPLATE
+    for section, lines in rules.items():
+        template = template.replace(f"\n{section}\n", "\n    ".join([f"\n{section}", *lines]) + "\n", 1)
+    return template
 
 
 def settings_advice(settings: Mapping[str, str], longest_run: timedelta) -> dict[str, bool]:

@@ -17,7 +17,7 @@ from cluster.config.schema import Config
 from cluster.deploy import proxy_limits, ray_internals
 from cluster.deploy.node_identity import NodeIdentity
 
-NAME = "slotbook"
+NAME = ray_internals.APPLICATION
 DEPLOYMENT = "Gateway"
 STOP_WITHIN_S = 60
 """A gateway has this long to stop, unless an upgrade replaces it, which lets it finish its streams."""

@@ -102,8 +102,8 @@ class App:
             return await self._refusal(timeout, path, record)(scope, receive, send)
         except Exception:
             logger.exception("A request failed")
-            self._refusal(unexpected(), path, record)
-            raise
+            # If an answer has begun, the server refuses this one and closes the connection.
+            return await self._refusal(unexpected(), path, record)(scope, receive, send)
         finally:
             if record:
                 _end(record)

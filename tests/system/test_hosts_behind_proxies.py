@@ -1,7 +1,15 @@
-"""A real `slotbook join` reaches a deployment through each of Serve's proxies, and holds up none of Serve's stops."""
+"""A real `slotbook join` reaches a deployment through each of Serve's proxies, and holds up none of Serve's stops.
 
+Meanwhile a client asks without pause, and gets no answer but Slotbook's while the proxy and the gateway come and go.
+"""
+
+import threading
+from contextlib import contextmanager, suppress
+
+import httpx
 import pytest
 
+from cluster.deploy.proxy_answers import NO_GATEWAY
 from cluster.protocol.hosts import HostToken
 from loadtest.ray_cluster import Node, RayCluster
 from tests.support.joined import Joined, add_host
@@ -18,11 +26,34 @@ class WithServesDefaults(RayCluster):
         return {name: value for name, value in super()._environment(node).items() if not name.startswith("RAY_SERVE_")}
 
 
+@contextmanager
+def refusals_from(url):
+    """Gives the set of the statuses and bodies that a client without a key is answered with."""
+
+    def ask():
+        with httpx.Client(base_url=url, timeout=2, trust_env=False) as http:
+            while not stop.wait(0.05):
+                with suppress(httpx.TransportError):
+                    seen.add(((answer := http.get("/v1/models")).status_code, answer.text))
+
+    seen, stop = set(), threading.Event()
+    (thread := threading.Thread(target=ask)).start()
+    try:
+        yield seen
+    finally:
+        stop.set()
+        thread.join()
+
+
 @pytest.mark.parametrize("cluster", [WithServesDefaults, RayCluster], ids=["default", "haproxy"])
 def test_a_host_serves_through_the_proxy_and_follows_a_new_gateway(tmp_path, cluster):
     head, env = Node("head", 0, free_port()), {"SLOTBOOK_ADMIN_KEY": "operator-secret"}
     env["RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"] = "1"
-    with cluster(tmp_path, [head], [free_port(), free_port()], env) as ray, Joined(tmp_path / "home") as host:
+    with (
+        cluster(tmp_path, [head], [free_port(), free_port()], env) as ray,
+        Joined(tmp_path / "home") as host,
+        refusals_from(head.url) as refusals,
+    ):
         ray.start(head)
         deployed = Deployed(tmp_path, ray)
         assert "Slotbook is ready" in deployed.deploy(CONFIG)
@@ -43,3 +74,5 @@ def test_a_host_serves_through_the_proxy_and_follows_a_new_gateway(tmp_path, clu
         until(lambda: deployed.faults() != "restarting" and tenant.chat("sim").status_code == 200)
         assert host.engines() == engines
         assert "Traceback" not in host.output + ray.output(deployed.job)
+    assert (503, NO_GATEWAY) in refusals
+    assert [body for _, body in refusals if '"code":' not in body] == []

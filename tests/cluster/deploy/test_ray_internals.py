@@ -6,6 +6,7 @@ When one of these fails after an upgrade of Ray, cluster/deploy/ray_internals.py
 import ast
 import inspect
 import mmap
+import pkgutil
 import re
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from tests.support.locations import ROOT
 
 with warnings.catch_warnings(action="ignore"):  # Serve's own use of pydantic is deprecated.
     import ray
-    from ray import serve
+    from ray import cloudpickle, serve
     from ray._private import node, parameter, ray_constants, state, worker
     from ray.serve import context, schema
     from ray.serve._private import client, common, constants, controller, haproxy_templates, http_util, replica
@@ -195,6 +196,23 @@ def test_haproxys_defaults_end_with_the_algorithm_so_that_lines_can_follow_it():
     directives = re.findall(r"^ +[a-z{].*", defaults, re.MULTILINE)
     assert directives[-1] == "    balance {{ config.balance_algorithm }}"
     assert "maxconn {{ config.maxconn }}" in haproxy_templates.HAPROXY_CONFIG_TEMPLATE
+
+
+def test_the_controller_starts_haproxies_of_a_class_that_needs_no_slotbook(monkeypatch):
+    monkeypatch.setattr(controller, "HAProxyManager", serves := controller.HAProxyManager)
+    monkeypatch.setenv("RAY_SERVE_ENABLE_HA_PROXY", "1")
+    hook = ray_internals.controller_environment(on_every_node=False)["RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"]
+    pkgutil.resolve_name(hook)()
+    assert controller.HAProxyManager is not serves
+    source = inspect.getsource(controller.ServeController.__init__)
+    assert source.index("CONTROLLER_CALLBACK_IMPORT_PATH)") < source.index("HAProxyManager if")
+
+    program = "import pickle, sys; sys.modules['cluster'] = None; print(pickle.load(sys.stdin.buffer).__name__)"
+    sent = cloudpickle.dumps(controller.HAProxyManager.__ray_metadata__.modified_class)
+    assert subprocess.check_output([sys.executable, "-c", program], input=sent).strip() == b"HAProxyManager"
+
+    monkeypatch.setenv("RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH", "the.operators:own")
+    assert hook not in ray_internals.controller_environment(on_every_node=True).values()
 
 
 def test_rays_defaults_are_those_that_slotbook_assumes():

@@ -250,6 +250,9 @@ async def test_a_failed_run_logs_one_line_with_its_request_id_and_nothing_privat
         status, (line,) = await ask()
         assert (status, line["code"], line["level"]) == (500, "internal_error", "error")
         assert "in quoting" in line["traceback"]
+        chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+        answer = await n.http.send(n.request("one", "POST", "/v1/chat/completions", key, json=chat))
+        assert answer.json()["error"]["code"] == "internal_error"
         assert not re.search(f"{SECRET}|{key}", str(log_lines()))
 
 
