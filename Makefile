@@ -48,6 +48,7 @@ simulate: $(VENV)/dev.installed  ## The seeded simulation. One seed again: SEEDS
 	SLOTBOOK_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/simulation -k every_promise $(ARGS)
 
 chaos: $(VENV)/dev.installed $(VENV)/bench.installed  ## A hundred faults under load. Needs root. ARGS="--seed 2"
+	$(BIN)/python -m compileall -q cluster serve_app loadtest
 	$(BIN)/python -m loadtest.chaos $(ARGS)
 
 bench: $(VENV)/dev.installed $(VENV)/bench.installed .venv-peers/installed  ## The figures in docs/benchmarks.md

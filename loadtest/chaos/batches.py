@@ -28,6 +28,7 @@ class Batcher:
         headers = {"x-api-key": deployment.client.call("POST", f"/tenants/{TENANT}/keys", {})["key"]}
         url = f"{deployment.ray.head.url}/v1"
         self._http = httpx.Client(base_url=url, headers=headers, timeout=HANGING_S, trust_env=False)
+        self._http.event_hooks = {"response": [deployment.client.note_refusal]}
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
 

@@ -58,12 +58,16 @@ def _logged_once(
 
 
 def wrongly_answered(history: History, ledger_down: Sequence[tuple[float, float]]) -> Iterator[Finding]:
-    """Finds requests that hung, good keys that were refused, and wrong statuses while the ledger was down."""
-    for request in (*history.requests, *history.probes, *history.calls):
+    """Finds requests that hung, good keys that were refused, errors without a code, bugs, and wrong statuses."""
+    for request in (*history.requests, *history.probes, *history.calls, *history.others):
         if request.took_s >= HANGING_S:
             yield Finding(request.sent, f"The request {request.id} ({request.kind}) was left hanging.")
         if (request.failure or "").startswith("401"):
             yield Finding(request.sent, f"A good key was refused ({request.kind}).")
+        if (request.failure or "").isdigit():
+            yield Finding(request.sent, f"{request.kind} got {request.failure} without an error code.")
+        if (request.failure or "").endswith("internal_error"):
+            yield Finding(request.sent, f"The request {request.id} ({request.kind}) met a bug. A gateway's log has it.")
     for call in history.calls:
         is_down = any(began <= call.sent <= ended for began, ended in ledger_down)
         # A 409 is expected, since the booker often finds no capacity.

@@ -52,9 +52,11 @@ class RecordingClient:
         return list(self.call("GET", path)["data"])
 
     def chat(self, who: str, model: str, via: Node | None = None, replica: str = "") -> httpx.Headers:
-        """Sends a short chat and returns the answer's headers. One that names a `replica` is not recorded."""
+        """Sends a short chat and returns the answer's headers."""
         body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-        record, headers = ([], {"x-slotbook-replica": replica}) if replica else (self.history.probes, {})
+        record, headers = (
+            (self.history.others, {"x-slotbook-replica": replica}) if replica else (self.history.probes, {})
+        )
         return self._send(record, "POST", "/v1/chat/completions", body, via, who, headers).headers
 
     def new_amount(self) -> int:
@@ -79,6 +81,15 @@ class RecordingClient:
     def cancel(self, booking: str, via: Node | None = None) -> None:
         self.call("DELETE", f"/bookings/{booking}", via=via)
         self.history.cancellations[booking] = time.time()
+
+    def note_refusal(self, answer: httpx.Response) -> None:
+        """Another client has this as its hook for responses."""
+        if answer.is_error:
+            answer.read()
+            kind = f"{answer.request.method} {answer.url.path}"
+            self.history.others.append(
+                SentRequest(answer.headers.get("x-request-id"), kind, time.time(), 0, _refusal(answer))
+            )
 
     def _send(
         self,

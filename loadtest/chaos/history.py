@@ -34,6 +34,8 @@ class History:
     """The requests that the probes sent to models."""
     calls: list[SentRequest] = field(default_factory=list)
     """The calls to the control API."""
+    others: list[SentRequest] = field(default_factory=list)
+    """The calls about batches, and the chats with a named replica. These are not looked for in the log."""
     bookings: dict[str, float] = field(default_factory=dict)
     """The time at which each booking was acknowledged. `cancellations` and `credits` have the same form."""
     cancellations: dict[str, float] = field(default_factory=dict)

@@ -18,6 +18,7 @@ from loadtest.chaos.client import BOOKER, CallFailed
 from loadtest.chaos.deployment import BOOKED, HOSTED, LONG_BOOKING, SHARED, ChaosDeployment
 from loadtest.chaos.history import HANGING_S, SentRequest
 from loadtest.chaos.hosts import HOST_GPU
+from loadtest.harness import wait_until
 from loadtest.ray_cluster import BIN, Node
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ def locust(deployment: ChaosDeployment) -> Iterator[None]:
         process = subprocess.Popen(
             command, env=os.environ | environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
+    wait_until(lambda: process.poll() is not None or (notes.exists() and notes.stat().st_size))
     yield
     if process.poll() is not None:
         raise SystemExit("Locust ended early. Its log says why.")

@@ -20,7 +20,6 @@ from loadtest.chaos.report import FaultOutcome, print_report
 from loadtest.chaos.waitlist import Waiter
 from loadtest.chaos.workspaces import outlive_an_owner
 
-_CALM_S = 1
 _SETTLE_WITHIN_S = 120
 
 
@@ -30,14 +29,12 @@ def run(deployment: ChaosDeployment, faults: Sequence[Fault], seed: int) -> bool
     before, outcomes, began_s = checks.count_processes(deployment), [], time.monotonic()
     waiter = Waiter(deployment, seed)
     with load.locust(deployment), load.Booker(deployment, seed), waiter, Batcher(deployment) as batcher:
-        time.sleep(5 * _CALM_S)
         for number, fault in enumerate(faults, 1):
             print(f"{time.strftime('%X')} Fault {number} of {len(faults)}: {fault.kind}")
             outcomes.append(outcome := _inject_and_recover(deployment, fault))
             if outcome.healthy_s is None:
                 break
             print(f"    Recovered in {outcome.recovery_s:.1f} s, and all well in {outcome.healthy_s:.1f} s")
-            time.sleep(_CALM_S)
     print(f"\n{len(outcomes)} faults of seed {seed} took {(time.monotonic() - began_s) / 60:.0f} minutes.")
     lend_and_take_back(deployment)
     outlive_an_owner(deployment)

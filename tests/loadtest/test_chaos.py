@@ -69,14 +69,23 @@ def test_a_device_sold_twice_is_found_though_one_booking_was_cancelled_later():
     ("call", "is_wrong"),
     [
         (request(failure="503 restarting"), False),
-        (request(failure="500"), True),
-        (request(failure="500", sent=3), False),  # The ledger is up by then.
+        (request(failure="502 replica_failed"), True),
+        (request(failure="502 replica_failed", sent=3), False),  # The ledger is up by then.
         (request(failure="401 invalid_api_key", sent=3), True),
         (request(failure="no answer", sent=3, took_s=HANGING_S), True),
     ],
 )
 def test_wrong_answers_and_hanging_requests_are_found(call, is_wrong):
     assert len(list(checks.wrongly_answered(History(calls=[call]), [(0, 2)]))) == is_wrong
+
+
+@pytest.mark.parametrize("kind", ["requests", "probes", "calls", "others"])
+def test_an_answer_without_a_code_and_a_bug_are_found_whoever_met_them(kind):
+    def is_found(failure):
+        return bool(list(checks.wrongly_answered(History(**{kind: [request(failure=failure)]}), [])))
+
+    assert all(map(is_found, ["404", "500", "503", "500 internal_error", "broken: internal_error"]))
+    assert not any(map(is_found, [None, "503 no_gateway", "no answer", "cut off"]))
 
 
 def test_a_finding_counts_against_the_fault_under_way(capsys):
