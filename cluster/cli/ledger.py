@@ -73,3 +73,16 @@ def repair(
     from cluster.cli import ledger_work
 
     ledger_work.repair(config, state_dir, dry_run=dry_run)
+
+
+@ledger.command()
+def prepare(state_dir: StateDir = None, config: ItsConfig = None) -> None:
+    """Replay the log for a new release while the earlier one still serves.
+
+    Run it with the new release, which then starts at once. It changes nothing that the earlier one uses.
+
+    $ slotbook ledger prepare --state-dir /var/lib/slotbook
+    """
+    from cluster.cli import ledger_work
+
+    ledger_work.prepare(config, state_dir)

@@ -24,7 +24,8 @@ from cluster.ledger import checkpoints, journal_file, location, segments
 from cluster.ledger.copying import copy_log
 from cluster.ledger.log import Log
 from cluster.ledger.migrations import TORN_SUFFIX
-from cluster.ledger.projection import Projection
+from cluster.ledger.next_projection import NextProjection
+from cluster.ledger.projection import Projection, of_other_releases
 from cluster.ledger.reader import Reader
 from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import Folder, Store, open_store, require_no_overwrites
@@ -111,6 +112,17 @@ def repair(config_file: Path | None, state: Path | None, *, dry_run: bool) -> No
     return say("The log is repaired. An earlier backup may no longer match it, so back it up to a new place.")
 
 
+def prepare(config_file: Path | None, state: Path | None) -> None:
+    paths = Paths.find(state)
+    store, projection = require_ledger(find(config_file, paths), paths), NextProjection(paths.projection)
+    if not of_other_releases(paths.projection):
+        return say(f"{paths.projection} holds no projection of another release, so there is nothing to prepare.")
+    with projection.claim():
+        if not projection.prepare(store, SCHEMA):
+            raise SlotbookError(f"{projection.folder} cannot be written. Make room for it, and try again.")
+    return say("This release is prepared. At its start it replays only the records that are written from now on.")
+
+
 def _last_known(store: Store, paths: Paths) -> int:
     """Returns the number of the last record that is known to have been acknowledged."""
     return max(Log(store, SCHEMA).last_acknowledged().number, location.last_projected(paths))
@@ -168,8 +180,22 @@ def open_for_serving(config: Config, paths: Paths) -> LedgerState:
     store = open_store(config.ledger, paths.ledger)
     location.require_no_loss(paths, config.ledger)
     require_no_overwrites(store)
+    if of_other_releases(paths.projection):
+        _renew(NextProjection(paths.projection), store)
     reader = Reader(store, Projection(SCHEMA, paths.projection), load="state")
     reader.check_skipped()
     reader.projection.db.close()
     location.remember(paths, config.ledger)
     return reader.state
+
+
+def _renew(projection: NextProjection, store: Store) -> None:
+    """Replaces another release's projection, which stays usable until this one's is complete."""
+    with projection.claim():
+        if not projection.folder.exists():
+            note(
+                "This release replays the log once before it serves. If that takes too long, stop it, start the "
+                "earlier release again, and meanwhile run `slotbook ledger prepare` with this one."
+            )
+        projection.prepare(store, SCHEMA)
+        projection.adopt()

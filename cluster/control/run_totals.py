@@ -44,6 +44,7 @@ class _Stretch:
         self._reach = reach
         self._open: dict[Hashable, _Total] = {}
         self._records: list[tuple[Record, list[list[_Total]]]] = []
+        """The records are held without their runs, of which a busy segment has half a million."""
         self.held = 0
 
     def add(self, record: Record) -> None:
@@ -54,13 +55,12 @@ class _Stretch:
             # Any other event, such as an invoice, may depend on the usage before it.
             if self._reach != "records" or not isinstance(event, UsageShipped | StillServing):
                 self._open.clear()
-        self._records.append((record, batches))
+        self._records.append((_with_runs(record, ([] for _ in batches)), batches))
         self.held += sum(map(len, batches))
 
     def records(self) -> Iterator[Record]:
         for record, batches in self._records:
-            totals = iter(batches)
-            yield record.model_copy(update={"changes": tuple(_with_totals(one, totals) for one in record.changes)})
+            yield _with_runs(record, ([total.record() for total in totals] for totals in batches))
 
     def _totals(self, batch: UsageShipped) -> list[_Total]:
         totals = []
@@ -79,14 +79,19 @@ class _Stretch:
         return totals
 
 
-def _with_totals(change: Change, batches: Iterator[list[_Total]]) -> Change:
-    def summed(batch: UsageShipped) -> UsageShipped:
-        runs = tuple(total.record() for total in next(batches))
+def _with_runs(record: Record, batches: Iterator[list[UsageRecord]]) -> Record:
+    """Returns the record with these runs in its batches of usage."""
+
+    def refilled(batch: UsageShipped) -> UsageShipped:
+        runs = tuple(next(batches))
         # The batch ends where it did in its journal, so that it is still recognised if it is shipped again.
         return batch.model_copy(update={"first": batch.first + len(batch.runs) - len(runs), "runs": runs})
 
-    events = tuple(summed(event) if isinstance(event, UsageShipped) else event for event in change.events)
-    return change.model_copy(update={"events": events})
+    def changed(change: Change) -> Change:
+        events = tuple(refilled(event) if isinstance(event, UsageShipped) else event for event in change.events)
+        return change.model_copy(update={"events": events})
+
+    return record.model_copy(update={"changes": tuple(map(changed, record.changes))})
 
 
 def _sum(reach: _Reach, records: Iterable[Record]) -> Iterator[Record]:

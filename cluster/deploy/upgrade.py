@@ -7,17 +7,15 @@ that dies halfway leaves the rest to the next.
 
 import asyncio
 import logging
-import shutil
-from pathlib import Path
+from contextlib import suppress
 
 from cluster.common.build import BUILD
-from cluster.common.paths import Paths
+from cluster.common.errors import SlotbookError
 from cluster.config.schema import LedgerConfig
 from cluster.control.registry import SCHEMA
 from cluster.deploy import actors, node_actors
 from cluster.deploy.node_identity import NodeIdentity
-from cluster.ledger.projection import Projection
-from cluster.ledger.reader import Reader
+from cluster.ledger.next_projection import NextProjection
 from cluster.ledger.stores import open_store
 
 logger = logging.getLogger(__name__)
@@ -26,25 +24,20 @@ logger = logging.getLogger(__name__)
 async def replace_ledger(ledger: node_actors.Ledger, log: LedgerConfig, head: NodeIdentity) -> None:
     """Replaces the ledger if it is of another build. Calls wait for the new one, and gateways serve from their leases.
 
-    If this build cannot read the log, that is raised before anything has changed.
+    If this build cannot read the log, or has no room for its projection, that is raised before anything has changed.
     """
     if (running := await ledger.build()) == BUILD:
         return
     logger.info("Upgrading from Slotbook %s to %s", running, BUILD)
-    paths, staged = head.paths, head.paths.projection.with_suffix(".next")
-    await asyncio.to_thread(_stage_projection, log, paths, staged)
-    checkpoint = await ledger.retire()
-    await actors.kill(actors.LEDGER)
-    try:
-        checkpoint.save(paths)
-        shutil.rmtree(paths.projection, ignore_errors=True)  # A ledger on a full disk has none.
-        staged.rename(paths.projection)
-    finally:  # Without either file the new ledger only starts more slowly, but without a ledger serving ends.
-        node_actors.start_ledger(checkpoint.config, checkpoint.boot, head)
-
-
-def _stage_projection(log: LedgerConfig, paths: Paths, staged: Path) -> None:
-    """Makes this build's projection beside the running ledger's, which takes minutes if the whole log is replayed."""
-    shutil.rmtree(staged, ignore_errors=True)
-    Projection.copy(paths.projection, staged)
-    Reader(open_store(log, paths.ledger), Projection(SCHEMA, staged)).projection.db.close()
+    projection = NextProjection(head.paths.projection)
+    with projection.claim():
+        if not await asyncio.to_thread(projection.prepare, open_store(log, head.paths.ledger), SCHEMA):
+            raise SlotbookError(f"Nothing was upgraded, since {projection.folder} cannot be written. Make room for it.")
+        checkpoint = await ledger.retire()
+        await actors.kill(actors.LEDGER)
+        try:
+            checkpoint.save(head.paths)
+        finally:  # Without either the new ledger only starts more slowly, but without a ledger serving ends.
+            with suppress(OSError):
+                projection.adopt()
+            node_actors.start_ledger(checkpoint.config, checkpoint.boot, head)

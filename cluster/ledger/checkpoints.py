@@ -6,8 +6,10 @@ so one that is damaged, or is of another version, is passed over.
 """
 
 import logging
+import math
 import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from typing import NamedTuple
 import orjson
 import zstandard
 
+from cluster.common.errors import SlotbookError
 from cluster.ledger.log import Position
 from cluster.ledger.projection import VERSION
 from cluster.ledger.schema import Schema
@@ -26,7 +29,8 @@ FOLDER = f"{LARGE_FILES}checkpoints"
 SUMMED_FOLDER = f"{LARGE_FILES}summed"
 """The checkpoints here have only the state, as of the last record whose runs have been summed."""
 _PART_BYTES = 16 << 20
-_UNREADABLE = (zstandard.ZstdError, ValueError, KeyError, TypeError)
+_UNREADABLE = (zstandard.ZstdError, MemoryError, ValueError, KeyError, TypeError)
+"""Damage to the size in a file's header gives a MemoryError."""
 
 
 class StoredCheckpoint(NamedTuple):
@@ -49,9 +53,9 @@ class Checkpoints:
         numbered = ((name.removeprefix(f"{self.folder}/").partition("-")[0], name) for name in names)
         return sorted(((int(number), name) for number, name in numbered if number.isdecimal()), reverse=True)
 
-    def readable(self, schema: Schema) -> Iterator[StoredCheckpoint]:
-        """Yields the checkpoints whose state can be read, newest first."""
-        for _, name in self.listed():
+    def readable(self, schema: Schema, after: int = 0) -> Iterator[StoredCheckpoint]:
+        """Yields the checkpoints after this record whose state can be read, newest first."""
+        for name in (name for number, name in self.listed() if number > after):
             try:
                 (*position, parts), *rows = map(orjson.loads, self._read(name).splitlines())
                 found = StoredCheckpoint(name, Position(*position), parts, schema.state_of(rows))
@@ -73,33 +77,49 @@ class Checkpoints:
 
     def write(self, position: Position, rows: Iterable[tuple[str, bytes]], history: Path | None) -> Iterator[None]:
         """Adds a checkpoint, in short steps. It keeps the one before, which a start may be reading, and no other."""
-        name, parts = f"{self.folder}/{position.number:012}-{secrets.token_hex(4)}.{VERSION}", 0
-        earlier = [found for number, found in self.listed() if number <= position.number][:1]
-        self._keep_only(*(found for _, found in self.listed()))  # An attempt that failed has left its parts.
-        if history:
-            parts = -(-history.stat().st_size // _PART_BYTES)
-            with history.open("rb") as file:
-                for part in _parts(name, parts):
-                    self._write(part, file.read(_PART_BYTES))
-                    yield
-        lines = [orjson.dumps([*position, parts])]
-        for table, row in rows:
-            lines.append(orjson.dumps([table, row.decode()]))
-            yield
-        self._write(name, b"\n".join(lines))
+        name = f"{self.folder}/{position.number:012}-{secrets.token_hex(4)}.{VERSION}"
+        earlier = self._newest(position.number)
+        parts = math.ceil(history.stat().st_size / _PART_BYTES) if history else 0
+        with self._adding():
+            if history:
+                with history.open("rb") as file:
+                    for part in _parts(name, parts):
+                        self._write(part, file.read(_PART_BYTES))
+                        yield
+            lines = [orjson.dumps([*position, parts])]
+            for table, row in rows:
+                lines.append(orjson.dumps([table, row.decode()]))
+                yield
+            self._write(name, b"\n".join(lines))
         self._keep_only(name, *earlier)
 
     def copy_to(self, target: Store, last: int) -> None:
         """Leaves the target with the newest checkpoint up to the record `last`, unless it has a later one."""
         theirs = Checkpoints(target, self.folder)
-        for name in [name for number, name in self.listed() if number <= last][:1]:
-            if all(found < name for _, found in theirs.listed()):
-                theirs._keep_only(*(found for _, found in theirs.listed()))
+        for name in self._newest(last):
+            if any(found >= name for _, found in theirs.listed()):
+                return
+            with theirs._adding():
                 for file in sorted((n for n in self.store.names(self.folder) if n.startswith(name)), reverse=True):
                     if (content := self.store.read(file)) is None:
                         return  # Two newer ones have been written meanwhile.
                     target.create(file, content)
-                theirs._keep_only(name)
+            theirs._keep_only(name)
+
+    def _newest(self, last: int) -> list[str]:
+        """Returns the name of the newest checkpoint up to this record, if there is one."""
+        return [name for number, name in self.listed() if number <= last][:1]
+
+    @contextmanager
+    def _adding(self) -> Iterator[None]:
+        """Deletes the parts that a crash has left, and after a failure the new ones, which may have filled the disk."""
+        whole = [name for _, name in self.listed()]
+        self._keep_only(*whole)
+        try:
+            yield
+        except (OSError, SlotbookError):
+            self._keep_only(*whole)
+            raise
 
     def _keep_only(self, *names: str) -> None:
         for file in sorted(self.store.names(self.folder)):  # A state goes before its parts.

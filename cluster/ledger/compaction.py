@@ -11,9 +11,10 @@ from cluster.common.errors import SlotbookError
 from cluster.config.schema import LedgerConfig
 from cluster.ledger import segments
 from cluster.ledger.checkpoints import SUMMED_FOLDER, Checkpoints
-from cluster.ledger.log import Log, Position, is_same, wrap, writer_of
+from cluster.ledger.log import Log, Position
 from cluster.ledger.projection import Projection, saved_rows
 from cluster.ledger.reader import Reader
+from cluster.ledger.record_files import is_same, wrap, writer_of
 from cluster.ledger.records import Record
 from cluster.ledger.segments import TOMBSTONE, block_of, segment_name
 from cluster.ledger.state import LedgerState
@@ -42,20 +43,30 @@ class Compactor:
             if not stamp.startswith(f"{len(TOMBSTONE)} "):
                 loose.add(block_of(number).start)
             yield
+        self.swept = min(loose, default=1) - 1
         for block in map(block_of, sorted(loose)):
-            self.swept = min(loose) - 1
             if block.stop > self._reader.log.position.number:
                 break
             if not segments.is_packed(self._store, block.start):
                 yield from self._pack(block, now)
                 yield from self._checkpoint()  # Packing the log of an earlier release may take days.
             header = segments.peek(self._store, block.start)
-            if not header or now - header.packed_at >= config.delete_delay:
+            # A clock that was far ahead at the packing must not keep the files for that long.
+            if not header or abs(now - header.packed_at) >= config.delete_delay:
                 yield from sweep(self._log, block)
                 loose.remove(block.start)
+                self.swept = min(loose, default=block.stop) - 1
         yield from self._checkpoint()  # It comes late, since it may fail for want of the space that packing frees.
+        self._require_segments()
         if config.keep_runs_for is not None:
             yield from self._sum(now - config.keep_runs_for, now)
+
+    def _require_segments(self) -> None:
+        """Raises if a segment has been deleted, while a backup may still have it."""
+        listed = {block.start for block in segments.listed(self._store)}
+        for first in range(1, self.swept, segments.SIZE):
+            if first not in listed:
+                self._log.checksum_of(first)
 
     def _checkpoint(self) -> Iterator[None]:
         """Writes one in each block, so that a start replays at most that block."""
@@ -147,14 +158,17 @@ def sweep(log: Log, block: range) -> Iterator[None]:
     """
     store = log.store
     yield from log.check(block.start, block[-1])
-    writer = writer_of(log.content_of(block.start - 1) or b"") if block.start > 1 else b"none"
+    writer, openings = writer_of(log.content_of(block.start - 1) or b"") if block.start > 1 else None, []
     for number, packed in zip(block, segments.unpack(log.whole_segment(block.start)), strict=True):
         is_opening, writer = writer_of(packed) != writer, writer_of(packed)
         loose = store.read(name := name_of(number))
         if loose is not None and loose != TOMBSTONE and not is_same(loose, packed):
             segments.keep_damaged(store, name)
         if is_opening and loose != TOMBSTONE:
-            segments.install(store, name, TOMBSTONE)
+            openings.append(name)
         elif not is_opening and loose is not None:
             store.delete(name)
+        yield
+    for name in openings:  # These come last, since on a full disk only the deletions make room for them.
+        segments.install(store, name, TOMBSTONE)
         yield

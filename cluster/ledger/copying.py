@@ -3,15 +3,17 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
 from cluster.ledger import segments
-from cluster.ledger.checkpoints import Checkpoints
+from cluster.ledger.checkpoints import SUMMED_FOLDER, Checkpoints
 from cluster.ledger.compaction import sweep
-from cluster.ledger.log import DamagedLog, Log, is_same, replace_file
-from cluster.ledger.segments import TOMBSTONE, block_of, segment_name
+from cluster.ledger.log import DamagedLog, Log
+from cluster.ledger.record_files import is_same
+from cluster.ledger.segments import TOMBSTONE, block_of, replace_file, segment_name
 from cluster.ledger.stores import name_of
 
 
@@ -21,16 +23,38 @@ def copy_log(source: Log, target: Log) -> int:
     for _, first in files:
         block = block_of(source.position.number)
         contents = chain([first], (content for _, content in islice(files, len(block) - 1)))
-        if segments.is_packed(source.store, block.start) or segments.is_packed(target.store, block.start):
+        if segment := _whole_segment(target, block):
+            _compare(target, block, contents, segment)
+        elif _needs_segment(source, target, block):
             copied += _copy_segment(source, target, block, contents)
         else:
-            copied += sum(
-                _copy_record(target, number, content) for number, content in zip(block, contents, strict=False)
-            )
+            copied += sum(map(partial(_copy_record, target), block, contents))
+    if copied:  # Single runs may have come back, which must be summed again.
+        target.store.delete_folder(SUMMED_FOLDER)
     if target.last_acknowledged().number < source.position.number:
         target.note_acknowledged(source.position)
     Checkpoints(source.store).copy_to(target.store, source.position.number)
     return copied
+
+
+def _whole_segment(log: Log, block: range) -> bytes | None:
+    with suppress(DamagedLog):
+        return log.whole_segment(block.start)
+    return None
+
+
+def _needs_segment(source: Log, target: Log, block: range) -> bool:
+    """A source that ends within a damaged segment gives its records as loose files, which a repair then uses."""
+    mends = segments.is_packed(target.store, block.start) and source.content_of(block[-1]) is not None
+    return mends or segments.is_packed(source.store, block.start)
+
+
+def _compare(target: Log, block: range, contents: Iterator[bytes], segment: bytes) -> None:
+    """Checks that the target's segment has these records, and finishes a sweep that was cut short."""
+    for number, content, found in zip(block, contents, segments.unpack(segment), strict=False):
+        _has(target, number, content, found)
+    if target.store.read(name_of(block[-1])) not in (None, TOMBSTONE):
+        deque(sweep(target, block), maxlen=0)
 
 
 def _copy_record(target: Log, number: int, content: bytes) -> bool:
@@ -43,26 +67,16 @@ def _copy_record(target: Log, number: int, content: bytes) -> bool:
 
 def _copy_segment(source: Log, target: Log, block: range, contents: Iterator[bytes]) -> int:
     """Copies a block in one piece, since some of a summed segment's records must never be mixed with the originals."""
-    try:
-        packed = segments.unpack(target.whole_segment(block.start))
-    except DamagedLog:
-        packed = None
-    loose, lacking = (target.store.read(name_of(number)) for number in block), 0
-    theirs: Iterator[bytes | None] = packed or loose
+    lacking = 0
 
     def compared() -> Iterator[bytes]:
         nonlocal lacking
-        for number, content, found in zip(block, contents, theirs, strict=False):
-            lacking += not _has(target, number, content, found)
+        for number, content in zip(block, contents, strict=False):
+            lacking += not _has(target, number, content, target.store.read(name_of(number)))
             yield content
 
-    if packed:
-        deque(compared(), maxlen=0)
-    else:
-        segment = source.pack_at_once(block, compared(), utc_now())
-        replace_file(target.store, segment_name(block.start), segment)
-    if not packed or target.store.read(name_of(block[-1])) not in (None, TOMBSTONE):
-        deque(sweep(target, block), maxlen=0)
+    replace_file(target.store, segment_name(block.start), source.pack_at_once(block, compared(), utc_now()))
+    deque(sweep(target, block), maxlen=0)
     return lacking
 
 

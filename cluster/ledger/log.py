@@ -2,13 +2,11 @@
 
 Old records are packed into segments, which changes nothing for whoever reads them through a `Log`.
 
-A file is two lines of JSON: a header with the format and the SHA-256 of the second line, and then the record. A store
-shows a file only once it is whole, so one that is cut short was damaged later, and never by a crash.
+A store shows a file only once it is whole, so one that is cut short was damaged later, and never by a crash.
 """
 
 import hashlib
 import logging
-import re
 import secrets
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,17 +19,15 @@ from pydantic import ValidationError
 
 from cluster.common.errors import SlotbookError, explain
 from cluster.ledger import segments
+from cluster.ledger.record_files import FORMAT, is_summed, previous_of, wrap, writer_of
 from cluster.ledger.records import Change, Record
 from cluster.ledger.schema import Schema
 from cluster.ledger.segments import TOMBSTONE, SegmentHeader, block_of, segment_name
 from cluster.ledger.stores import Store, name_of
 
 logger = logging.getLogger(__name__)
-FORMAT = 1
 _LAST = ".last"
 """This file names the last record that was acknowledged, whose deletion would otherwise leave no trace."""
-_PREVIOUS = re.compile(rb'"previous": ?(?:"(\w+)"|null)')
-_WRITER = re.compile(rb'"writer": ?"(\w+)"')
 _CURE = (
     "`slotbook ledger restore` puts it back from a backup. Without one, `slotbook ledger repair` recovers what it can."
 )
@@ -87,7 +83,7 @@ class Log:
     def is_overtaken(self) -> bool:
         """Says whether another writer has made the next record."""
         following = self.content_of(self.position.number + 1)
-        return following is not None and writer_of(following) != self._writer.encode()
+        return following is not None and writer_of(following) != self._writer
 
     def content_of(self, number: int) -> bytes | None:
         """Returns a record's file, whether it is loose or packed."""
@@ -172,7 +168,7 @@ class Log:
         if segments.is_packed(self.store, number):
             raise self._another_writer()
         if found is not None and found != content:
-            if writer_of(found) != self._writer.encode():
+            if writer_of(found) != self._writer:
                 raise self._another_writer()
             record, checksum = self.take(found), self.unwrap(number, found)[1]
         self.position = Position(number, checksum)
@@ -191,7 +187,7 @@ class Log:
     def unwrap(self, number: int, content: bytes | None) -> tuple[bytes, str]:
         """Returns a file's body, and the checksum by which the next record knows it."""
         if content is None:
-            raise self._damaged(number, "is missing")
+            raise self._missing(number)
         first_line, _, body = content.partition(b"\n")
         try:
             header = orjson.loads(first_line)
@@ -211,10 +207,12 @@ class Log:
             for content in self.contents(self.position.number + 1, to_apply=True):
                 yield self.take(content), content
             following = self.position.number + 1
-            if following > acknowledged and not self.store.has_later(following, thorough=from_first):
+            # No log ends with a segment, so the next one may be lost, which leaves a wide gap.
+            thorough = from_first or segments.is_packed(self.store, self.position.number)
+            if following > acknowledged and not self.store.has_later(following, thorough=thorough):
                 return
             if self.content_of(following) is None:  # Otherwise a writer has just added it.
-                raise self._damaged(following, "is missing")
+                raise self._missing(following)
 
     def take(self, content: bytes) -> Record:
         """Checks that a file is the next record, and moves on to it."""
@@ -241,62 +239,12 @@ class Log:
             "Only one may use a ledger."
         )
 
+    def _missing(self, number: int) -> DamagedLog:
+        is_first = number == block_of(number).start
+        return self._damaged(number, "is missing" + f", and so is its segment, {segment_name(number)}" * is_first)
+
     def _damaged(self, number: int, how: str) -> DamagedLog:
         return DamagedLog(f"Record {number} of the ledger, {self.store}/{name_of(number)}, {how}. {_CURE}")
 
     def _too_new(self, number: int) -> SlotbookError:
         return SlotbookError(f"{self.store}/{name_of(number)} was written by a newer Slotbook. Upgrade this one.")
-
-
-def wrap(body: bytes, known_as: str | None = None, *, is_summed: bool = False) -> tuple[bytes, str]:
-    """Returns a file's content and its checksum. A rewritten record keeps the one by which the next record knows it."""
-    header = {"format": FORMAT, "sha256": (checksum := hashlib.sha256(body).hexdigest())}
-    if known_as and known_as != checksum:
-        header["replaces"] = checksum = known_as
-    if is_summed:
-        header["summed"] = True
-    return b"%b\n%b\n" % (orjson.dumps(header), body), checksum
-
-
-def is_summed(content: bytes) -> bool:
-    return b'"summed":true}\n' in content[:200]
-
-
-def is_same(one: bytes, other: bytes) -> bool:
-    """Says whether two files are whole and the same record, of which either may have its runs summed."""
-    if one == other:
-        return True
-    return (is_summed(one) or is_summed(other)) and _known_as(one) == _known_as(other) is not None
-
-
-def _known_as(content: bytes) -> str | None:
-    first_line, _, body = content.partition(b"\n")
-    with suppress(ValueError, KeyError, TypeError):
-        if (header := orjson.loads(first_line))["sha256"] == hashlib.sha256(body[:-1]).hexdigest():
-            return str(header.get("replaces", header["sha256"]))
-    return None
-
-
-def is_whole(content: bytes) -> bool:
-    return _known_as(content) is not None
-
-
-def previous_of(body: bytes) -> str | None:
-    """Finds the `previous` field of a record without parsing the rest."""
-    found = _PREVIOUS.search(body)
-    return found[1].decode() if found and found[1] else None
-
-
-def writer_of(content: bytes) -> bytes:
-    """Finds the `writer` field of a record without parsing the rest."""
-    return found[1] if (found := _WRITER.search(content, 0, 400)) else b""
-
-
-def replace_file(store: Store, name: str, content: bytes) -> str | None:
-    """Writes a file so that its name is never free, and returns the name under which any old bytes are kept."""
-    if not store.has(name):
-        store.create(name, content)
-        return None
-    kept = segments.keep_damaged(store, name)
-    segments.install(store, name, content)
-    return kept

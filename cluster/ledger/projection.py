@@ -17,7 +17,8 @@ from typing import Any, NoReturn
 
 from pydantic_core import to_json
 
-from cluster.common.errors import Unavailable
+from cluster.common.errors import SlotbookError, Unavailable
+from cluster.common.units import format_size
 from cluster.ledger import audit_log
 from cluster.ledger.log import Position
 from cluster.ledger.migrations import OldProjection
@@ -31,6 +32,8 @@ VERSION = 12
 """Raise this number with any change to a table, or to what an event does to the state."""
 _FILE = f"projection-{VERSION}.sqlite"
 _FORGET_AT_ONCE = 1000
+_SPARE_BYTES = 64 << 20
+"""A snapshot leaves this much of the disk to the log, the journals and the projection itself."""
 _SQL = """
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
@@ -43,6 +46,10 @@ _SQL = """
 def _copy_saved(folder: Path, target: sqlite3.Connection) -> None:
     with closing(sqlite3.connect(f"{(folder / _FILE).as_uri()}?mode=ro", uri=True)) as saved:
         saved.backup(target)
+
+
+def of_other_releases(folder: Path) -> set[Path]:
+    return set(folder.glob("projection-*.sqlite")) - {folder / _FILE}
 
 
 def saved_rows(db: sqlite3.Connection) -> Iterator[tuple[str, bytes]]:
@@ -79,8 +86,7 @@ class Projection:
         self.schema = schema
         self.source = folder
         self._folder = None if read_only else folder
-        others = set(folder.glob("projection-*.sqlite")) - {folder / _FILE} if folder else ()
-        self.old = OldProjection.among(schema, others)
+        self.old = OldProjection.among(schema, of_other_releases(folder) if folder else ())
         try:
             self._open()
             if read_only and folder:
@@ -92,7 +98,7 @@ class Projection:
     @staticmethod
     def copy(source: Path, target: Path) -> None:
         """Copies the projection in one folder to another while a ledger writes to it, if it is of this version."""
-        target.mkdir(mode=0o700)
+        target.mkdir(mode=0o700, parents=True)
         with suppress(sqlite3.Error), closing(sqlite3.connect(target / _FILE)) as db:
             _copy_saved(source, db)
 
@@ -118,6 +124,8 @@ class Projection:
     def snapshot(self) -> Iterator[tuple[Path, Position, sqlite3.Connection]]:
         """Yields a checked copy as of one record, which any thread may make while the ledger writes."""
         assert self.source
+        if shutil.disk_usage(self.source).free < (needed := 2 * (self.source / _FILE).stat().st_size + _SPARE_BYTES):
+            raise SlotbookError(f"A checkpoint needs {format_size(needed)} free on the disk of {self.source}.")
         with self._scratch_file() as file, closing(sqlite3.connect(file, check_same_thread=False)) as db:
             _copy_saved(self.source, db)
             db.execute("PRAGMA journal_mode = DELETE")  # The copy must be all in one file.
@@ -126,13 +134,14 @@ class Projection:
     def load(self, download: Callable[[Path], bool]) -> LedgerState | None:
         """Becomes the snapshot that `download` writes to a file, and returns its state, or None if that fails."""
         with suppress(sqlite3.Error), self._scratch_file() as file:
-            if download(file):
-                with closing(sqlite3.connect(file)) as saved:
-                    saved.backup(self.db)
-                self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-                self.position = _checked_position(self.db)
-                if state := self.restore():
-                    return state
+            if not download(file):
+                return None
+            with closing(sqlite3.connect(file)) as saved:
+                saved.backup(self.db)
+            self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self.position = _checked_position(self.db)
+            if state := self.restore():
+                return state
         self.reset()
         return None
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,13 +14,13 @@ from pydantic import TypeAdapter, ValidationError
 from cluster.common import files
 from cluster.ledger import segments
 from cluster.ledger.checkpoints import Checkpoints
-from cluster.ledger.log import DamagedLog, Log
+from cluster.ledger.log import DamagedLog, Log, Position
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Record
-from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import Store
 
 logger = logging.getLogger(__name__)
+_SAY_EVERY_S = 30
 _BLOCK = 1000
 _SAVE_EVERY_BLOCKS = 100
 _FILE = "checked.json"
@@ -31,21 +32,15 @@ Load = Literal["nothing", "state", "history"]
 
 class Reader:
     def __init__(self, store: Store, projection: Projection, *, load: Load = "history") -> None:
-        """Starts from the projection if that is of this very log, or else from a checkpoint or the first record."""
-        self.log = Log(store, projection.schema)
-        self.projection = projection
+        """Starts from the projection if that is recent and of this very log, or else from a checkpoint or record 1."""
+        self.log, self.projection = Log(store, projection.schema), projection
         acknowledged = self.log.last_acknowledged().number
-        state = projection.restore() if self.log.resume(projection.position) else None
-        if state is None:
-            # This comes before the reset, since the projection may be all that is left of a damaged record.
-            for _ in self.log.check(1, projection.last_known):
-                pass
-            if projection.position.number:
-                logger.warning("The projection does not match the log, so it is made again.")
-            self.log = Log(store, projection.schema)
-            projection.reset()
-            state = None if load == "nothing" else self._load_checkpoint(load)
-        self.state = state or projection.schema.new_state()
+        self._resume()
+        if load != "nothing" and (not self.log.position.number or self._is_far_from(acknowledged)):
+            self._skip_to_checkpoint(load)
+            if self._is_far_from(acknowledged):
+                count = acknowledged - self.log.position.number
+                logger.warning("Replaying %d records, since this release has no checkpoint of them.", count)
         self.scrubber = Scrubber(self.log, projection)
         self._checkpoint = self.log.position.number
         self.catch_up(acknowledged)
@@ -57,8 +52,12 @@ class Reader:
 
     def catch_up(self, acknowledged: int = 0) -> None:
         """Applies the records that the log has gained. They must reach the number `acknowledged`."""
+        said_s = time.monotonic()
         for record in self.log.replay(acknowledged):
             self.take(record)
+            if record.number < acknowledged and time.monotonic() - said_s > _SAY_EVERY_S:
+                logger.warning("Replayed the log up to record %d of %d.", record.number, acknowledged)
+                said_s = time.monotonic()
 
     def take(self, record: Record) -> None:
         """Applies the record that the log has just read or written to the state and the projection."""
@@ -72,26 +71,42 @@ class Reader:
             ) from None
         self.projection.fold(record, self.log.position, self.state.take_changes())
 
-    def _load_checkpoint(self, load: Load) -> LedgerState | None:
-        store, schema = self.log.store, self.projection.schema
-        for checkpoint in (checkpoints := Checkpoints(store)).readable(schema):
-            if not (log := Log(store, schema)).resume(checkpoint.position):
+    def _resume(self) -> None:
+        """Takes the projection's position and state, after emptying it if it is not of this log."""
+        projection = self.projection
+        state = projection.restore() if self.log.resume(projection.position) else None
+        if state is None:
+            # This comes before the reset, since the projection may be all that is left of a damaged record.
+            for _ in self.log.check(1, projection.last_known):
+                pass
+            if projection.position.number:
+                logger.warning("The projection does not match the log, so it is made again.")
+            self.log.position = Position()
+            projection.reset()
+        self.state = state or projection.schema.new_state()
+
+    def _is_far_from(self, number: int) -> bool:
+        return number - self.log.position.number > 2 * segments.SIZE
+
+    def _skip_to_checkpoint(self, load: Load) -> None:
+        checkpoints = Checkpoints(self.log.store)
+        for checkpoint in checkpoints.readable(self.projection.schema, after=self.log.position.number):
+            if not self.log.resume(checkpoint.position):
                 continue
             if load == "state":
                 self.projection.defer()
             elif not self.projection.load(partial(checkpoints.download, checkpoint)):
+                self._resume()
                 continue
-            self.log = log
-            return checkpoint.state
-        return None
+            self.state = checkpoint.state
+            return
 
 
 class Scrubber:
     """The scrubber checks the records that a start does not replay.
 
     Reading years of records at every start would take hours. So each block of records that has been read is noted with
-    a digest of its files' sizes and times, and a start reads only the blocks whose digest is new. A start
-    reads no segment at all.
+    a digest of its files' sizes and times, and a start reads only the blocks whose digest is new, and no segment.
     """
 
     def __init__(self, log: Log, projection: Projection) -> None:
@@ -105,7 +120,7 @@ class Scrubber:
 
     def check(self, last: int, *, everything: bool = False) -> Iterator[None]:
         """Checks the records up to `last`, in short steps. With `everything`, it reads segments and all blocks."""
-        packed = segments.packed_through(self._log.store, last)
+        packed = max((block[-1] for block in segments.listed(self._log.store)), default=0)
         if everything and packed:
             yield from self._log.check(1, packed)
         self._checked = {first: digest for first, digest in self._checked.items() if first > packed}

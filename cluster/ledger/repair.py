@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,13 @@ from typing import Any
 from cluster.common.errors import SlotbookError
 from cluster.common.units import format_time
 from cluster.ledger import checkpoints, segments
-from cluster.ledger.log import DamagedLog, Log, Position, is_summed, is_whole, previous_of, replace_file, wrap
+from cluster.ledger.log import DamagedLog, Log, Position
 from cluster.ledger.migrations import OldProjection
 from cluster.ledger.projection import Projection
+from cluster.ledger.record_files import is_summed, is_whole, previous_of, wrap
 from cluster.ledger.records import Change, Event, Record
 from cluster.ledger.schema import Schema
-from cluster.ledger.segments import TOMBSTONE, block_of, segment_name
+from cluster.ledger.segments import TOMBSTONE, block_of, replace_file, segment_name
 from cluster.ledger.state import Events, LedgerState
 from cluster.ledger.stores import Store, name_of
 
@@ -56,6 +57,10 @@ class Repair(ABC):
         self._block = lru_cache(2)(self._read_block)
         last_packed = self._packed[-1][-1] if self._packed else 0
         self._last_present = max(last_packed, max((number for number, _ in store.stamps()), default=0))
+        if not saved.last_known:  # On a new machine only a checkpoint has the copies.
+            for checkpoint in (stored := checkpoints.Checkpoints(store)).readable(schema):
+                if saved.load(partial(stored.download, checkpoint)):
+                    break
         found = saved.old if saved.old and not saved.position.number else saved
         self._saved: Projection | OldProjection = found
         if not self._is_of_this_log(found):

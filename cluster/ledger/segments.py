@@ -7,7 +7,6 @@ files, each after a line with its size. Where a segment exists it is the log, an
 import hashlib
 import io
 import secrets
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -49,11 +48,6 @@ def segment_name(number: int) -> str:
 
 def is_packed(store: Store, number: int) -> bool:
     return store.has(segment_name(number))
-
-
-def packed_through(store: Store, last: int) -> int:
-    """Returns the number of the last packed record up to `last`, which it finds by bisection."""
-    return SIZE * bisect_left(range(1, last + 1, SIZE), True, key=lambda first: not is_packed(store, first))
 
 
 def listed(store: Store) -> list[range]:
@@ -105,6 +99,16 @@ def install(store: Store, name: str, content: bytes) -> None:
     store.create(staged := f"{STAGING}/{secrets.token_hex(8)}", content)
     read_back(store, staged, content)
     store.rename(staged, name)
+
+
+def replace_file(store: Store, name: str, content: bytes) -> str | None:
+    """Writes a file so that its name is never free, and returns the name under which any old bytes are kept."""
+    if not store.has(name):
+        store.create(name, content)
+        return None
+    kept = keep_damaged(store, name)
+    install(store, name, content)
+    return kept
 
 
 def keep_damaged(store: Store, name: str) -> str:

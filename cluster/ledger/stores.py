@@ -134,8 +134,9 @@ class Folder:
         with suppress(FileNotFoundError), os.scandir(self._path) as entries:
             for entry in entries:
                 if number := _number_of(entry.name):
-                    found = entry.stat()
-                    yield number, f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+                    with suppress(FileNotFoundError):  # Compaction may have deleted it since.
+                        found = entry.stat()
+                        yield number, f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
     def rename(self, name: str, to: str) -> None:
         self._make_folders(to)

@@ -51,6 +51,8 @@ class BookingService(Service):
         """Makes a booking. With the `confirmation` of a quote, it is made only on the terms that were quoted."""
         name = new_id("bk")
         plan = partial(self._sell, origin.caller, name, request)
+        if request.repeat:  # The answer needs the history, whose absence must refuse the sale, and not follow it.
+            booking_ids(self.context.db, limit=0)
         made = await self.spend(origin, name, request.tenant, confirmed(plan, confirmation))
         occurrences = await self.find(origin.caller, series=made) if request.repeat else None
         return views.NewBookingView(**vars(await self.get(origin.caller, made)), occurrences=occurrences)

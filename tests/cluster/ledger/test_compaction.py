@@ -1,20 +1,31 @@
 """Compaction changes no total, whenever it dies and whoever else uses the log. Segments have five records here."""
 
 import asyncio
+import errno
+import random
 import shutil
 import threading
+import weakref
 from collections import deque
+from datetime import timedelta
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
+from zoneinfo import ZoneInfo
 
 import pytest
 
+from cluster.booking.recurrence import Recurrence
 from cluster.cli.ledger_work import open_for_serving
 from cluster.common.errors import SlotbookError, Unavailable
 from cluster.config.schema import Config, LedgerConfig
 from cluster.control import usage
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common import label_bounds
 from cluster.control.common.accounts import ACCOUNTS
+from cluster.control.common.sums import ReportQuery
+from cluster.control.invoices.records import issued
 from cluster.control.plane.actor import Ledger
 from cluster.control.plane.read_only import ReadOnlyLedger
 from cluster.control.plane.upkeep import Upkeep
@@ -27,14 +38,14 @@ from cluster.ledger.copying import copy_log
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
-from cluster.ledger.records import Change
+from cluster.ledger.records import Change, Record
 from cluster.ledger.schema import Feature, Schema
 from cluster.ledger.segments import TOMBSTONE, segment_name
 from cluster.ledger.stores import Folder, name_of
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.records import UsageShipped
-from tests.support.builders import NOW, after, run
+from tests.support.builders import NOW, after, gpu, run
 from tests.support.compaction import PACK, SUM, compact, fill, replayed, runs_in, totals
 from tests.support.locations import FIXTURES
 from tests.support.standalone import Standalone
@@ -334,6 +345,141 @@ def test_a_lost_segment_is_repaired_from_the_projection_and_no_checkpoint_undoes
     assert "the log has the totals of runs" in slotbook("ledger", "verify", "--state-dir", paths.state)
 
 
+def test_a_new_machine_repairs_from_the_checkpoint(paths, store, slotbook):
+    compact(reader := fill(store, paths.projection, 17))
+    shutil.rmtree(paths.projection)
+    (paths.ledger / segment_name(6)).unlink()
+    slotbook("ledger", "repair", "--state-dir", paths.state)
+    assert open_for_serving(Config(), paths)[ACCOUNTS]["acme", "credit"] == reader.state[ACCOUNTS]["acme", "credit"]
+
+
+def test_a_backup_that_ends_within_a_damaged_segment_gives_what_it_has_to_the_repair(paths, store, slotbook, tmp_path):
+    here, before = ("--state-dir", paths.state), list(fill(store, paths.projection, 8).log.contents(1))
+    slotbook("ledger", "backup", tmp_path / "backup", *here)
+    compact(fill(store, paths.projection, 9))
+    (paths.ledger / segment_name(6)).write_bytes(b"")
+    assert "Copied 3 records" in slotbook("ledger", "restore", tmp_path / "backup", *here)
+    slotbook("ledger", "repair", *here)
+    assert list(Log(store, SCHEMA).contents(1))[:8] == before
+
+
+def test_a_summed_backup_does_not_pass_for_the_log_that_was_repaired_without_it(paths, store, slotbook, tmp_path):
+    reader, here = fill(store, paths.projection, 5), ("--state-dir", paths.state)
+    for first in range(100, 107):
+        shipped = UsageShipped(journal="j", first=first, runs=(run(),))
+        reader.take(reader.log.append([Change(at=NOW, actor="gateway", events=(shipped,))]))
+    compact(reader, SUM)
+    slotbook("ledger", "backup", tmp_path / "backup", *here)
+    (paths.ledger / segment_name(6)).write_bytes(b"")
+    slotbook("ledger", "repair", *here)
+    assert "holds another ledger" in slotbook("ledger", "restore", tmp_path / "backup", *here, ok=False)
+    assert "is whole" in slotbook("ledger", "verify", *here)
+
+
+def test_single_runs_that_a_restore_brings_back_are_summed_again(paths, store, slotbook, tmp_path):
+    reader, here = fill(store, paths.projection, 12), ("--state-dir", paths.state)
+    slotbook("ledger", "backup", tmp_path / "backup", *here)
+    compact(reader, SUM)
+    summed = runs_in(store)
+    flip(paths.ledger / segment_name(6))
+    slotbook("ledger", "restore", tmp_path / "backup", *here)
+    compact(reader, SUM)
+    assert runs_in(store) == summed
+
+
+@pytest.mark.parametrize("lost", [1, 6])
+def test_a_deleted_old_segment_stops_no_start_and_is_named_by_the_next_round(paths, store, lost):
+    compact(reader := fill(store, paths.projection, 17))
+    (paths.ledger / segment_name(lost)).unlink()
+    assert not open_for_serving(Config(), paths).differences(reader.state)
+    with pytest.raises(DamagedLog, match=segment_name(lost)):
+        compact(reader)
+
+
+def test_a_lost_segment_is_not_taken_for_the_end_of_the_log(paths, store, tmp_path, monkeypatch):
+    monkeypatch.setattr("cluster.ledger.stores._PROBED", segments.SIZE)
+    fill(store, tmp_path / "behind", 3)
+    compact(fill(store, paths.projection, 10))
+    for name in (segment_name(6), ".last"):  # `cp -r ledger/*` leaves out the second.
+        (paths.ledger / name).unlink()
+    with pytest.raises(DamagedLog, match="Record 6 "):
+        Reader(store, Projection(SCHEMA, tmp_path / "behind"))
+
+
+@pytest.mark.parametrize("is_history_whole", [True, False])
+def test_a_projection_that_is_far_behind_gives_way_to_a_checkpoint(paths, store, tmp_path, is_history_whole):
+    fill(store, tmp_path / "behind", 3)
+    compact(reader := fill(store, paths.projection, 20))
+    if not is_history_whole:
+        flip(sorted((paths.ledger / checkpoints.FOLDER).iterdir())[1])
+    serving = Reader(store, Projection(SCHEMA, tmp_path / "behind"), load="state")
+    assert (serving.projection.is_deferred, serving.state.differences(reader.state)) == (True, [])
+    assert totals(Reader(store, Projection(SCHEMA, tmp_path / "behind"))) == totals(reader)
+
+
+def test_a_clock_that_was_years_ahead_keeps_no_files_for_that_long(paths, store):
+    compact(reader := fill(store, paths.projection, 8), LedgerConfig(), after(days=4000))
+    assert compact(reader, LedgerConfig(), NOW).swept == 5
+
+
+def test_a_listing_goes_on_past_a_file_that_is_deleted_meanwhile(paths, store):
+    fill(store, None, 9)
+    first, second, *others = (number for number, _ in store.stamps())
+    assert next(listing := store.stamps())[0] == first
+    store.delete(name_of(second))
+    assert [number for number, _ in listing] == others
+
+
+class Full(Folder):
+    """It has room for this many more files."""
+
+    room = 1000
+
+    def create(self, name, content):
+        if self.room <= 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        self.room -= 1
+        super().create(name, content)
+
+    def delete(self, name):
+        self.room += 1
+        super().delete(name)
+
+
+def test_a_full_disk_is_freed_of_the_files_that_are_packed(paths):
+    compact(reader := fill(store := Full(paths.ledger), paths.projection, 8), LedgerConfig())
+    store.room = 0
+    assert compact(reader, PACK, after(days=401)).swept == 5
+
+
+def test_a_checkpoint_that_does_not_fit_gives_its_room_back(paths, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_PART_BYTES", 4096)
+    reader = fill(store := Full(paths.ledger), paths.projection, 8)
+    store.room = 5
+    with pytest.raises(OSError, match="No space"):
+        compact(reader)
+    assert (store.room, store.names(checkpoints.FOLDER)) == (4, [])
+
+
+def test_no_checkpoint_takes_the_last_of_the_projections_disk(paths, store, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**6))
+    with pytest.raises(SlotbookError, match=r"A checkpoint needs .* free"):
+        compact(fill(store, paths.projection, 8))
+
+
+def test_summing_holds_no_run_that_it_has_added_up(store):
+    seen, alive = [], []
+
+    def records():
+        for first in range(20):
+            batch = UsageShipped(journal="j", first=first, runs=(run(),))
+            seen.append(weakref.ref(batch.runs[0]))
+            yield Record(number=1, previous=None, writer="w", changes=(Change(at=NOW, actor="g", events=(batch,)),))
+        alive.extend(one for one in seen if one())
+
+    assert (len(list(SUMMERS[0](records()))), len(alive)) == (20, 2)
+
+
 def test_the_stored_compacted_log_opens_whole(monkeypatch):
     monkeypatch.undo()
     store = Folder(FIXTURES / "ledger-format-2")
@@ -380,9 +526,11 @@ async def test_a_new_head_serves_first_and_then_gives_the_same_reports(paths, st
     await new.open()
     await new.ledger.report(Heartbeat(new.gateway, usage=batch))
     assert (new.state[ACCOUNTS], new.state[usage.SHIPPED]["late"]) == (old.state[ACCOUNTS], 3)
-    for report in (new.usage("day"), new.statement(seat)):
+    series = new.book(at=300_000, repeat=Recurrence(ZoneInfo("UTC"), count=2))
+    for refused in (new.usage("day"), new.statement(seat), series):
         with pytest.raises(Unavailable, match="still loading its history"):
-            await report
+            await refused
+    assert not new.state[LIVE_BOOKINGS]
     bookings = asyncio.gather(*(new.book(at=200_000 + 60 * hour) for hour in range(5)))
     await new.ledger.upkeep.load_history()
     booked = await bookings
@@ -390,6 +538,54 @@ async def test_a_new_head_serves_first_and_then_gives_the_same_reports(paths, st
     assert totals(new.ledger.plane.reader) == replayed(store)
     assert (await new.view(booked[0])).id == booked[0].id
     assert "is whole" in slotbook("ledger", "verify", "--state-dir", paths.state)
+
+
+async def test_summing_changes_no_report_invoice_or_hosts_statement(paths, store, slotbook, monkeypatch):
+    monkeypatch.setattr(segments, "SIZE", 20)
+    monkeypatch.setitem(label_bounds.MOST, "user", 2)
+    world, rng = await World(paths, ledger=SUM).open(), random.Random(1)
+    for host in "xy":
+        await world.services.hosts.add(AS_OPERATOR, host, trusted=True, share_percent=70)
+        world.devices.append(gpu(host, node=host))
+    await world.look()
+
+    def some_run():
+        labels = {"key": rng.choice("kl"), "member": rng.choice([None, "ann"]), "tags": rng.choice([(), ("t", "u")])}
+        kind = rng.choice([{"moved_nanos": {"y": 3}}, {"tier": "batch"}, {"user": rng.choice("pqr")}])
+        at = world.clock() - timedelta(seconds=rng.randrange(60))
+        return run(id=f"run-{rng.random()}", at=at, replica="m@x", nanos=rng.randrange(5, 999), **labels, **kind)
+
+    for step in range(60):
+        await world.ship(*(some_run() for _ in range(20)))
+        world.clock.advance(seconds=10)
+        if step == 30:  # Runs from before and after this then share batches, and must not share a total.
+            await world.services.hosts.change(AS_OPERATOR, "x", share_percent=33)
+    await world.run(days=62)
+    await world.services.invoices.close(AS_OPERATOR, f"{NOW:%Y-%m}")
+    for number in range(20):
+        await world.services.tenants.create(AS_OPERATOR, f"tenant-{number}", None)
+
+    async def reports(world):
+        return (
+            [await world.usage(by) for by in ("key", "member", "user", "tags", "tier", "day")],
+            [await world.services.earnings.statement(host, NOW.date(), NOW.date()) for host in "xy"],
+            await world.services.reports.earnings(ReportQuery({}, ("device",), NOW.date(), NOW.date())),
+            next(issued(world.ledger.plane.db, "acme")),
+            slotbook("ledger", "verify", "--state-dir", paths.state).partition("records,")[2].splitlines()[0],
+        )
+
+    world.clock.now += SUM.keep_runs_for
+    before = await reports(world)
+    for _ in range(2):
+        world.clock.advance(seconds=1)
+        await world.ledger.upkeep.compact()
+    summed = runs_in(store)
+    assert (world.ledger.plane.upkeep_fault, any(one.id for one in summed)) == (None, False)
+    assert len(summed) < sum(one.count for one in summed) == 1200
+    for folder in (paths.projection, paths.ledger / checkpoints.FOLDER):
+        shutil.rmtree(folder)
+    assert await reports(await world.open(world.boot)) == before
+    assert [line.share_percent for line in before[1][0].lines] == [33, 70]
 
 
 async def test_a_read_only_server_loads_a_checkpoint_and_writes_nothing(paths):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from cluster.cli.ledger_work import open_for_serving
+from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.control.bookings.records import LIVE_BOOKINGS
@@ -18,11 +19,14 @@ from cluster.control.common.accounts import ACCOUNTS, TENANTS, account_nanos
 from cluster.control.keys.records import KEYS
 from cluster.control.models.records import ENGINE_LOADS, MODEL_CHANGES
 from cluster.control.registry import SCHEMA
-from cluster.ledger import journal_file
+from cluster.control.tenants import CreditAdded
+from cluster.ledger import journal_file, location
 from cluster.ledger.log import DamagedLog
 from cluster.ledger.migrations import last_served_at
+from cluster.ledger.next_projection import NextProjection
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
+from cluster.ledger.records import Change
 from cluster.ledger.stores import Folder, name_of
 from tests.support.locations import FIXTURES
 
@@ -51,6 +55,45 @@ def test_it_opens_whole_and_its_old_projection_goes(paths):
         2,
     )
     assert not list(paths.projection.glob("projection-7*"))
+
+
+def test_a_release_that_was_prepared_beside_the_earlier_one_replays_only_what_came_since(paths, slotbook, monkeypatch):
+    lay_out(paths)
+    old = (paths.projection / "projection-7.sqlite").read_bytes()
+    assert "is prepared" in slotbook("ledger", "prepare", "--state-dir", paths.state)
+    assert (paths.projection / "projection-7.sqlite").read_bytes() == old
+    writer = Reader(Folder(paths.ledger), Projection(SCHEMA))
+    credit = Change(at=writer.state.status.changed_at, actor="op", events=(CreditAdded(tenant="tenant-0", nanos=1),))
+    writer.take(writer.log.append([credit]))
+    taken, take = [], Reader.take
+    monkeypatch.setattr(Reader, "take", lambda reader, record: (taken.append(record.number), take(reader, record)))
+    assert (open_for_serving(Config(), paths).differences(writer.state), taken) == ([], [LAST + 1])
+    assert Projection(SCHEMA, paths.projection).digests() == writer.projection.digests()
+    assert "nothing to prepare" in slotbook("ledger", "prepare", "--state-dir", paths.state)
+
+
+def test_a_first_start_says_that_it_replays_and_may_be_stopped_at_no_cost(paths, monkeypatch, capsys):
+    def take_ten(reader, record):
+        if record.number == 11 and not is_resumed:
+            raise KeyboardInterrupt
+        taken.append(record.number)
+        take(reader, record)
+
+    lay_out(paths)
+    taken, take, is_resumed = [], Reader.take, False
+    monkeypatch.setattr(Reader, "take", take_ten)
+    with pytest.raises(KeyboardInterrupt):
+        open_for_serving(Config(), paths)
+    assert ("ledger prepare" in capsys.readouterr().err, location.last_projected(paths)) == (True, LAST)
+    is_resumed = True
+    open_for_serving(Config(), paths)
+    assert taken == list(range(1, LAST + 1))
+
+
+def test_two_processes_never_fill_one_projection(paths):
+    lay_out(paths)
+    with NextProjection(paths.projection).claim(), pytest.raises(SlotbookError, match="Another Slotbook is making"):
+        open_for_serving(Config(), paths)
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, cut_short])
