@@ -73,7 +73,7 @@ class Gateway:
         self.started_s = time.monotonic()
         self.ledger, self.paths = ledger, paths
         self.clock = LedgerClock(own_clock)
-        self.link = LedgerLink(self)
+        self.link: LedgerLink = LedgerLink(self)
 
         # A request passes through these.
         self.directory = NodeDirectory(node)
@@ -108,7 +108,7 @@ class Gateway:
             "acquire_slots": handler.serve_lease,
             "acquire_permit": self.rate_limiter.serve_permit,
         }
-        self.server = None
+        self.server: PeerServer | None = None
         if peer_listener:
             self.server = PeerServer(peer_listener, self._password, handler.relay, topics, self.peer_methods)
 

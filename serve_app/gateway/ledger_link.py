@@ -11,16 +11,29 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from cluster.common.clock import LedgerClock
 from cluster.common.errors import Refusal, Unavailable
 from cluster.common.event_loop import within
+from cluster.control.plane.actor import Ledger
 from cluster.protocol.changes import TableCopy
-from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
+from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply, Peer
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion
-
-if TYPE_CHECKING:
-    from serve_app.gateway.gateway import Gateway
+from serve_app.gateway.batch_usage import BatchUsage
+from serve_app.gateway.journal import Journal
+from serve_app.gateway.tokenizer_pool import TokenizerPool
+from serve_app.health.prober import Prober
+from serve_app.health.verifier import ReplicaVerifier
+from serve_app.limits.lease_pool import LeasePool
+from serve_app.metrics.request_log import RequestLog
+from serve_app.metrics.tracing import Tracer
+from serve_app.peers.client import PeerClient
+from serve_app.peers.server import PeerServer
+from serve_app.routing.dispatcher import Dispatcher
+from serve_app.routing.router import Router
+from serve_app.routing.upstreams import Upstreams
+from serve_app.scheduler.node_directory import NodeDirectory
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +49,45 @@ _STALLED = ("ledger_unwritable", "The ledger cannot be written, so no money can 
 DRAINING = ("draining", "Slotbook is stopping.")
 
 
+class LinkedGateway(Protocol):
+    """What the loops update and report of a `Gateway`, which describes these."""
+
+    id: str
+    ledger: Ledger
+    clock: LedgerClock
+    directory: NodeDirectory
+    peers: PeerClient
+    server: PeerServer | None
+    router: Router
+    dispatcher: Dispatcher
+    upstreams: Upstreams
+    tokenizers: TokenizerPool
+    lease_pool: LeasePool
+    journal: Journal
+    batch_usage: BatchUsage
+    has_batches: asyncio.Event
+    request_log: RequestLog
+    tracer: Tracer
+    prober: Prober
+    verifier: ReplicaVerifier
+    tls_fault: str | None
+
+    @property
+    def fault(self) -> str | None: ...
+    @property
+    def unfinished(self) -> int: ...
+    @property
+    def is_ready(self) -> bool: ...
+    @property
+    def is_draining(self) -> bool: ...
+    @property
+    def is_cut_off(self) -> bool: ...
+    def as_peer(self) -> Peer: ...
+    async def flush_requests(self) -> None: ...
+
+
 class LedgerLink:
-    def __init__(self, gateway: "Gateway") -> None:
+    def __init__(self, gateway: LinkedGateway) -> None:
         self._gateway = gateway
         self.snapshot: Snapshot | None = None
         self._copy = TableCopy()
