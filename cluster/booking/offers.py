@@ -210,7 +210,7 @@ class OfferCatalog:
         model = self.models.get(booking.model)
         if model and booking.tenant in self.opted_in and self.bookable.actual.is_cleared(model):
             offers = filter(None, (catalog._equal_to(booking) for catalog in self._of_hosts.values()))
-            yield from (offer for offer in offers if offer.capacity or not booking.seat)
+            yield from (offer for offer in offers if self._is_proven_for(booking, offer))
 
     def untrusted_host_of(self, booking: Booking) -> str | None:
         actual = self.bookable.actual
@@ -294,6 +294,13 @@ class OfferCatalog:
             return Unavailable(refusal.code, f"{refusal.message} {message}")
         return Forbidden("untrusted_host", message, param="model")
 
+    def _is_proven_for(self, booking: Booking, offer: Offer) -> bool:
+        """A booking keeps its price, so a host must not get it by only claiming its type of GPU."""
+        if booking.seat:
+            return bool(offer.capacity)
+        table, confirmed = self.config.prices.gpu_hour, self.bookable.actual.hosts[offer.untrusted_host or ""].gpu_type
+        return pricing.hour_price(table, confirmed) == pricing.hour_price(table, offer.type)
+
     def _equal_to(self, booking: Booking) -> Offer | None:
         offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))
         return offer if offer and offer.device_count == len(booking.devices) else None
@@ -365,9 +372,18 @@ class OfferCatalog:
         )
 
     def _device_set_price(self, model: ModelConfig, offer: Offer) -> int:
-        if (listed := pricing.hour_price(self.config.prices.gpu_hour, offer.type)) is not None:
-            return offer.device_count * listed
-        return pricing.replica_spot_value(TokenPrices.of(model.prices), offer.profile or _UNMEASURED_PROFILE)
+        """An untrusted host's word for its type, and a speed that it may fake, can only lower its price."""
+
+        def price(device_type: str, profile: Profile | None) -> int:
+            if (listed := pricing.hour_price(self.config.prices.gpu_hour, device_type)) is not None:
+                return offer.device_count * listed
+            return pricing.replica_spot_value(TokenPrices.of(model.prices), profile or _UNMEASURED_PROFILE)
+
+        claimed = price(offer.type, offer.profile)
+        if not offer.untrusted_host:
+            return claimed
+        confirmed = self.bookable.actual.hosts[offer.untrusted_host].gpu_type
+        return min(claimed, price(confirmed, offer.profile if confirmed else None))
 
     def _bare_price(self, gpu_type: str) -> int:
         """Without a listed price a GPU costs what it would with the dearest model, which its tenant could run there."""

@@ -2,7 +2,9 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +23,9 @@ Trusted = Annotated[
     bool | None, typer.Option("--trusted/--untrusted", help="A trusted host serves every tenant, and can read prompts.")
 ]
 Share = Annotated[int | None, typer.Option(metavar="N", help="It earns this share of what its devices are paid.")]
+GpuType = Annotated[
+    str | None, typer.Option(metavar="TYPE", help="Confirm its type of GPU, by which prices.gpu_hour prices it.")
+]
 
 _NO_TLS = (
     "Other machines can join only over TLS. Start Slotbook with `--tls-port 8443`, or set tls.port and run "
@@ -29,7 +34,9 @@ _NO_TLS = (
 
 
 @host.command()
-def add(name: str, trusted: Trusted = None, share_percent: Share = None, as_json: AsJson = False) -> None:
+def add(
+    name: str, trusted: Trusted = None, share_percent: Share = None, gpu_type: GpuType = None, as_json: AsJson = False
+) -> None:
     """Add a host, and print the command to run on its machine.
 
     Unless you say otherwise, it is untrusted and its share is 70%.
@@ -38,7 +45,7 @@ def add(name: str, trusted: Trusted = None, share_percent: Share = None, as_json
     $ slotbook host add home-1
     """
     client = Client()
-    added = client.post("hosts", name=name, trusted=trusted, share_percent=share_percent)
+    added = client.post("hosts", name=name, trusted=trusted, share_percent=share_percent, gpu_type=gpu_type)
     show_json(added) if as_json else _show_join_command(client, added)
 
 
@@ -54,20 +61,26 @@ def list_hosts(as_json: AsJson = False) -> None:
     else:
         headings = ("Name", "State", "Trusted", "Share", "On offer", "Hours", "Engines")
         show_table(headings, map(_row, hosts), empty="There are no hosts. Add one with `slotbook host add NAME`.")
-        for failed in (shown for shown in hosts if shown["fault"]):
-            note(f"{failed['name']} is out of the pool. {failed['fault']}")
+        for warning in chain.from_iterable(map(_warnings, hosts)):
+            note(warning)
 
 
 @host.command("set")
-def change(name: HostName, trusted: Trusted = None, share_percent: Share = None, as_json: AsJson = False) -> None:
-    """Change whether a host is trusted, or its share.
+def change(
+    name: HostName,
+    trusted: Trusted = None,
+    share_percent: Share = None,
+    gpu_type: GpuType = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change whether a host is trusted, its share, or its confirmed type of GPU.
 
     $ slotbook host set home-1 --trusted
-    $ slotbook host set home-1 --share-percent 80
+    $ slotbook host set home-1 --share-percent 80 --gpu-type 'RTX 4090'
     """
-    given = {"trusted": trusted, "share_percent": share_percent}
+    given = {"trusted": trusted, "share_percent": share_percent, "gpu_type": gpu_type}
     if not (changes := {term: value for term, value in given.items() if value is not None}):
-        raise SlotbookError("Give --trusted, --untrusted or --share-percent.")
+        raise SlotbookError("Give --trusted, --untrusted, --share-percent or --gpu-type.")
     changed = Client().patch("hosts", name, **changes)
     show_json(changed) if as_json else say(_describe_terms(changed))
 
@@ -116,7 +129,21 @@ def _fate(booking: Any) -> str:
 
 def _describe_terms(shown: Any) -> str:
     serves = "trusted, so it serves every tenant" if shown["trusted"] else "untrusted, so it serves those that opt in"
-    return f"Host {shown['name']} is {serves}. It earns {shown['share_percent']}% of what its devices are paid."
+    kind = f" Its GPUs are confirmed as {shown['gpu_type']}." * bool(shown["gpu_type"])
+    return f"Host {shown['name']} is {serves}. It earns {shown['share_percent']}% of what its devices are paid.{kind}"
+
+
+def _warnings(shown: Any) -> Iterator[str]:
+    name = shown["name"]
+    if shown["fault"]:
+        yield f"{name} is out of the pool. {shown['fault']}"
+    if shown["devices"] and not (shown["trusted"] or shown["gpu_type"]):
+        yield f"{name} gets at most the default price of a GPU, until `slotbook host set {name} --gpu-type TYPE`."
+    for model, check in shown["checks"].items():
+        if check == "none":
+            yield f"{name} serves {model} unchecked, since no trusted engine has answers to compare with."
+        elif check == "model_check":
+            yield f"{name} gets no hidden checks of {model}, since no trusted engine runs it now."
 
 
 def _show_join_command(client: Client, shown: Any) -> None:

@@ -71,12 +71,16 @@ DRAINS = TableSpec("drains", str, DeviceBlock, index=Calendar)
 """A drain is a block on all of a node's devices that never ends. It is kept under the node's name."""
 FORMER_HOSTS = TableSpec("former_hosts", str, datetime, in_snapshot=False)
 """These hosts were removed at these times. Their devices stay in the reports, but are not awaited back."""
+EARLIER_HOSTS = TableSpec("earlier_hosts", str, tuple[tuple[str, datetime], ...], in_snapshot=False)
+"""A GPU that has outlasted its host was in these hosts, each until that time."""
 
 
 def _apply(state: LedgerState, event: DeviceEvent, at: datetime, author: str) -> None:
     match event:
         case DeviceSeen():
             earlier = state[DEVICES].get(event.device)
+            if earlier and (left := earlier.value.node) != event.node and left in state[FORMER_HOSTS]:
+                state[EARLIER_HOSTS].put(event.device, (*state[EARLIER_HOSTS].get(event.device, ()), (left, at)))
             state[DEVICES].put(event.device, Stamped(earlier.at if earlier else at, author, event))
         case QuarantineBegun():
             state[QUARANTINES].put(event.device, event)
@@ -98,7 +102,7 @@ def _summarize(event: DeviceEvent, *_: object) -> Summary:
             return event.device, f"Saw {event.device} ready again after its quarantine"
 
 
-FEATURE = Feature(DeviceEvent, _apply, [DEVICES, QUARANTINES, BLOCKS, DRAINS, FORMER_HOSTS], _summarize)
+FEATURE = Feature(DeviceEvent, _apply, [DEVICES, QUARANTINES, BLOCKS, DRAINS, FORMER_HOSTS, EARLIER_HOSTS], _summarize)
 
 # Decisions
 

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from cluster.booking import pricing
 from cluster.booking.usage import midnight, prorate
 from cluster.common.units import MICROSECOND, Instant
-from cluster.control.devices import DEVICES
+from cluster.control.devices import DEVICES, EARLIER_HOSTS
 from cluster.ledger.state import LedgerState, TableSpec
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.records import Stored, UsageRecord
@@ -178,9 +178,16 @@ def _paid(state: LedgerState, booking: Booking, now: datetime) -> Iterator[tuple
 
 
 def _shares_of(state: LedgerState, devices: DeviceSet) -> tuple[Share, ...]:
-    """A replica's devices are all on one node, and only bare bookings span several, which no host serves."""
+    """A replica's devices are all on one node, and only bare bookings span several, which no host serves.
+
+    A host that takes over a GPU, or claims to, earns nothing of what it did before.
+    """
     seen = state[DEVICES].get(devices[0])
-    return state[SHARES].get(seen.value.node, ()) if seen else ()
+    shares = state[SHARES].get(seen.value.node, ()) if seen else ()
+    for host, until in reversed(state[EARLIER_HOSTS].get(devices[0], ())):
+        before = (share for share in state[SHARES].get(host, ()) if share.since <= until)
+        shares = (*before, *(replace(share, since=max(share.since, until)) for share in shares))
+    return shares
 
 
 def _key_of(state: LedgerState, devices: DeviceSet, at: datetime) -> HostDayKey | None:

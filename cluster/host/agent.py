@@ -99,11 +99,13 @@ class HostAgent:
 
     async def call(self, call: HostCall) -> None:
         owner, method, arguments = self._owners.get(call.device or ""), call.method, call.arguments
-        if call.device is None and method in ("inspect", "fetch", "pull"):
-            await self._require_fetchable(*arguments, is_download=method != "inspect")
+        if call.device is None and method in ("pin", "inspect", "fetch", "pull"):
+            await self._require_fetchable(arguments[0], is_download=method in ("fetch", "pull"))
         elif owner and method == "start":
             self._require_startable(call.device, *arguments)
             self._remove_old_logs()
+            if (metadata := arguments[0].metadata) and metadata.revision:
+                await self._cache.pin(arguments[0].model, metadata.revision)
         elif owner and method == "set_loras":
             self._require_allowed(arguments[1])
         elif method not in (_UNCHECKED if owner else ("retain", "cancel") if call.device is None else ()):

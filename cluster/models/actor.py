@@ -89,6 +89,12 @@ class ModelCache(Fenced):
             raise
         cached.update(inspected=True, metadata=metadata, fetched=bool(fetched), error=None)
 
+    async def pin(self, model: ModelConfig, commit: str) -> None:
+        """Has a host run the commit that the cluster runs, since the model's branch may have moved on."""
+        self._store.pin(model, commit)
+        if (metadata := (cached := self._cached(model)).status.metadata) and metadata.revision != commit:
+            cached.update(inspected=False, metadata=None, fetched=False)
+
     async def prepare_for_hosts(self, model: ModelConfig) -> None:
         """Finds out whether untrusted hosts may have the model, and fetches what is needed to count their tokens."""
         cached = self._cached(model)

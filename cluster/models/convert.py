@@ -18,18 +18,15 @@ from safetensors import SafetensorError, safe_open
 
 from cluster.common.errors import SlotbookError
 from cluster.devices.per_slot import NotConvertible
+from cluster.models.gguf_tokenizer import LLAMA_3_SPLIT
 from cluster.protocol.models import FetchProgress, OnProgress
 
 Floats = NDArray[np.float32]
-_LLAMA_3_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 # llama.cpp knows ways of splitting text by name. A wrong one still runs, and answers worse.
 _SPLITTERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (_LLAMA_3_SPLIT, "ByteLevel"): "llama-bpe",
+    (LLAMA_3_SPLIT, "ByteLevel"): "llama-bpe",
 }
 
 

@@ -87,9 +87,7 @@ def read_gguf_settings(chunks: Iterable[bytes]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for _ in range(cursor.setting_count):
         key = cursor.value(_STRING)
-        value = cursor.value(cursor.unpack("I"))
-        if not key.startswith("tokenizer.ggml."):  # The chat template follows these megabytes of vocabulary.
-            settings[key] = value
+        settings[key] = cursor.value(cursor.unpack("I"))
     return settings
 
 

@@ -28,6 +28,7 @@ from cluster.models.cache_disk import CacheDisk
 from cluster.models.chat_template import gguf_template, read_template, with_template
 from cluster.models.download import DigestCache, download, partial_of
 from cluster.models.gguf_header import from_gguf_settings, read_gguf_settings
+from cluster.models.gguf_tokenizer import named_tokens, tokenizer_of
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select, select_lora
 from cluster.models.metadata import from_transformers_config, max_seq_length
 from cluster.protocol.engine_choice import has_own_template, speculation
@@ -69,6 +70,7 @@ class ModelStore:
         self._list_local = list_local
         self._digests = DigestCache(root / ".digests")
         self.disk = CacheDisk(root, limits)
+        self._commits: dict[tuple[str | None, str | None], str] = {}
         self._holds: dict[tuple[str, Path], FileIO] = {}
         self._holds_lock = threading.Lock()
 
@@ -140,12 +142,18 @@ class ModelStore:
     def fetch_tokenizer(self, model: ModelConfig) -> Path | None:
         """Writes the model's tokenizer and chat template into one file, in the form that gateways' workers read."""
         origin = self._locate(model)
-        if (definition := self._read(origin, "tokenizer.json")) is None:
+        if origin.selection.format == "gguf":
+            settings = read_gguf_settings(self._first_bytes(origin))
+            definition = json.dumps(found).encode() if (found := tokenizer_of(settings)) else None
+            tokens, template = named_tokens(settings), gguf_template(settings)
+        else:
+            definition, template = self._read(origin, "tokenizer.json"), read_template(partial(self._read, origin))
+            named = self._read_json(origin, "tokenizer_config.json").items()
+            tokens = {name: v["content"] if isinstance(v, dict) else v for name, v in named if name.endswith("_token")}
+        if definition is None:
             return None
-        named = self._read_json(origin, "tokenizer_config.json").items()
-        tokens = {name: v["content"] if isinstance(v, dict) else v for name, v in named if name.endswith("_token")}
-        template = {"template": read_template(partial(self._read, origin))} if has_own_template(model) else {}
-        content = b"%b\0%b" % (json.dumps({"tokens": tokens, **template}).encode(), definition)
+        chat = {"tokens": tokens, "template": template if has_own_template(model) else None}
+        content = b"%b\0%b" % (json.dumps(chat).encode(), definition)
         files.replace(path := self._root / ".tokenizers" / hashlib.sha256(content).hexdigest(), content)
         return path
 
@@ -164,6 +172,10 @@ class ModelStore:
         if origin.repo and self._missing(origin, origin.selection.files, ignore_progress):
             return False
         return digest is None or digest == self._hashed(origin, ignore_progress).selection.digest
+
+    def pin(self, model: ModelConfig, commit: str) -> None:
+        """Has the model's revision stand for this commit, whichever it stood for here before."""
+        self._commits[model.source, model.revision] = commit
 
     def hold(self, model: ModelConfig) -> None:
         """Keeps the model's files from eviction until `release_all_but` leaves out its cache key."""
@@ -185,7 +197,9 @@ class ModelStore:
         assert model.source is not None
         source, choose = parse_source(model.source), select_lora if as_lora else partial(select, as_onnx=as_onnx)
         if not isinstance(source, Path):
-            listing = self._pinned(source.repo, model.revision or "main")
+            listing = self._pinned(
+                source.repo, self._commits.get((model.source, model.revision), model.revision or "main")
+            )
             folder = self._root / f"{source.repo.replace('/', '--')}@{listing.revision}"
             return _Origin(choose(model, listing, source.file), folder, folder, source.repo, listing.revision)
         if not source.exists():

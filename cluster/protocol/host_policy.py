@@ -132,9 +132,10 @@ MODEL_RULES = _rules(
 )
 METADATA_RULES = _rules(
     """
-    format revision architecture longest_context weights_bytes bytes_per_weight layers shape native_context draft
+    format architecture longest_context weights_bytes bytes_per_weight layers shape native_context draft
     max_seq_length tool_parser reasoning_parser template_has_tools template_has_date onnx_bytes
     """,
+    revision=_word,
     projector=_relative,
 )
 SPEC_RULES = _rules(

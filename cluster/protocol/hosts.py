@@ -60,6 +60,8 @@ class HostTerms:
     """It may serve every tenant. Otherwise it serves only those that have opted in."""
     fault: str | None = None
     """Says why it has failed a check. It is out of the pool until the operator reinstates it."""
+    gpu_type: str = ""
+    """The operator knows its GPUs to be of this type. An untrusted host's own word cannot raise their price."""
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,8 @@ class CacheStatus:
     error: str | None = None
     failed_at: datetime | None = None
     sharing: Sharing | None = None
+    asked_at: datetime | None = None
+    """The ledger first asked the host to fetch the model at this time, and has started no engine of it there since."""
 
 
 @lru_cache(maxsize=4096)

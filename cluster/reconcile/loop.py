@@ -164,6 +164,8 @@ class Reconciler:
             logger.info("%s %s: %s", type(step).__name__, step.spec.id, step.reason)
         match step:
             case steps.Inspect():
+                if step.commit:
+                    await self._cache(step.node).pin(step.model, step.commit)
                 await self._cache(step.node).inspect(step.model)
             case steps.Fetch():
                 await self._cache(step.node).fetch(step.model)

@@ -23,6 +23,7 @@ class WeightLocality(IntEnum):
     FETCHING = 1
     ABSENT = 2
     UNKNOWN = 3
+    """The node has not inspected the model, or is a host that has been asked for longer than a start may take."""
     RETRYING = 4
     FAILED_EARLIER = 5
     """This ranks before a fresh failure, so that a node which always fails does not take every attempt."""
@@ -64,6 +65,8 @@ class WeightLocations:
 def _locality(cached: CacheStatus, now: datetime) -> WeightLocality:
     if cached.fetched:
         return WeightLocality.FETCHED
+    if cached.asked_at and now - cached.asked_at > cached.model.start_timeout and not cached.error:
+        return WeightLocality.UNKNOWN
     if cached.fetching:
         return WeightLocality.RETRYING if cached.error else WeightLocality.FETCHING
     if not cached.error:
@@ -83,7 +86,7 @@ class _Cost(NamedTuple):
     """The node has failed to inspect or fetch the model."""
     on_cpu: bool
     is_unknown: bool
-    """The node's cache has not inspected the model, and may never answer."""
+    """The node's cache has not inspected the model, or is slow to fetch it, and may never answer."""
     evicts: bool
     """This ranks before locality, or two models would take turns on one node while others stood empty."""
     on_host: bool

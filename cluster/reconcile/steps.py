@@ -19,6 +19,8 @@ class Inspect:
 
     model: ModelConfig
     node: str
+    commit: str | None = None
+    """A host is to take this commit of the model, which the cluster has read."""
 
     def __str__(self) -> str:
         return f"inspect {self.model.name} on {self.node}"

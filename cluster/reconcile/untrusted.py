@@ -122,7 +122,10 @@ class TrustDivision:
 def as_sent(step: Step, actual: ActualState) -> Step:
     """Returns the step with no more of its model than a host needs, if it is for one."""
     match step:
-        case Inspect() | Fetch() if step.node in actual.hosts:
+        case Inspect(model) if step.node in actual.hosts:
+            read = (cached.metadata for cached in actual.cached_by_node(model).values() if cached.metadata)
+            return replace(step, model=for_host(model), commit=next((one.revision for one in read), None))
+        case Fetch() if step.node in actual.hosts:
             return replace(step, model=for_host(step.model))
         case Start(spec) if spec.devices[0].node in actual.hosts:
             return replace(step, spec=replace(spec, model=for_host(spec.model)))

@@ -42,6 +42,7 @@ ARGUMENTS: Mapping[str, Codec[Any]] = {
     "note_booking": Codec(tuple[bool]),
     "clear_quarantine": Codec(tuple[()]),
     **dict.fromkeys(("inspect", "fetch", "pull"), Codec(tuple[ModelConfig])),
+    "pin": Codec(tuple[ModelConfig, Annotated[str, Field(pattern="^[0-9a-f]{40}$")]]),
     "retain": Codec(tuple[frozenset[str], frozenset[str]]),
 }
 """The cluster may call only these methods of a host's owners and cache."""

@@ -10,7 +10,7 @@ Each check compares two fingerprints, by the most probability that moved between
 
 from dataclasses import dataclass, field, replace
 
-from cluster.protocol.verification import CheckResults, Fingerprint, VerificationSpec, distance
+from cluster.protocol.verification import CheckResults, Fingerprint, ModelCheck, VerificationSpec, distance
 
 REJECT_AFTER_FAILURES = 3
 
@@ -53,6 +53,10 @@ class CheckHistory:
                 detail = None if spec.files_intact else "Its files cannot be checked."
             self.results = CheckResults(self.results.self_check, "inconclusive" if detail else "passed", detail)
 
-    def _fail(self, detail: str) -> None:
+    def note_evasion(self) -> None:
+        """Counts the silence of an untrusted host as a failure, or it could pass by never answering."""
+        self._fail("It did not answer the check.", "inconclusive")
+
+    def _fail(self, detail: str, result: ModelCheck = "failed") -> None:
         self.failures += 1
-        self.results = CheckResults(self.results.self_check, "failed", detail, self.failures >= REJECT_AFTER_FAILURES)
+        self.results = CheckResults(self.results.self_check, result, detail, self.failures >= REJECT_AFTER_FAILURES)

@@ -18,7 +18,7 @@ from cluster.protocol.heartbeat import VerificationRecord
 from cluster.protocol.records import FingerprintRecorded, HostCheckFailed, ProfileMeasured
 from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import CheckResults, Fingerprint, VerificationSpec
-from serve_app.health.canary import CanaryFailed, take_fingerprint
+from serve_app.health.canary import CanaryFailed, send_canary, take_fingerprint
 from serve_app.health.check_history import CheckHistory
 from serve_app.health.profiler import Profiler
 from serve_app.routing.dispatcher import Dispatcher, GaveWay
@@ -124,9 +124,9 @@ class ReplicaVerifier:
     def _update_state(self, pool: Pool, replica: Replica, spec: VerificationSpec) -> _VerificationState:
         """Returns the replica's state, which starts again after a restart or a change in what it is checked against."""
         keys, state = (spec.fingerprint_key, spec.profile_key), self._states.get(replica.id)
-        if state is None or state.keys != keys:
+        if state is None or (state.keys != keys and not replica.is_untrusted):  # A host could change its keys at will.
             state = _VerificationState(keys, replica.generation)
-        elif state.generation != replica.generation:
+        elif (state.keys, state.generation) != (keys, replica.generation):
             state.history.note_restart()
             state = _VerificationState(keys, replica.generation, state.history)
         elif state.checked_against and state.checked_against[0] and spec.fingerprint is None:
@@ -140,13 +140,13 @@ class ReplicaVerifier:
         self, pool: Pool, replica: Replica, spec: VerificationSpec, state: _VerificationState
     ) -> None:
         state.model_check_at_s = time.monotonic() + _RETRY_FAILED_S
-        answer, history = None, state.history
-        if spec.fingerprint and spec.files_intact is not False:
-            with suppress(CanaryFailed):
-                async with self._dispatcher.internal_slots(pool, replica, 1, best_effort=False):
-                    answer = await take_fingerprint(self._upstreams, replica)
-        history.note_model_check(spec, answer)
-        if replica.host and replica.is_untrusted and history.results.rejected and not state.has_failed_host:
+        history = state.history
+        try:
+            history.note_model_check(spec, await self._ask_for_check(pool, replica, spec))
+        except CanaryFailed:
+            history.note_evasion() if replica.is_untrusted else history.note_model_check(spec, None)
+        is_proven = history.results.rejected and history.results.model_check == "failed"
+        if replica.host and replica.is_untrusted and is_proven and not state.has_failed_host:
             reason = f"Its engine for {pool.route.model} failed the model check. {history.results.detail}"
             self.note_failed_host(HostCheckFailed(host=replica.host.name, reason=reason))
             state.has_failed_host = True
@@ -156,6 +156,16 @@ class ReplicaVerifier:
             wait_s = self._dispatcher.config.check_interval.total_seconds() * random.uniform(0.5, 1.5)
         state.model_check_at_s = time.monotonic() + wait_s
         self._dispatcher.set_rejected(pool, replica, history.results.rejected)
+
+    async def _ask_for_check(self, pool: Pool, replica: Replica, spec: VerificationSpec) -> Fingerprint | None:
+        """With no fingerprint to compare, an untrusted host must still answer, since it is paid for being ready."""
+        if spec.fingerprint and spec.files_intact is not False:
+            async with self._dispatcher.internal_slots(pool, replica, 1, best_effort=False):
+                return await take_fingerprint(self._upstreams, replica)
+        if replica.is_untrusted and pool.route.task == "generate":
+            async with self._dispatcher.internal_slots(pool, replica, 1, best_effort=False):
+                await send_canary(self._upstreams, replica, "One, two,", 1, None, "completions")
+        return None
 
     async def _self_check(
         self, pool: Pool, replica: Replica, spec: VerificationSpec, state: _VerificationState
@@ -188,8 +198,10 @@ class ReplicaVerifier:
             while not profile and time.monotonic() < until_s:
                 async with self._dispatcher.internal_slots(pool, replica, profiler.slots_needed, best_effort=True):
                     profile, state.profile_failures = await profiler.measure_next(), 0
-        except CanaryFailed as error:
+        except (CanaryFailed, ArithmeticError, ValueError) as error:
             logger.warning("%s could not be profiled: %s", replica.id, error)
+            if not isinstance(error, CanaryFailed):  # A host can answer at times that no engine would.
+                state.profiler = None
             state.best_effort_at_s = time.monotonic() + _RETRY_PROFILE_S[state.profile_failures]
             state.profile_failures = min(state.profile_failures + 1, len(_RETRY_PROFILE_S) - 1)
         if profile:

@@ -23,7 +23,8 @@ _FOREIGN_IDS = (
     "which OpenAIEmbeddings does with check_embedding_ctx_length=False. If the ids are this model's own, add "
     '"own_token_ids": true.'
 )
-_VECTOR = re.compile(rb'"embedding"\s*:\s*(\[[^\]]*+\]|"[^"]*+")')
+_VECTOR = re.compile(rb'"embedding"\s*:\s*(\[[^\]"]*+\]|"[^"]*+")')
+_MOST_DIMENSIONS = 16_384
 
 
 @dataclass
@@ -77,20 +78,28 @@ class _VectorReader:
         self._vectors: list[bytes] = []
         self._outline = bytearray()
         """The answer so far, with each vector's number in its place."""
-        self._unread = b""
+        self._unread = bytearray()
+        self._searched_bytes = 0
 
     def read(self, data: bytes) -> None:
-        unread, end = self._unread + data, 0
+        """What held no vector is searched again only once it has doubled, so the work is linear whatever comes."""
+        self._unread += data
+        if len(self._unread) >= 2 * self._searched_bytes:
+            self._take_vectors()
+
+    def _take_vectors(self) -> None:
+        unread, end = self._unread, 0
         for found in _VECTOR.finditer(unread):
             self._outline += b"%b%d" % (unread[end : found.start(1)], len(self._vectors))
             self._vectors.append(self._checked(orjson.loads(found[1])))
             end = found.end()
-        self._unread = unread[end:]
+        self._unread, self._searched_bytes = unread[end:], len(unread) - end
         if len(self._vectors) > self._request.inputs or len(self._outline) + len(self._unread) > LONGEST_EVENT_BYTES:
             raise ValueError("The answer is too long.")
 
     def finish(self) -> tuple[list[Json], Json]:
         """Returns the items of the answer's `data`, in the order of the inputs, and the rest of it."""
+        self._take_vectors()
         outline, inputs = orjson.loads(self._outline + self._unread), range(self._request.inputs)
         indexes = [item.get("index") or 0 for item in outline["data"]]
         places = indexes if any(indexes) else range(len(indexes))  # Some servers do not number their vectors.
@@ -104,8 +113,8 @@ class _VectorReader:
         """Encodes the vector as it was asked for, since many servers know only one form."""
         numbers = array("f", base64.b64decode(vector) if isinstance(vector, str) else vector)
         self._length = self._length or len(numbers)
-        if not numbers or len(numbers) != self._length:
-            raise ValueError("A vector is empty, or of another length than the first.")
+        if not 0 < len(numbers) <= _MOST_DIMENSIONS or len(numbers) != self._length:
+            raise ValueError("A vector is empty, too long, or of another length than the first.")
         if self._request.dimensions not in (None, len(numbers)):
             raise unsupported(
                 "dimensions", f"this model's vectors have {len(numbers)}, and it cannot change that. Leave it out."

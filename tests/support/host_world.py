@@ -34,6 +34,11 @@ class Machine:
         sharing = self.cache.get(cache_key(model), CacheStatus(model)).sharing
         self.cache[cache_key(model)] = CacheStatus(model, True, self.metadata, fetched=True, sharing=sharing)
 
+    fetch = inspect
+
+    async def pin(self, model, commit):
+        pass
+
     async def prepare_for_hosts(self, model):
         sharing = Sharing(is_public=model.source not in self.gated)
         self.cache[cache_key(model)] = replace(self.cache.get(cache_key(model), CacheStatus(model)), sharing=sharing)

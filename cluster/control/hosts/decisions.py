@@ -36,6 +36,7 @@ def add_host(
     trusted: bool = False,
     share_percent: int = DEFAULT_SHARE_PERCENT,
     is_single_use: bool = False,
+    gpu_type: str = "",
 ) -> Events:
     """Adds a host. A single-use token works only for the first machine that shows it."""
     if not re.fullmatch(HOST_NAME, name):
@@ -50,16 +51,19 @@ def add_host(
     if len(state[HOSTS]) >= MOST_HOSTS:
         raise Conflict("limit_exceeded", f"There are {MOST_HOSTS} hosts already. Remove one first.")
     terms = {"trusted": trusted, "share_percent": share_percent, "is_single_use": is_single_use}
-    yield HostAdded(host=name, id=new_id("host"), sha256=sha256, **terms)
+    yield HostAdded(host=name, id=new_id("host"), sha256=sha256, gpu_type=gpu_type, **terms)
 
 
-def change_host(state: LedgerState, name: str, trusted: bool | None, share_percent: int | None) -> Events:
+def change_host(
+    state: LedgerState, name: str, trusted: bool | None, share_percent: int | None, gpu_type: str | None
+) -> Events:
     """Changes the terms that are not None."""
     host = find_host(state, name)
     trusted = host.trusted if trusted is None else trusted
     share_percent = host.share_percent if share_percent is None else share_percent
-    if (trusted, share_percent) != (host.trusted, host.share_percent):
-        yield HostChanged(host=name, trusted=trusted, share_percent=share_percent)
+    gpu_type = host.gpu_type if gpu_type is None else gpu_type
+    if (trusted, share_percent, gpu_type) != (host.trusted, host.share_percent, host.gpu_type):
+        yield HostChanged(host=name, trusted=trusted, share_percent=share_percent, gpu_type=gpu_type)
 
 
 def remove_host(state: LedgerState, name: str, *, has_left: bool = False) -> Events:

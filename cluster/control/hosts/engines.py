@@ -25,6 +25,8 @@ class AskedEngine:
     """The engine counts as failed for this reason, whatever the host says."""
     failed_at: datetime | None = None
     unready_since: datetime | None = None
+    stalled: int | None = None
+    """This generation was to be restarted, so it is not ready, whatever the host says."""
 
     def is_overdue(self, now: datetime) -> bool:
         if self.awaited_since:
@@ -52,6 +54,10 @@ class AskedEngines(dict[str, AskedEngine]):
         else:
             self[spec.id] = AskedEngine(spec, now, spec.model.loras, now)
 
+    def restart(self, engine_id: str, generation: int, now: datetime) -> None:
+        if asked := self.get(engine_id):
+            self[engine_id] = replace(asked, stalled=generation, unready_since=asked.unready_since or now)
+
     def set_loras(self, engine_id: str, model: ModelConfig) -> None:
         if engine_id in self:
             self[engine_id] = replace(self[engine_id], loras=model.loras)
@@ -67,14 +73,16 @@ class AskedEngines(dict[str, AskedEngine]):
 
     def follow(self, report: HostReport, now: datetime, *, is_first: bool) -> None:
         """Notes which engines have come and gone. A start that was sent down an earlier tunnel may be lost."""
-        states = {engine.spec.id: engine.state for engine in engines_in(report)}
+        engines = {engine.spec.id: engine for engine in engines_in(report)}
         for name, asked in list(self.items()):
-            if asked.awaited_since and not is_first and states.get(name) in (None, "sleeping"):
+            shown = engines.get(name)
+            if asked.awaited_since and not is_first and (not shown or shown.state == "sleeping"):
                 continue
-            if name not in states:
+            if not shown:
                 del self[name]
             else:
-                unready_since = (asked.unready_since or now) if states[name] in ("loading", "restarting") else None
+                is_unready = shown.state in ("loading", "restarting") or shown.generation == asked.stalled
+                unready_since = (asked.unready_since or now) if is_unready else None
                 self[name] = replace(asked, awaited_since=None, unready_since=unready_since)
 
     def fail_overdue(self, now: datetime) -> bool:

@@ -20,15 +20,17 @@ class HostAdded(Stored):
     trusted: bool
     share_percent: int
     is_single_use: bool = False
+    gpu_type: str = ""
 
 
 class HostChanged(Stored):
-    """Both terms are given each time."""
+    """All the terms are given each time."""
 
     type: Literal["host_changed"] = "host_changed"
     host: str
     trusted: bool
     share_percent: int
+    gpu_type: str = ""
 
 
 class HostTokenSet(Stored):
@@ -67,13 +69,15 @@ class Host:
     is_single_use: bool
     added_at: datetime
     fault: str | None = None
+    gpu_type: str = ""
 
     @property
     def terms(self) -> HostTerms:
-        return HostTerms(self.name, self.trusted, self.fault)
+        return HostTerms(self.name, self.trusted, self.fault, self.gpu_type)
 
 
 HOSTS = TableSpec("hosts", str, Host)
+_TERMS = {"trusted", "share_percent", "gpu_type"}
 
 
 def is_host(state: LedgerState, node: str) -> bool:
@@ -94,10 +98,10 @@ def _apply(state: LedgerState, event: HostEvent | DeviceSeen, at: datetime, auth
     match event:
         case HostAdded():
             terms = event.trusted, event.share_percent, event.is_single_use
-            hosts.put(name, Host(name, event.id, event.sha256, *terms, at))
+            hosts.put(name, Host(name, event.id, event.sha256, *terms, at, gpu_type=event.gpu_type))
             state[FORMER_HOSTS].put(name, None)
         case HostChanged():
-            hosts.put(name, replace(hosts[name], trusted=event.trusted, share_percent=event.share_percent))
+            hosts.put(name, replace(hosts[name], **event.model_dump(include=_TERMS)))
         case HostCheckFailed():
             hosts.put(name, replace(hosts[name], fault=event.reason))
         case HostReinstated():
@@ -148,7 +152,7 @@ def _summarize(event: HostEvent, *_: object) -> Summary:
 def _audited_values(event: HostEvent) -> AuditedValues | None:
     if not isinstance(event, HostAdded | HostChanged):
         return None
-    return AuditedValues(f"host {event.host}", {"trusted": event.trusted, "share_percent": event.share_percent})
+    return AuditedValues(f"host {event.host}", event.model_dump(include=_TERMS))
 
 
 FEATURE = Feature(

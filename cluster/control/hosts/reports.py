@@ -6,23 +6,24 @@ of, so a field that is added to a status later stays out until it is named here.
 
 import math
 import re
+from collections import deque
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from cluster.booking.offers import PROVIDER
 from cluster.common.errors import Invalid
 from cluster.common.text import one_line
 from cluster.common.units import GIB, MIB
 from cluster.config.models import ModelConfig
 from cluster.control.devices import DEVICES, FORMER_HOSTS
-from cluster.control.hosts.engines import AskedEngine
+from cluster.control.hosts.engines import AskedEngine, engines_in
 from cluster.ledger.state import LedgerState
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus, HostMemory, LoraStatus
 from cluster.protocol.hosts import HostReport, HostTerms
 from cluster.protocol.models import CacheStatus, FetchProgress
-from cluster.protocol.reconcile import ActualState
 
 MOST_DEVICES = 65
 """A host has at most 64 GPUs and its CPU."""
@@ -31,10 +32,18 @@ _MOST_EVER = 2 * MOST_DEVICES
 _LEAST_BYTES = 256 * MIB
 _MOST_BYTES = {"gpu": 1024 * GIB, "simulated": 1024 * GIB, "cpu": 32768 * GIB}
 _MOST_CACHED = 4096
+_MOST_CHANGES = 120
 _UNKNOWN = ModelConfig(name="unknown", engine="simulated")
 """Stands for a model or adapter that the cluster no longer has, and that the host is yet to be told to drop."""
 
 Number = TypeVar("Number", int, float)
+
+
+def require_well_formed(report: HostReport) -> None:
+    if len(report.cache) > _MOST_CACHED:
+        raise _refusal(f"A host may list at most {_MOST_CACHED} models")
+    if not all(engine.spec.devices for engine in engines_in(report)):
+        raise _refusal("An engine must have a device")
 
 
 def require_own_devices(name: str, report: HostReport, state: LedgerState, taken: Set[str]) -> None:
@@ -43,8 +52,6 @@ def require_own_devices(name: str, report: HostReport, state: LedgerState, taken
     ids = {device.id for device in devices}
     if len(devices) > MOST_DEVICES or len(ids) < len(devices):
         raise _refusal(f"A host may have at most {MOST_DEVICES} devices, each listed once")
-    if len(report.cache) > _MOST_CACHED:
-        raise _refusal(f"A host may list at most {_MOST_CACHED} models")
     forms = {"cpu": f"cpu-{name}", "simulated": rf"simulated-{name}-\d{{1,2}}", "gpu": r"(GPU|MIG)-[\w-]{1,64}"}
     for device in devices:
         if device.node != name or not re.fullmatch(forms[device.kind], device.id, re.ASCII):
@@ -54,12 +61,28 @@ def require_own_devices(name: str, report: HostReport, state: LedgerState, taken
             raise _refusal(f"{device.id} belongs to another node or host. If it was a host's, remove that host first")
         if not _LEAST_BYTES <= device.memory_bytes <= _MOST_BYTES[device.kind]:
             raise _refusal(f"The memory that {device.id} claims is not that of any device")
-        if not re.fullmatch(r"[ -~]{1,80}", device.type):
-            raise _refusal(f"The type of {device.id} must be up to 80 plain characters")
+        if not re.fullmatch(r"[ -~]{1,80}", device.type) or device.type == PROVIDER:
+            raise _refusal(f"The type of {device.id} must name a device in up to 80 plain characters")
     if ids - state[DEVICES].keys():
         earlier = {device for device, seen in state[DEVICES].items() if seen.value.node == name}
         if len(ids | earlier) > _MOST_EVER:
             raise _refusal(f"{name} has had more than {_MOST_EVER} devices. Add it under another name")
+
+
+class ChangeBudget:
+    """Bounds the changes of one host that the log records, since the host could otherwise fill it."""
+
+    def __init__(self) -> None:
+        self._recorded: object = None
+        self._times: deque[datetime] = deque(maxlen=_MOST_CHANGES)
+
+    def spend(self, report: HostReport, now: datetime) -> None:
+        recorded = [(status.device, status.state) for status in report.devices], report.offer
+        if recorded != self._recorded:
+            if len(self._times) == _MOST_CHANGES and now - self._times[0] < timedelta(hours=1):
+                raise _refusal(f"A host may change its devices or its offer at most {_MOST_CHANGES} times in an hour")
+            self._recorded = recorded
+            self._times.append(now)
 
 
 def _refusal(reason: str) -> Invalid:
@@ -71,10 +94,13 @@ def believed(
     terms: HostTerms,
     asked: Mapping[str, AskedEngine],
     models: Mapping[str, ModelConfig],
+    fetches: Mapping[str, datetime],
     now: datetime,
 ) -> HostReport:
-    """Returns the report that the driver may act on. `models` are by their cache keys."""
-    cache = {key: _cached(one, models.get(key, _UNKNOWN), terms, now) for key, one in report.cache.items()}
+    """Returns the report that the driver may act on. `models` and `fetches` are by cache keys."""
+    cache = {
+        key: _cached(one, models.get(key, _UNKNOWN), terms, fetches.get(key), now) for key, one in report.cache.items()
+    }
     devices = [_device(status, asked, now) for status in report.devices]
     if terms.fault:
         devices = [replace(status, state="lost", cause=f"Its host failed a check. {terms.fault}") for status in devices]
@@ -85,10 +111,6 @@ def seen_devices(state: LedgerState, name: str) -> tuple[DeviceStatus, ...]:
     """Stands for the devices of a host that has not reported since the ledger started."""
     seen = (stamp.value for stamp in state[DEVICES].values() if stamp.value.node == name)
     return tuple(DeviceStatus(Device(one.device, name, "gpu", one.device_type, 0, one.bookable)) for one in seen)
-
-
-def devices_besides(actual: ActualState | None, name: str) -> set[str]:
-    return {status.device.id for status in (actual.devices if actual else ()) if status.device.node != name}
 
 
 def _device(status: DeviceStatus, asked: Mapping[str, AskedEngine], now: datetime) -> DeviceStatus:
@@ -169,7 +191,9 @@ def _spec(claimed: EngineSpec, sent: EngineSpec) -> EngineSpec:
     return sent if smaller == sent else smaller
 
 
-def _cached(cached: CacheStatus, model: ModelConfig, terms: HostTerms, now: datetime) -> CacheStatus:
+def _cached(
+    cached: CacheStatus, model: ModelConfig, terms: HostTerms, asked_at: datetime | None, now: datetime
+) -> CacheStatus:
     """An untrusted host's metadata is dropped, since engines everywhere would be sized and started by it."""
     progress = cached.progress
     if progress:
@@ -186,6 +210,7 @@ def _cached(cached: CacheStatus, model: ModelConfig, terms: HostTerms, now: date
         progress,
         cached.error and f"On the host {terms.name}: {text_of(cached.error)}",
         cached.failed_at and _not_after(cached.failed_at, now),
+        asked_at=asked_at,
     )
 
 

@@ -22,12 +22,20 @@ class HostService(Service):
         return HostToken.new(name, await self.context.certificates.sha256())
 
     async def add(
-        self, origin: ChangeContext, name: str, *, trusted: bool = False, share_percent: int = DEFAULT_SHARE_PERCENT
+        self,
+        origin: ChangeContext,
+        name: str,
+        *,
+        trusted: bool = False,
+        share_percent: int = DEFAULT_SHARE_PERCENT,
+        gpu_type: str = "",
     ) -> HostWithToken:
         token = await self.token_for(name)
 
         def decide(state: LedgerState, now: datetime) -> Events:
-            return decisions.add_host(state, name, sha256(token.secret), trusted=trusted, share_percent=share_percent)
+            return decisions.add_host(
+                state, name, sha256(token.secret), trusted=trusted, share_percent=share_percent, gpu_type=gpu_type
+            )
 
         await self.context.change(origin, name, decide)
         return await self._with_token(token)
@@ -42,10 +50,15 @@ class HostService(Service):
         return await self._with_token(token)
 
     async def change(
-        self, origin: ChangeContext, name: str, trusted: bool | None = None, share_percent: int | None = None
+        self,
+        origin: ChangeContext,
+        name: str,
+        trusted: bool | None = None,
+        share_percent: int | None = None,
+        gpu_type: str | None = None,
     ) -> HostView:
         await self.context.change(
-            origin, name, lambda state, now: decisions.change_host(state, name, trusted, share_percent)
+            origin, name, lambda state, now: decisions.change_host(state, name, trusted, share_percent, gpu_type)
         )
         return await self.get(name)
 
@@ -58,16 +71,19 @@ class HostService(Service):
         return await self.get(name)
 
     async def all(self) -> list[HostView]:
-        return host_views(self.state, self.context.cluster.actual or ActualState())
+        return self._views()
 
     async def get(self, name: str) -> HostView:
-        return host_views(self.state, self.context.cluster.actual or ActualState(), find_host(self.state, name).name)[0]
+        return self._views(find_host(self.state, name).name)[0]
 
     async def preview_removal(self, caller: Caller, name: str) -> DrainPreview:
         return self._preview(caller, partial(self._remove, name))
 
     async def remove(self, origin: ChangeContext, name: str, confirmation: str | None = None) -> None:
         await self.context.change(origin, name, confirmed(partial(self._remove, name), confirmation))
+
+    def _views(self, only: str | None = None) -> list[HostView]:
+        return host_views(self.state, self.context.cluster.actual or ActualState(), self.context.snapshot.routes, only)
 
     def _remove(self, name: str, state: LedgerState, now: datetime) -> Planned[DrainPreview]:
         find_host(state, name)

@@ -29,6 +29,7 @@ from cluster.control.hosts.earnings.service import OwnerStatements
 from cluster.control.hosts.engines import AskedEngines, engines_in
 from cluster.control.hosts.records import HOSTS, Host
 from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.host_models import for_host, without_adapters
 from cluster.protocol.host_news import FleetNews, HostNews, TunnelState
 from cluster.protocol.host_offer import HostBooking
 from cluster.protocol.hosts import Admission, HostCall, HostReport, TunnelNews
@@ -74,6 +75,9 @@ class _Contact:
     version: int = 0
     saved: object = None
     fault: str | None = None
+    changes: reports.ChangeBudget = field(default_factory=reports.ChangeBudget)
+    fetches: dict[str, datetime] = field(default_factory=dict)
+    """Maps the cache key of each model that it is to fetch to when it was first asked, until an engine is started."""
 
 
 class Tunnels:
@@ -117,18 +121,16 @@ class Tunnels:
             return
         tunnel.report_number = number
         name, devices = contact.host.name, [status.device for status in report.devices]
-        if not tunnel.has_reported or not contact.claimed or devices != [s.device for s in contact.claimed.devices]:
-            claimed = (c.claimed.devices for c in self._contacts.values() if c.claimed and c is not contact)
-            taken = {status.device.id for statuses in claimed for status in statuses}
-            try:
-                reports.require_own_devices(
-                    name, report, context.state, taken | reports.devices_besides(context.cluster.actual, name)
-                )
-            except Invalid as refusal:
-                contact.fault = f"The host {name} is not used. {refusal}"
-                self._close(contact)
-                raise
-            tunnel.bookings_version = contact.believed = None  # The driver may have dropped the last report.
+        try:
+            reports.require_well_formed(report)
+            if not tunnel.has_reported or not contact.claimed or devices != [s.device for s in contact.claimed.devices]:
+                reports.require_own_devices(name, report, context.state, self._devices_besides(contact))
+                tunnel.bookings_version = contact.believed = None  # The driver may have dropped the last report.
+            contact.changes.spend(report, context.clock())
+        except Invalid as refusal:
+            contact.fault = f"The host {name} is not used. {refusal}"
+            self._close(contact)
+            raise
         contact.asked.follow(report, context.clock(), is_first=not tunnel.has_reported)
         contact.claimed, contact.heard_at, contact.fault, tunnel.has_reported = report, context.clock(), None, True
         self._believe(contact)
@@ -185,6 +187,14 @@ class Tunnels:
         for host in hosts:
             self._send(HostCall(new_id("call"), host, None, method, arguments), lambda error: None)
 
+    async def pull(self, hosts: Iterable[str], model: ModelConfig) -> None:
+        """Has these hosts fetch a model, and tells each no more of it than the driver would."""
+        target, actual = self._context.target_state(), self._context.cluster.require_actual()
+        is_shared = model.name in target.opted_in_models and actual.is_cleared(model)
+        for name in target.hosts.keys() & hosts:
+            if (trusted := target.hosts[name].trusted) or is_shared:
+                await self.tell([name], "pull", for_host(model if trusted else without_adapters(model)))
+
     # The driver calls this.
 
     async def exchange(self, calls: Sequence[HostCall], seen: tuple[str, int] | None) -> FleetNews:
@@ -222,6 +232,11 @@ class Tunnels:
                     contact.tunnel.has_news.set()
         for name in hosts.keys() - self._contacts.keys():
             self._contacts[name] = _Contact(hosts[name], self._load(hosts[name]), self._context.clock())
+
+    def _devices_besides(self, contact: _Contact) -> set[str]:
+        claimed = [c.claimed for c in self._contacts.values() if c.claimed and c is not contact]
+        statuses = (status for one in (*claimed, self._context.cluster.actual) if one for status in one.devices)
+        return {status.device.id for status in statuses if status.device.node != contact.host.name}
 
     def _gateways(self) -> dict[str, str | None]:
         """Maps each gateway that the ledger has lately heard from to its node."""
@@ -266,6 +281,11 @@ class Tunnels:
         match call.method, call.arguments:
             case "start", (spec,):
                 contact.asked.start(spec, contact.claimed, self._context.clock())
+                contact.fetches.pop(cache_key(spec.model), None)
+            case "fetch", (model,):
+                contact.fetches.setdefault(cache_key(model), self._context.clock())
+            case "restart", (engine_id, generation):
+                contact.asked.restart(engine_id, generation, self._context.clock())
             case "set_loras", (engine_id, model):
                 contact.asked.set_loras(engine_id, model)
             case "stop", (engine_id,):
@@ -312,7 +332,9 @@ class Tunnels:
             return
         models = self._context.models
         by_key = self._models.get((id(models), models), lambda: {cache_key(m): m for m in models.values()})
-        believed = reports.believed(contact.claimed, contact.host.terms, contact.asked, by_key, self._context.clock())
+        believed = reports.believed(
+            contact.claimed, contact.host.terms, contact.asked, by_key, contact.fetches, self._context.clock()
+        )
         if believed != contact.believed:
             self._version += 1
             contact.believed, contact.version = believed, self._version

@@ -1,5 +1,6 @@
 """The views show the operator each host's terms, whether it is connected, and what its owner offers."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Literal
 
@@ -12,8 +13,10 @@ from cluster.ledger.state import LedgerState
 from cluster.protocol.engines import DeviceState
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.reconcile import ActualState
+from cluster.protocol.snapshot import Route
 
 HostState = Literal["new", "connected", "paused", "leaving", "unreachable", "lost"]
+BestCheck = Literal["hidden_checks", "model_check", "none"]
 
 
 class HostDevice(BaseModel):
@@ -28,6 +31,7 @@ class HostView(BaseModel):
     name: str
     trusted: bool = Field(description="Whether it may serve every tenant, and not only those that have opted in")
     share_percent: int = Field(description="It earns this share of what its devices are paid")
+    gpu_type: str = Field(description="While it is untrusted, its GPUs are priced no higher than this type")
     state: HostState = Field(
         description="`new` until it first joins, and `lost` once its bookings no longer wait for it"
     )
@@ -36,6 +40,7 @@ class HostView(BaseModel):
     gateway: str | None = Field(description="The node at which its tunnel ends")
     devices: list[HostDevice]
     engines: list[str]
+    checks: dict[str, BestCheck] = Field(description="While it is untrusted, the best check of each model that it runs")
     hours: str | None = Field(description="When its owner offers it; null for always, or while it is lost")
     allows: list[str] = Field(description="What its owner allows beyond Slotbook's own engines and flags")
     added_at: datetime
@@ -45,12 +50,28 @@ class HostWithToken(HostView):
     token: str | None = Field(description="It is shown only once, so a repeated request gets null")
 
 
-def host_views(state: LedgerState, actual: ActualState, only: str | None = None) -> list[HostView]:
+def host_views(
+    state: LedgerState, actual: ActualState, routes: Mapping[str, Route] = {}, only: str | None = None
+) -> list[HostView]:
     seen = grouped((stamp.value.node, stamp.value) for stamp in state[DEVICES].values())
-    return [_host(state, state[HOSTS][name], actual, seen[name]) for name in ([only] if only else sorted(state[HOSTS]))]
+    checks, names = _best_checks(routes), [only] if only else sorted(state[HOSTS])
+    return [_host(state, state[HOSTS][name], actual, seen[name], checks.get(name, {})) for name in names]
 
 
-def _host(state: LedgerState, host: Host, actual: ActualState, seen: list[DeviceSeen]) -> HostView:
+def _best_checks(routes: Mapping[str, Route]) -> dict[str, dict[str, BestCheck]]:
+    found: dict[str, dict[str, BestCheck]] = {}
+    for name, route in routes.items():
+        for replica in route.replicas:
+            if replica.host and replica.is_untrusted and (spec := replica.verification):
+                can_judge = spec.references and route.task == "generate"
+                best: BestCheck = "hidden_checks" if can_judge else "model_check" if spec.fingerprint else "none"
+                found.setdefault(replica.host.name, {})[name] = best
+    return found
+
+
+def _host(
+    state: LedgerState, host: Host, actual: ActualState, seen: list[DeviceSeen], checks: dict[str, BestCheck]
+) -> HostView:
     name, offer = host.name, actual.offers.get(host.name) or HostOffer()
     statuses = [actual.by_id[one.device] for one in seen if one.device in actual.by_id]
     devices = [
@@ -70,6 +91,7 @@ def _host(state: LedgerState, host: Host, actual: ActualState, seen: list[Device
         gateway=actual.tunnels.get(name),
         devices=devices or [_gone(one) for one in seen],
         engines=[engine.spec.id for status in statuses for engine in status.engines],
+        checks=checks,
         hours=str(offer.hours) if offer.hours else None,
         allows=sorted(offer.allows),
     )

@@ -90,7 +90,13 @@ class RentalPlanner:
                     continue
                 host, sha256 = new_host()
                 yield from add_host(
-                    self._state, host, sha256, trusted=rent.trusted, share_percent=0, is_single_use=True
+                    self._state,
+                    host,
+                    sha256,
+                    trusted=rent.trusted,
+                    share_percent=0,
+                    is_single_use=True,
+                    gpu_type=flavor.gpu_type,
                 )
                 yield terms.model_copy(update={"host": host})
                 self._unused[host] = flavor.gpus - need.gpus

@@ -122,7 +122,7 @@ async def pull_model(gateway: TheGateway, services: TheServices, nodes: TheNodes
     serving = {device.node for device in observed.devices_for(model, in_service=True)}
     for cache in await _caches(nodes, observed, serving):
         await cache.pull(model)
-    await gateway.ledger.tunnels.tell(serving & observed.tunnels.keys(), "pull", model)
+    await gateway.ledger.tunnels.pull(serving & observed.tunnels.keys(), model)
     await services.devices.until_observed()
     return Response(status_code=202)
 

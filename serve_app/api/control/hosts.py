@@ -15,22 +15,28 @@ router = APIRouter(tags=["hosts"], dependencies=STAFF_ONLY)
 
 Trusted = Annotated[bool, Field(strict=True, description="It may serve every tenant, whose prompts it can read")]
 Share = Annotated[Count, Field(ge=0, le=100, description="It earns this share of what its devices are paid")]
+GpuType = Annotated[
+    str,
+    Field(pattern="^[ -~]{0,80}$", description="While it is untrusted, its GPUs are priced no higher than this type"),
+]
 
 
 class NewHost(Body):
     name: str
     trusted: Trusted = False
     share_percent: Share = DEFAULT_SHARE_PERCENT
+    gpu_type: GpuType = ""
 
 
 class HostChange(Body):
     trusted: Trusted | None = None
     share_percent: Share | None = None
+    gpu_type: GpuType | None = None
 
 
 @router.post("/hosts", status_code=201)
 async def add_host(services: TheServices, origin: Origin, body: NewHost) -> HostWithToken:
-    return await services.hosts.add(origin, body.name, trusted=body.trusted, share_percent=body.share_percent)
+    return await services.hosts.add(origin, **dict(body))
 
 
 @router.get("/hosts")
@@ -45,7 +51,7 @@ async def get_host(services: TheServices, name: str) -> HostView:
 
 @router.patch("/hosts/{name}")
 async def change_host(services: TheServices, origin: Origin, name: str, body: HostChange) -> HostView:
-    return await services.hosts.change(origin, name, body.trusted, body.share_percent)
+    return await services.hosts.change(origin, name, **dict(body))
 
 
 @router.post("/hosts/{name}/token")

@@ -50,6 +50,19 @@ def require_sound(w):
     assert w.ledger.plane.reader.projection.restore().differences(w.state) == []
 
 
+async def test_a_host_that_takes_over_a_gpu_earns_nothing_of_its_earlier_work(world):
+    w = await with_hosts(world, {"x": 70, "y": 50})
+    late = spot(w, "x", 1000)
+    await w.run(minutes=1)
+    await w.services.hosts.remove(AS_OPERATOR, "x")
+    w.devices[0] = gpu("x", node="y")
+    await w.look()
+    await w.run(minutes=1)
+    await w.ship(late, spot(w, "x", 10))
+    assert [await lines(w, host, "earned_nanos") for host in "xy"] == [[(700,)], [(5,)]]
+    require_sound(w)
+
+
 async def test_a_share_is_of_the_days_sum_and_a_change_of_it_reaches_no_earlier_work(world):
     w = await with_hosts(world, {"x": 70}, own="a")
     early = spot(w, "x", 1000)

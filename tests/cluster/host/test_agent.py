@@ -22,6 +22,7 @@ from cluster.protocol.hours import DAY_MINUTES, Hours
 from cluster.runtime import local_device
 from cluster.tunnel.messages import ARGUMENTS
 from tests.support.builders import NOW, FakeClock, after, model, spec
+from tests.support.tiny_models import CONFIGS
 from tests.support.waiting import eventually
 
 FIRST, SECOND, CPU = DEVICES = find_devices("home", 2)
@@ -165,7 +166,7 @@ async def test_a_driver_that_hangs_holds_up_no_other_device(paths, monkeypatch):
 
 
 def test_the_tunnel_carries_no_call_that_the_agent_has_not_judged():
-    checked = {"inspect", "fetch", "pull", "start", "set_loras", "retain", "cancel"}
+    checked = {"pin", "inspect", "fetch", "pull", "start", "set_loras", "retain", "cancel"}
     assert ARGUMENTS.keys() == checked | set(agent_module._UNCHECKED)
 
 
@@ -216,3 +217,24 @@ def test_inline_images_and_tools_that_speak_of_urls_pass():
     messages = [{"role": "user", "content": [image]}, {"role": "assistant", "content": None, "tool_calls": [call]}]
     tool = {"function": {"parameters": {"properties": {"content": {"image_url": {"type": "string"}}}}}}
     assert require_harmless(json.dumps({"messages": messages, "tools": [tool]}).encode(), ()) is None
+
+
+async def test_it_runs_the_commit_that_the_cluster_names_though_the_branch_has_moved_on(paths, hub):
+    files = {"config.json": json.dumps(CONFIGS["llama-3"]).encode()}
+    commits = [hub.publish("owner/open", files | {"model.safetensors": weights}) for weights in (b"1", b"2", b"3")]
+    moving = model(source="owner/open")
+
+    async def read():
+        await call(agent, None, "inspect", moving)
+        (cached,) = (await agent.report()).cache.values()
+        return cached.metadata
+
+    async with hosting(paths, FakeClock()) as agent:
+        newest = await read()
+        assert newest.revision == commits[2]
+        await call(agent, None, "pin", moving, commits[0])
+        assert (await read()).revision == commits[0]
+        await call(agent, FIRST, "start", replace(spec(moving, FIRST), metadata=replace(newest, revision=commits[1])))
+        assert (await read()).revision == commits[1]
+        with pytest.raises(Forbidden, match="revision"):
+            await call(agent, FIRST, "start", replace(spec(moving, FIRST), metadata=replace(newest, revision="../x")))

@@ -13,15 +13,18 @@ from tokenizers import Tokenizer
 from cluster.common.errors import ReplicaFailed
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
+from cluster.models.convert import convert
 from cluster.models.prepare import sharing_of
 from cluster.models.store import ModelStore
 from cluster.protocol.hosts import HostTerms
+from cluster.protocol.models import ignore_progress
 from serve_app.common.host_counts import HostTokenCounter
 from serve_app.common.replica_errors import refusal_for
 from serve_app.common.streams import TokenBounds
 from serve_app.gateway.tokenizer_pool import TokenizerProcess
 from tests.support.locations import FIXTURES
 from tests.support.pools import replica
+from tests.support.tiny_models import CONFIGS, write_tiny_model
 from tests.support.waiting import eventually
 
 PATH = FIXTURES / "conversion/llama-3.tokenizer.json"
@@ -54,8 +57,8 @@ def store(hub, paths):
 
 
 @asynccontextmanager
-async def counting(store):
-    path = Path(sharing_of(store, ModelConfig(name="m", source="owner/open")).tokenizer)
+async def counting(store, source="owner/open"):
+    path = Path(sharing_of(store, ModelConfig(name="m", source=source)).tokenizer)
     process = TokenizerProcess(partial(asyncio.to_thread, path.read_bytes))
     await eventually(lambda: process.is_ready)
     yield partial(process.count_body, salt="")
@@ -71,6 +74,27 @@ def test_only_what_a_stranger_could_download_is_public_and_no_weights_are_fetche
     hub.gated.add("owner/open")
     for source in ("owner/open", "owner/private", "/local/folder"):
         assert not sharing_of(store, ModelConfig(name="m", source=source)).is_public
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+async def test_a_lone_gguf_file_is_counted_by_the_vocabulary_and_the_template_in_its_header(store, hub, tmp_path, name):
+    folder = write_tiny_model(tmp_path / name, name)
+    named = json.loads((settings := folder / "tokenizer_config.json").read_text())
+    settings.write_text(json.dumps(named | {"chat_template": TEMPLATE}))
+    convert(folder, [path.name for path in folder.glob("*.safetensors")], tmp_path / "m.gguf", "f16", ignore_progress)
+    hub.publish("owner/lone", {"m.gguf": (tmp_path / "m.gguf").read_bytes()})
+    original = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = [
+        TEXT,
+        *(case["text"] for case in json.loads((FIXTURES / "conversion/expected.json").read_text())[name]["tokens"]),
+    ]
+    async with counting(store, "owner/lone") as count_body:
+        for text in texts:
+            assert await count_body(orjson.dumps({"prompt": text})) == len(original.encode(text))
+            chat = orjson.dumps({"messages": [{"role": "user", "content": text}]})
+            assert await count_body(chat) == len(
+                original.encode(f"<s>[user]{text}[assistant]", add_special_tokens=False)
+            )
 
 
 async def test_every_kind_of_input_is_counted_as_its_engine_would(store):

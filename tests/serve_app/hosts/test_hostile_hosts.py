@@ -3,12 +3,18 @@
 import itertools
 import random
 import time
+from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
+from cluster.cli.main import app
 from cluster.control.models.records import FINGERPRINTS
 from serve_app.gateway.gateway import _salt
+from serve_app.health import verifier
+from serve_app.health.profiler import Profiler
 from tests.support.builders import gpu, model
+from tests.support.garbling import garbled
 from tests.support.hostile_host import HostileHost
 from tests.support.standalone import Standalone
 from tests.support.waiting import until
@@ -145,6 +151,42 @@ def test_nothing_that_a_host_claims_changes_a_bill(only_hosts):
     assert not server._ledger.plane.state[FINGERPRINTS]
 
 
+def test_a_garbled_answer_fails_only_its_own_request(only_hosts):
+    server, host = only_hosts
+    tenant, dice = server.tenant(untrusted_hosts=True, models=["m"]), random.Random(0)
+    served_by_host(tenant)
+    host.tamper = lambda chunks: garbled(list(chunks), dice) if "Story" in str(host.bodies[-1]) else chunks
+    assert {ask(tenant, f"Story {number}", max_tokens=3).status_code for number in range(30)} == {200, 502}
+    assert served_by_host(tenant)
+
+
+def test_timings_that_break_a_profile_stop_no_checks(only_hosts, monkeypatch):
+    async def measure_next(profiler):
+        profilers.append(profiler)
+        return 1 / 0
+
+    (server, _), profilers = only_hosts, []
+    monkeypatch.setattr(Profiler, "measure_next", measure_next)
+    monkeypatch.setattr(verifier, "_RETRY_PROFILE_S", (0,))
+    tenant = server.tenant(untrusted_hosts=True, models=["m"])
+    until(lambda: len(set(profilers)) > 1)
+    assert served_by_host(tenant)
+
+
+def test_the_operator_sees_that_a_host_is_unchecked_and_it_must_still_answer(only_hosts):
+    server, host = only_hosts
+    host.tamper = lambda chunks: ()
+    server.tenant(untrusted_hosts=True, models=["m"])
+    until(lambda: "It did not answer the check" in server.api.get("/api/v1/devices").text and is_failed(server))
+    listed = CliRunner().invoke(app, ["host", "list"], env=server.env()).output
+    assert "lab serves m unchecked" in listed and "slotbook host set lab --gpu-type" in listed
+
+
+def is_failed(server):
+    devices = server.api.get("/api/v1/devices").json()["data"]
+    return any((one["id"], one["state"]) == (ON_LAB, "failed") for device in devices for one in device["engines"])
+
+
 def book_host(tenant):
     wanted = {"model": "m", "duration": "30m", "gpu_type": "Simulated"}
     assert until(lambda: tenant.http.post("/api/v1/quotes", json=wanted).json().get("untrusted_host"))
@@ -179,6 +221,29 @@ def test_a_host_that_serves_another_model_leaves_the_pool_until_it_is_reinstated
     assert server.api.delete("/api/v1/hosts/lab/fault").json()["fault"] is None
     book_host(tenant)
     assert served_by_host(tenant) and fault_of(server) is None
+
+
+def test_a_host_cannot_shed_its_failures_by_claiming_another_size(beside_own):
+    async def report():
+        for name, engine in host.engines.items():
+            checks = sum(bool(body.get("logprobs")) for body in host.bodies)
+            host.engines[name] = replace(engine, spec=replace(engine.spec, context=1000 - checks))
+        return await honest()
+
+    server, host, _, _ = beside_own
+    honest, host.report, host.weights_for = host.report, report, lambda body: "smaller"
+    assert "failed the model check" in until(lambda: fault_of(server))
+
+
+def test_a_host_that_dodges_the_model_check_serves_nothing_but_is_not_blamed(beside_own):
+    def without_probabilities(chunks):
+        return (chunk | {"choices": [one | {"logprobs": None} for one in chunk["choices"]]} for chunk in chunks)
+
+    server, host, _, _ = beside_own
+    assert server.api.get("/api/v1/hosts/lab").json()["checks"] == {"m": "hidden_checks"}
+    host.tamper = without_probabilities
+    until(lambda: is_failed(server))
+    assert fault_of(server) is None
 
 
 def test_a_host_that_cheats_only_on_what_does_not_look_like_a_check_is_caught_by_tenants_own_answers(beside_own):

@@ -16,7 +16,7 @@ const DEFAULT_SHARE_PERCENT = 70;
 const NO_TLS = "Slotbook serves no TLS, so only this machine can join. Start it with --tls-port, or set tls.port.";
 
 const COLUMNS = [
-  column("Host", ({ name, trusted }) => twoLines(name, trusted ? "Trusted" : "Untrusted")),
+  column("Host", (host) => twoLines(host.name, describeTrust(host))),
   column("State", ({ state, drained, fault }) => twoLines([badge(fault ? "failed" : state), " ", drained && badge("drained")], fault)),
   column("On offer", onOffer),
   numeric("Engines", ({ engines }) => String(engines.length)),
@@ -44,6 +44,14 @@ export function hostsPage() {
   );
 }
 
+function describeTrust({ trusted, checks }) {
+  const withCheck = (kind, words) => {
+    const models = Object.keys(checks).filter((model) => checks[model] === kind);
+    return models.length ? `. ${words} ${models.join(", ")}` : "";
+  };
+  return trusted ? "Trusted" : `Untrusted${withCheck("none", "Unchecked:")}${withCheck("model_check", "No hidden checks:")}`;
+}
+
 function onOffer({ devices, hours }) {
   const byType = Map.groupBy(
     devices.filter(({ offered, bookable }) => offered && bookable),
@@ -61,13 +69,17 @@ function reinstate({ name, fault }) {
   });
 }
 
-function termFields({ trusted = false, share_percent: value = DEFAULT_SHARE_PERCENT }) {
+function termFields({ trusted = false, share_percent: value = DEFAULT_SHARE_PERCENT, gpu_type = "" }) {
   const share = { name: "share_percent", type: "number", min: 0, max: 100, required: true, value };
   return [
     field("Share", share, "The percentage that it earns of what its devices are paid"),
+    field("GPU type", { name: "gpu_type", maxlength: 80, value: gpu_type }, "Until you confirm it, an untrusted host gets at most the default price"),
     checkbox("Trust it with every tenant's prompts", "trusted", trusted),
   ];
 }
+
+/** An empty field reads as null, which to the API means no change. */
+const asTerms = (values) => (values.gpu_type === null ? { ...values, gpu_type: "" } : values);
 
 /** The address is found first, so that a token is never made and then lost to a failed request. */
 async function withCommand(makeToken) {
@@ -84,7 +96,7 @@ function add() {
   formDialog("New host", {
     fields: [field("Name", { name: "name", required: true, maxlength: 63 }), termFields({})],
     action: "Add the host",
-    submit: (values) => withCommand(() => api.post("/hosts", values)),
+    submit: (values) => withCommand(() => api.post("/hosts", asTerms(values))),
     done: showCommand,
   });
 }
@@ -93,7 +105,7 @@ function change(host) {
   formDialog(`Settings of ${host.name}`, {
     fields: termFields(host),
     action: "Save",
-    submit: (_, form) => api.patch(path`/hosts/${host.name}`, changesOf(form)),
+    submit: (_, form) => api.patch(path`/hosts/${host.name}`, asTerms(changesOf(form))),
   });
 }
 

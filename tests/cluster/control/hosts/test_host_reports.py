@@ -1,5 +1,8 @@
 """What a host says may harm only itself."""
 
+import json
+import random
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
@@ -9,10 +12,18 @@ from cluster.common.errors import Invalid
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.control.devices import DEVICES
+from cluster.control.plane.integrity import violations
+from cluster.control.registry import SCHEMA
 from cluster.devices.simulated import simulated_gpu
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
 from cluster.protocol.host_offer import HostOffer
-from cluster.protocol.models import Layers, ModelMetadata
+from cluster.protocol.hosts import HostCall
+from cluster.protocol.models import CacheStatus, Layers, ModelMetadata, cache_key
+from cluster.tunnel.messages import UPDATE, Update
 from tests.support.builders import engine, gpu, model
+from tests.support.garbling import garbled
 from tests.support.world import AS_OPERATOR
 
 OWN = simulated_gpu("lab", "0")
@@ -39,6 +50,7 @@ def with_engines(change):
         [OWN, OWN],
         [gpu(f"GPU-{number}", "lab", "gpu") for number in range(66)],
         [replace(OWN, memory_bytes=0)],
+        [replace(OWN, type="provider")],
         [replace(OWN, memory_bytes=2**50)],
         [replace(OWN, type="H100\x1b[2J")],
     ],
@@ -143,3 +155,79 @@ async def test_a_host_that_keeps_changing_its_offer_writes_few_records(world):
         host.offer = HostOffer(state=state)
         await w.run(0.1, step_s=0.1)
     assert w.ledger.plane.reader.log.position.number - before <= 5
+
+
+@pytest.mark.parametrize("claim", ["type", "quarantine"])
+async def test_a_host_that_keeps_changing_its_devices_is_refused_before_it_fills_the_log(world, claim):
+    w = await world()
+    host = await w.add()
+    claims = {"type": {"device": replace(OWN, type="Other")}, "quarantine": {"state": "restart_required"}}[claim]
+    lies = (lambda report: replace(report, devices=(replace(report.devices[0], **claims),)), lambda report: report)
+    with pytest.raises(Invalid, match="120 times in an hour"):
+        for host.lie in lies * 61:
+            await host.turn()
+    del w.hosts["lab"]
+    await w.run(minutes=61, step_s=600)
+    await host.connect()
+
+
+async def test_a_host_that_downloads_for_ever_keeps_the_model_from_no_other(world):
+    async def fetch(model):
+        host.cache[cache_key(model)] = CacheStatus(model, inspected=True, fetching=True)
+
+    w = await world([], [model(start_timeout="60s")])
+    host, other = await w.add(state="paused"), await w.add("other", state="paused")
+    for one in (host, other):
+        one.cache = {key: replace(cached, fetched=False) for key, cached in one.cache.items()}
+    host.fetch = fetch
+    for one in (host, other):
+        one.offer = HostOffer()
+        await w.run(6)
+    assert not other.engines
+    for _ in range(9):
+        await w.run(10)
+    assert (len(host.engines), len(other.engines)) == (0, 1)
+
+
+async def test_an_engine_that_its_host_will_not_restart_fails(world):
+    w = await world([], [model(start_timeout="20s")])
+    host = await w.add()
+    await w.run(15)
+    ((name, stalled),) = host.engines.items()
+    host.obeys = False
+    await w.ledger.tunnels.exchange([HostCall("call", "lab", OWN.id, "restart", (name, stalled.generation))], None)
+    for _ in range(7):
+        await w.run(10)
+    assert w.engines[name].state == "failed"
+
+
+async def test_a_host_is_told_which_commit_the_cluster_has_read(world):
+    w = await world([replace(gpu("cpu-node", kind="cpu"), bookable=False)], [ModelConfig(name="m", source="a/b")])
+    w.own.metadata = replace(TINY, revision="c" * 40)
+    await w.services.tenants.change(AS_OPERATOR, "acme", untrusted_hosts=True)
+    host = await w.add(trusted=False)
+    for _ in range(4):
+        await w.run(5)
+    sent = [(call.method, *call.arguments[1:]) for call in host.calls if call.method in ("pin", "inspect")]
+    assert sent == [("pin", "c" * 40), ("inspect",)]
+
+
+async def test_no_report_that_the_tunnel_lets_through_harms_the_ledger_or_the_driver(world):
+    def garble(report):
+        with suppress(Invalid):
+            return UPDATE.decode(json.dumps(garbled(json.loads(UPDATE.encode(Update(report))), dice)).encode()).report
+        return report
+
+    dice, w = random.Random(3), await world([gpu("a")])
+    await w.services.tenants.change(AS_OPERATOR, "acme", untrusted_hosts=True, gpus_at_once=9)
+    own, host = await w.active(minutes=600), await w.add(trusted=False, gpus=2)
+    await w.active(minutes=600)
+    for _ in range(30):
+        host.lie = lambda report: garble(report) or report
+        with suppress(Invalid):
+            await w.run(1)
+        host.lie = lambda report: report
+        await w.services.hosts.all(), await w.services.devices.all()
+        await host.connect()
+    assert ((await w.view(own)).state, violations(w.state)) == ("active", [])
+    assert Reader(Folder(w.paths.ledger), Projection(SCHEMA)).state.differences(w.state) == []

@@ -174,6 +174,78 @@ async def test_gated_weights_are_never_named_to_an_untrusted_host_but_are_to_a_t
     assert "m@simulated-lab-0" in host.engines
 
 
+async def test_a_pull_tells_a_host_no_more_than_a_plan_would(world):
+    tuned = {"source": "owner/tuned", "tenants": ["acme"]}
+    keys = {"min_replicas": 0, "prices": PRICES, "providers": [{"url": "http://provider.invalid"}]}
+    models = [model(name, source=f"owner/{name}", adapters={f"{name}-2": tuned}, **keys) for name in ("gated", "open")]
+    w = await world([HEAD], models=models)
+    w.own.gated.add("owner/gated")
+    hosts = await w.add(trusted=False), await w.add("own")
+
+    async def pulled():
+        for one in hosts:
+            one.obeys, one.calls = False, []
+        for one in w.config.models:
+            await w.ledger.tunnels.pull(["lab", "own"], one)
+        await w.look()
+        sent = [[call.arguments[0] for call in one.calls if call.method == "pull"] for one in hosts]
+        assert not any(word in repr(sent) for word in ("acme", "provider.invalid", "0.01"))
+        return [{one.name: list(one.adapters) for one in models} for models in sent]
+
+    assert await pulled() == [{}, {"gated": ["gated-2"], "open": ["open-2"]}]
+    await opt(w)
+    await settle(w)
+    assert (await pulled())[0] == {"open": []}
+
+
+GPU_HOUR = {"gpu_hour": {"H100": "3.00", "GTX 1060": "0.10", "default": "1.00"}}
+
+
+def claiming(name, gpu_type):
+    return [replace(simulated_gpu(name, "0"), type=gpu_type)]
+
+
+@pytest.mark.parametrize(
+    ("claimed", "confirmed", "price"),
+    [("H100", "", 1), ("GTX 1060", "", 0.1), ("NVIDIA H100", "H100", 3), ("RTX 4090 H100", "RTX 4090", 1)],
+)
+async def test_a_hosts_word_for_its_type_can_only_lower_its_price(world, claimed, confirmed, price):
+    w = await world([HEAD], prices=GPU_HOUR)
+    await opt(w)
+    await w.add(trusted=False, devices=claiming("lab", claimed))
+    await w.services.hosts.change(AS_OPERATOR, "lab", gpu_type=confirmed)
+    await w.look()
+    assert (await w.book(minutes=60)).price_nanos == price * 10**9
+
+
+async def test_a_speed_that_a_host_may_have_faked_raises_its_price_only_once_it_is_confirmed(world):
+    def price():
+        return w.ledger.plane.offers().offers("m", seats=False, tenant="acme")[0].gpu_hour_nanos
+
+    w = await world([HEAD], prices={})
+    await opt(w)
+    await w.add(trusted=False)
+    unmeasured, w.measured = price(), profile({1: 10**6, 2: 10**6, 4: 10**6}, 10**7)
+    await w.active()
+    assert w.state[PROFILES] and price() == unmeasured
+    await w.services.hosts.change(AS_OPERATOR, "lab", gpu_type="Simulated")
+    await w.look()
+    assert price() > unmeasured
+
+
+@pytest.mark.parametrize(("confirmed", "state"), [("", "failed"), ("H100", "active")])
+async def test_a_dear_booking_moves_to_no_host_that_only_claims_its_type(world, confirmed, state):
+    w = await world([HEAD], prices=GPU_HOUR)
+    await opt(w)
+    lost = await w.add("gone", devices=claiming("gone", "H100"))
+    booking = await w.active()
+    await w.add(trusted=False, devices=claiming("lab", "H100"))
+    await w.services.hosts.change(AS_OPERATOR, "lab", gpu_type=confirmed)
+    await lost.cut()
+    await w.run(60)
+    assert (await w.view(booking)).state == state
+
+
 async def test_a_failed_check_outlasts_a_restart_and_moves_the_hosts_bookings(world):
     w = await world([HEAD])
     await opt(w)
