@@ -164,7 +164,7 @@ class ReplicaVerifier:
                 return await take_fingerprint(self._upstreams, replica)
         if replica.is_untrusted and pool.route.task == "generate":
             async with self._dispatcher.internal_slots(pool, replica, 1, best_effort=False):
-                await send_canary(self._upstreams, replica, "One, two,", 1, None, "completions")
+                await send_canary(self._upstreams, replica, "One, two,", 4, None, "completions")
         return None
 
     async def _self_check(

@@ -22,6 +22,7 @@ from serve_app.common.host_counts import HostTokenCounter
 from serve_app.common.replica_errors import refusal_for
 from serve_app.common.streams import TokenBounds
 from serve_app.gateway.tokenizer_pool import TokenizerProcess
+from serve_app.pipeline.embedding import _VectorReader, parse_embedding
 from tests.support.locations import FIXTURES
 from tests.support.pools import replica
 from tests.support.tiny_models import CONFIGS, write_tiny_model
@@ -137,3 +138,16 @@ def test_a_hosts_error_is_one_line_of_text_and_teaches_nothing_about_other_engin
     hosted = replica(host=HostTerms("lab"))
     assert refusal_for(400, {"message": "a\x1b[2J\nb"}, hosted).message.isprintable()
     assert hosted.address != replica().address
+
+
+def test_an_answer_of_vectors_that_never_end_costs_little_to_refuse():
+    """Each of the two loops would take hours if the work grew with the square of the answer."""
+    request = parse_embedding(b'{"model": "m", "input": "a"}')
+    reader = _VectorReader(request)
+    reader.read(b'"embedding":[' * 500_000)
+    for _ in range(100_000):
+        reader.read(b'"')
+    with pytest.raises(orjson.JSONDecodeError):
+        reader.finish()
+    with pytest.raises(ValueError, match="too long"):
+        _VectorReader(request).read(orjson.dumps({"embedding": [0] * 20_000}))
