@@ -94,14 +94,15 @@ def _with_runs(record: Record, batches: Iterator[list[UsageRecord]]) -> Record:
     return record.model_copy(update={"changes": tuple(map(changed, record.changes))})
 
 
-def _sum(reach: _Reach, records: Iterable[Record]) -> Iterator[Record]:
+def _sum(reach: _Reach, records: Iterable[Record]) -> Iterator[Iterable[Record]]:
     stretch = _Stretch(reach)
     for record in records:
         stretch.add(record)
         if stretch.held > _MOST_HELD:
-            yield from stretch.records()
+            yield stretch.records()
             stretch = _Stretch(reach)
-    yield from stretch.records()
+        yield ()
+    yield stretch.records()
 
 
 SUMMERS = [partial(_sum, reach) for reach in ("records", "batch", "run")]

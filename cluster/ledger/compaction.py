@@ -6,12 +6,14 @@ is left to do is read from the store each time, and the log is whole after every
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import islice
 
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import LedgerConfig
 from cluster.ledger import segments
 from cluster.ledger.checkpoints import SUMMED_FOLDER, Checkpoints
 from cluster.ledger.log import Log, Position
+from cluster.ledger.packing import Packer
 from cluster.ledger.projection import Projection, saved_rows
 from cluster.ledger.reader import Reader
 from cluster.ledger.record_files import is_same, wrap, writer_of
@@ -20,8 +22,8 @@ from cluster.ledger.segments import TOMBSTONE, block_of, segment_name
 from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import name_of
 
-Summer = Callable[[Iterable[Record]], Iterator[Record]]
-"""A summer yields each record again, with totals in place of single runs."""
+Summer = Callable[[Iterable[Record]], Iterator[Iterable[Record]]]
+"""A summer puts totals in place of single runs. After each record it yields those that it has finished, often none."""
 
 
 class Compactor:
@@ -80,7 +82,11 @@ class Compactor:
 
     def _pack(self, block: range, now: datetime) -> Iterator[None]:
         yield from self._log.check(block.start, block.stop)
-        segment = yield from self._log.pack(block, self._log.contents(block.start), now)
+        packer = Packer(self._log, block)
+        for content in islice(self._log.contents(block.start), len(block)):
+            packer.add(content)
+            yield
+        segment = packer.finish(now)
         for packed, content in zip(segments.unpack(segment), self._log.contents(block.start), strict=False):
             if content != packed:
                 raise SlotbookError(f"Records {block.start} to {block[-1]} read differently each time.")
@@ -119,7 +125,7 @@ class Compactor:
         files = self._log.whole_segment(block.start)
         expected = yield from self._replay(segments.unpack(files), start, state)
         for summer in self._summers:
-            summed = yield from self._log.pack(block, self._summed(files, start, summer), now)
+            summed = yield from self._summed(files, start, summer, now)
             other = self._schema.state_of(rows)
             found = yield from self._replay(segments.unpack(summed), start, other)
             if found == expected and not state.differences(other):
@@ -129,14 +135,18 @@ class Compactor:
             f"Summing records {block.start} to {block[-1]} would change a total, so they stay as they are."
         )
 
-    def _summed(self, segment: bytes, start: Position, summer: Summer) -> Iterator[bytes]:
-        """Yields a segment's files with their runs summed. A record that has none stays the same, byte for byte."""
+    def _summed(self, segment: bytes, start: Position, summer: Summer, now: datetime) -> Generator[None, None, bytes]:
+        """Returns a segment with its runs summed. A record that has none stays the same, byte for byte."""
         ahead, log = (Log(self._store, self._schema, start) for _ in range(2))
-        summed = summer(map(ahead.take, segments.unpack(segment)))
-        for record, content in zip(summed, segments.unpack(segment), strict=True):
-            if record != log.take(content):
-                content, _ = wrap(record.model_dump_json().encode(), log.position.checksum, is_summed=True)
-            yield content
+        packer, originals = Packer(log, block_of(start.number + 1)), segments.unpack(segment)
+        for finished in summer(map(ahead.take, segments.unpack(segment))):
+            for record, content in zip(finished, originals, strict=False):
+                if record != log.take(content):
+                    content, _ = wrap(record.model_dump_json().encode(), log.position.checksum, is_summed=True)
+                packer.add(content)
+                yield
+            yield
+        return packer.finish(now)
 
     def _replay(
         self, contents: Iterable[bytes], start: Position, state: LedgerState

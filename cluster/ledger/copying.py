@@ -12,6 +12,7 @@ from cluster.ledger import segments
 from cluster.ledger.checkpoints import SUMMED_FOLDER, Checkpoints
 from cluster.ledger.compaction import sweep
 from cluster.ledger.log import DamagedLog, Log
+from cluster.ledger.packing import pack
 from cluster.ledger.record_files import is_same
 from cluster.ledger.segments import TOMBSTONE, block_of, replace_file, segment_name
 from cluster.ledger.stores import name_of
@@ -75,7 +76,7 @@ def _copy_segment(source: Log, target: Log, block: range, contents: Iterator[byt
             lacking += not _has(target, number, content, target.store.read(name_of(number)))
             yield content
 
-    replace_file(target.store, segment_name(block.start), source.pack_at_once(block, compared(), utc_now()))
+    replace_file(target.store, segment_name(block.start), pack(source, block, compared(), utc_now()))
     deque(sweep(target, block), maxlen=0)
     return lacking
 

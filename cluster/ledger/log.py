@@ -8,9 +8,8 @@ A store shows a file only once it is whole, so one that is cut short was damaged
 import hashlib
 import logging
 import secrets
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
 from itertools import islice
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from pydantic import ValidationError
 
 from cluster.common.errors import SlotbookError, explain
 from cluster.ledger import segments
-from cluster.ledger.record_files import FORMAT, is_summed, previous_of, wrap, writer_of
+from cluster.ledger.record_files import FORMAT, previous_of, wrap, writer_of
 from cluster.ledger.records import Change, Record
 from cluster.ledger.schema import Schema
 from cluster.ledger.segments import TOMBSTONE, SegmentHeader, block_of, segment_name
@@ -115,26 +114,6 @@ class Log:
         """Returns the segment that has this record, or raises if it is missing or damaged."""
         return self._segment(number)[0]
 
-    def pack(self, block: range, contents: Iterable[bytes], now: datetime) -> Generator[None, None, bytes]:
-        """Returns a segment of these files, and yields after each."""
-        packer, files, any_summed = segments.Packer(), iter(contents), False
-        for number in block:
-            body, _ = self.unwrap(number, content := next(files, None))
-            assert content
-            packer.add(content)
-            any_summed |= is_summed(content)
-            yield
-        changed_at = max((change.at for change in self.parse(block[-1], body).changes), default=now)
-        return packer.finish(SegmentHeader(packed_at=now, changed_at=changed_at, is_summed=any_summed))
-
-    def pack_at_once(self, block: range, contents: Iterable[bytes], now: datetime) -> bytes:
-        steps = self.pack(block, contents, now)
-        while True:
-            try:
-                next(steps)
-            except StopIteration as end:
-                return bytes(end.value)
-
     def replay(self, acknowledged: int = 0) -> Iterator[Record]:
         """Yields and checks every record after `position`. The records must reach the number `acknowledged`."""
         return (record for record, _ in self.files(acknowledged))
@@ -187,7 +166,7 @@ class Log:
     def unwrap(self, number: int, content: bytes | None) -> tuple[bytes, str]:
         """Returns a file's body, and the checksum by which the next record knows it."""
         if content is None:
-            raise self._missing(number)
+            raise self.missing(number)
         first_line, _, body = content.partition(b"\n")
         try:
             header = orjson.loads(first_line)
@@ -212,7 +191,7 @@ class Log:
             if following > acknowledged and not self.store.has_later(following, thorough=thorough):
                 return
             if self.content_of(following) is None:  # Otherwise a writer has just added it.
-                raise self._missing(following)
+                raise self.missing(following)
 
     def take(self, content: bytes) -> Record:
         """Checks that a file is the next record, and moves on to it."""
@@ -223,6 +202,10 @@ class Log:
             raise self._damaged(number, "does not follow the record before it")
         self.position = Position(number, checksum)
         return record
+
+    def missing(self, number: int) -> DamagedLog:
+        is_first = number == block_of(number).start
+        return self._damaged(number, "is missing" + f", and so is its segment, {segment_name(number)}" * is_first)
 
     def _segment(self, number: int) -> tuple[bytes, SegmentHeader]:
         segment, block = self.store.read(name := segment_name(number)), block_of(number)
@@ -238,10 +221,6 @@ class Log:
             f"Another writer made record {self.position.number + 1} in {self.store}, so this Slotbook has stopped. "
             "Only one may use a ledger."
         )
-
-    def _missing(self, number: int) -> DamagedLog:
-        is_first = number == block_of(number).start
-        return self._damaged(number, "is missing" + f", and so is its segment, {segment_name(number)}" * is_first)
 
     def _damaged(self, number: int, how: str) -> DamagedLog:
         return DamagedLog(f"Record {number} of the ledger, {self.store}/{name_of(number)}, {how}. {_CURE}")

@@ -20,6 +20,7 @@ from cluster.common.units import format_time
 from cluster.ledger import checkpoints, segments
 from cluster.ledger.log import DamagedLog, Log, Position
 from cluster.ledger.migrations import OldProjection
+from cluster.ledger.packing import pack
 from cluster.ledger.projection import Projection
 from cluster.ledger.record_files import is_summed, is_whole, previous_of, wrap
 from cluster.ledger.records import Change, Event, Record
@@ -95,7 +96,7 @@ class Repair(ABC):
         ]
         for block in repacked:
             contents = (self._new.get(number) or self._read(number) or b"" for number in block)
-            segment = self._log.pack_at_once(block, contents, now)
+            segment = pack(self._log, block, contents, now)
             replaced.append(replace_file(self._store, segment_name(block.start), segment))
         kept = [f"{self._store}/{name}" for name in replaced if name]
         if self._position.number or self._acknowledged.number:

@@ -79,21 +79,6 @@ def unpack(segment: bytes) -> Iterator[bytes]:
             yield files.read(int(size))
 
 
-class Packer:
-    """A packer compresses files as they come, so that it never holds more than one of them whole."""
-
-    def __init__(self) -> None:
-        self._compressor = zstandard.ZstdCompressor(level=6).compressobj()
-        self._chunks: list[bytes] = []
-
-    def add(self, content: bytes) -> None:
-        self._chunks.append(self._compressor.compress(b"%d\n%b" % (len(content), content)))
-
-    def finish(self, header: SegmentHeader) -> bytes:
-        rest = b"".join([header.model_dump_json().encode(), b"\n", *self._chunks, self._compressor.flush()])
-        return b"%b\n%b" % (hashlib.sha256(rest).hexdigest().encode(), rest)
-
-
 def install(store: Store, name: str, content: bytes) -> None:
     """Puts a file in place in one step, over any that is there, once it has been read back."""
     store.create(staged := f"{STAGING}/{secrets.token_hex(8)}", content)

@@ -6,7 +6,7 @@ import random
 import shutil
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from datetime import timedelta
 from functools import partial
 from itertools import count
@@ -34,6 +34,7 @@ from cluster.control.run_totals import SUMMERS
 from cluster.control.tenants import CreditAdded
 from cluster.devices.node import find_devices
 from cluster.ledger import checkpoints, location, segments
+from cluster.ledger.compaction import Compactor
 from cluster.ledger.copying import copy_log
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
 from cluster.ledger.projection import Projection
@@ -477,7 +478,18 @@ def test_summing_holds_no_run_that_it_has_added_up(store):
             yield Record(number=1, previous=None, writer="w", changes=(Change(at=NOW, actor="g", events=(batch,)),))
         alive.extend(one for one in seen if one())
 
-    assert (len(list(SUMMERS[0](records()))), len(alive)) == (20, 2)
+    assert (sum(len(list(finished)) for finished in SUMMERS[0](records())), len(alive)) == (20, 2)
+
+
+def test_no_step_of_compaction_parses_more_than_two_records(paths, store, monkeypatch):
+    """A long step in its thread would hold up the ledger's loop, which waits for the GIL after every query."""
+    compactor, parsed, parse = Compactor(fill(store, paths.projection, 12), SUMMERS), Counter(), Log.parse
+    monkeypatch.setattr(Log, "parse", lambda *arguments: parsed.update([steps]) or parse(*arguments))
+    steps = 0
+    for days in (400, 401):
+        for _ in compactor.work(SUM, after(days=days)):
+            steps += 1
+    assert (compactor.summed, max(parsed.values())) == (10, 2)
 
 
 def test_the_stored_compacted_log_opens_whole(monkeypatch):
