@@ -1,6 +1,7 @@
 """This benchmark measures a reconcile step on a large cluster, and how many calls the one ledger can take.
 
-It runs in this process, without Ray. A step is given in CPU time, so that other work on the machine does not count.
+It runs in this process, without Ray. A step is given in CPU time, so that other work on the machine does not count. It
+covers the driver and the ledger, with the pickling between them and the reading of every owner's and cache's report.
 
 Run it with `python -m loadtest.scale`.
 """
@@ -13,51 +14,54 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from cluster.common.paths import Paths
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.control.bookings.records import BookingMade, BookingStarted
+from cluster.control.bookings.records import LIVE_BOOKINGS, BookingMade, BookingStarted
 from cluster.control.bookings.sale import BookingRequest
 from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
 from cluster.devices.fit import engine_spec
+from cluster.devices.simulated import simulated_gpu
 from cluster.ledger.log import Log
 from cluster.ledger.records import Event
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
-from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
+from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext, sha256
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.heartbeat import Heartbeat
+from cluster.protocol.hosts import HostReport, HostToken
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ReplicaLoad
 from cluster.protocol.records import UsageRecord, UsageShipped
 from cluster.protocol.verification import CheckResults
-from cluster.reconcile.housekeeping import housekeeping_steps
-from cluster.reconcile.plan import plan
+from cluster.reconcile.clients import ActorClients
+from cluster.reconcile.loop import Reconciler
+from cluster.reconcile.steps import Step
 from loadtest.decisions import NOW, TENANTS, tenants, write
+from loadtest.processes import across_processes, crossed
 from loadtest.tables import print_table
-
-T = TypeVar("T")
 
 _GPUS_A_NODE = 8
 _BOOKINGS_A_DEVICE = 10
 _MODELS = 20
-_STEPS = 21
+_STEPS = 11
 _TRIAL_S = 3
 _REPORTS_A_SECOND = 4
 _SHIP_EVERY = 5 * _REPORTS_A_SECOND
 _RUNS_A_SHIPMENT = 50
-_DECIDING = ("desired", "plan and upkeep", "observe")
-_CROSSING = ("Desired", "Observed", "Snapshot")
+_CHANGES = ("nothing", "every reading and load", "those, an engine and a booking")
+_HOSTS = 200
 
 
 @dataclass(frozen=True)
@@ -100,20 +104,23 @@ class Cluster:
             load = ReplicaLoad(1, running=2, gateway=device.node, checks=CheckResults("passed", "passed"))
             self.loads[device.node][f"{model.name}@{device.id}"] = load
 
-    def observed(self) -> ActualState:
-        """Returns what the reconciler sees.
+    def observed(self, turn: int = 0, restarts: int = 0) -> ActualState:
+        """Returns what the actors report. The readings depend on the turn, and the first engine has restarted."""
+        statuses = (self._status(device, turn, restarts * (device is self.devices[0])) for device in self.devices)
+        held = {(device.node, self.model_on[device].name) for device in self.devices}
+        caches = {
+            node: {cache_key(m): CacheStatus(m, True, fetched=True, held=(node, m.name) in held) for m in self.models}
+            for node in dict.fromkeys(device.node for device in self.devices)
+        }
+        return ActualState(tuple(statuses), caches)
 
-        Each part is pickled apart, as by its own actor, so that none share objects.
-        """
-        cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in self.models}
-        nodes = dict.fromkeys(device.node for device in self.devices)
-        return ActualState(
-            tuple(crossed(self._status(d)) for d in self.devices), {node: crossed(cache) for node in nodes}
-        )
-
-    def reports(self) -> list[Heartbeat]:
+    def reports(self, turn: int = 0) -> list[Heartbeat]:
         waiting_s = {model.name: 5.0 for model in self.models if self.case.queues}
-        return [Heartbeat(node, loads=loads, waiting_s=waiting_s) for node, loads in self.loads.items()]
+        changes: dict[str, Any] = {"running": 1 + turn % 3, "silent_s": turn / 1000}
+        return [
+            Heartbeat(node, loads={name: replace(load, **changes) for name, load in loads.items()}, waiting_s=waiting_s)
+            for node, loads in self.loads.items()
+        ]
 
     def bookings(self) -> Iterator[Event]:
         """Yields every device's bookings. Those that are not active come one a day."""
@@ -153,62 +160,85 @@ class Cluster:
             await ledger.observe(self.observed(), ReconcileStatus())
             yield ledger
 
-    def _status(self, device: Device) -> DeviceStatus:
-        model, since = self.model_on[device], NOW - timedelta(hours=2)
-        spec = engine_spec(model, None, (device,), 0)
-        engine = EngineStatus(spec, "ready", since, since, 20 * GIB, 1, 4242, f"/run/{spec.id}", build="1", start_s=10)
-        reading = DeviceTelemetry(20 * GIB, 80, 60, 300.0, {4242: 20 * GIB})
-        return DeviceStatus(device, reading=reading, engines=(engine,) if self.case.engines else ())
+    def _status(self, device: Device, turn: int, restarts: int) -> DeviceStatus:
+        engines = [self._engines[device]] if self.case.engines else []
+        engines = [replace(engine, pid=restarts) for engine in engines] if restarts else engines
+        reading = DeviceTelemetry(20 * GIB, 80, 60, 300.0 + turn, {4242: 20 * GIB})
+        is_booked = self.case.seats[int(device.id.removeprefix("gpu-")) % 10] != 0
+        return DeviceStatus(device, reading=reading, engines=tuple(engines), booked=is_booked)
+
+    @cached_property
+    def _engines(self) -> dict[Device, EngineStatus]:
+        since, specs = NOW - timedelta(hours=2), (engine_spec(m, None, (d,), 0) for d, m in self.model_on.items())
+        return {
+            spec.devices[0]: EngineStatus(spec, "ready", since, since, 20 * GIB, 1, 4242, "/run", build="1", start_s=10)
+            for spec in specs
+        }
 
 
-def crossed(value: T) -> T:
-    """Returns a value as it would arrive in another process."""
-    copy: T = pickle.loads(pickle.dumps(value))
-    return copy
+class Reports(ActorClients):
+    """Stands for the owners and caches. Each report was pickled apart, as by its own actor."""
+
+    def prepare(self, actual: ActualState) -> None:
+        self._devices = list(map(pickle.dumps, actual.devices))
+        self._caches = {node: pickle.dumps(cache) for node, cache in actual.caches.items()}
+
+    async def observe(self, earlier: ActualState, now: datetime | None) -> ActualState:
+        caches = {node: pickle.loads(cache) for node, cache in self._caches.items()}
+        return ActualState(tuple(map(pickle.loads, self._devices)), caches)
 
 
-async def step_ms(cluster: Cluster) -> dict[str, list[float]]:
-    """Returns the times of each part of a step. Nobody obeys the plan, so every step has the same work to do."""
-    spent: dict[str, list[float]] = defaultdict(list)
+class Unheeded(Reconciler):
+    """Nobody obeys its plans, so every step has the same work to do."""
 
-    @contextmanager
-    def timed(part: str) -> Iterator[None]:
+    def _begin(self, step: Step) -> None:
+        return None
+
+
+async def step_ms(reconciler: Reconciler, prepare: Callable[[int], Awaitable[None]]) -> float:
+    """Returns the median time of a step. The first two, which send everything and fill caches, do not count."""
+    spent = []
+    for turn in range(2 + _STEPS):
+        await prepare(turn)
         began_s = time.process_time()
-        yield
-        spent[part].append(1000 * (time.process_time() - began_s))
+        await reconciler.step()
+        spent.append(1000 * (time.process_time() - began_s))
+    return statistics.median(spent[2:])
 
+
+async def cluster_ms(case: Case, size: int) -> list[float]:
+    """Returns the time of a step for each of `_CHANGES`."""
+    cluster, reports = Cluster(case, size), Reports()
     async with cluster.ledger() as ledger:
-        for _ in range(_STEPS):
-            observed = cluster.observed()
-            with timed("desired"):
-                target = await ledger.target_state()
-            with timed("Desired"):
-                target = crossed(target)
-            with timed("plan and upkeep"):
-                status = plan(target, observed, NOW).status
-                list(housekeeping_steps(target, observed))
-            with timed("Observed"):
-                observed, status = crossed((observed, status))
-            with timed("observe"):
-                await ledger.observe(observed, status)
-            snapshot = await ledger.watch(None)
-            with timed("Snapshot"):
-                crossed(snapshot and replace(snapshot))  # The copy is pickled afresh, like a new snapshot.
-    return spent
+
+        async def prepare(level: int, turn: int) -> None:
+            reports.prepare(cluster.observed(turn * (level > 0), turn * (level > 1)))
+            for report in cluster.reports(turn * (level > 0)):
+                await ledger.report(crossed(report))
+            if level > 1:
+                booking = ledger.plane.state[LIVE_BOOKINGS][f"{cluster.devices[0].id}-0"]
+                ledger.plane.state[LIVE_BOOKINGS].put(booking.id, booking.extended(timedelta(seconds=1)))
+
+        reconciler = Unheeded(across_processes(ledger), reports)
+        return [await step_ms(reconciler, partial(prepare, level)) for level in range(len(_CHANGES))]
 
 
-async def step_row(case: Case, size: int) -> list[str]:
-    spent = await step_ms(Cluster(case, size))
-    steps = [sum(parts) for parts in zip(*(spent[part] for part in _DECIDING), strict=True)]
-    medians = [*(spent[part] for part in _DECIDING), steps]
-    crossing = " / ".join(f"{statistics.median(spent[part]):.0f}" for part in _CROSSING)
-    return [
-        f"{size}",
-        case.name,
-        *(f"{statistics.median(ms):.1f}" for ms in medians),
-        f"{min(steps):.0f} to {max(steps):.0f}",
-        crossing,
-    ]
+async def hosts_ms(count: int) -> float:
+    """Returns the time of a step with this many hosts, which know of every model and run none."""
+    cluster, reports = Cluster(USUAL, 0), Reports()
+    reports.prepare(ActualState((), {"head": {}}))
+    cache = {cache_key(model): CacheStatus(model, inspected=True) for model in cluster.models}
+    async with cluster.ledger() as ledger:
+        await ledger.report(Heartbeat("gateway", node="head"))
+        for name in (f"host-{number}" for number in range(count)):
+            added = await ledger.services.hosts.add(ChangeContext(OPERATOR), name, trusted=True)
+            admission = await ledger.tunnels.admit(sha256(HostToken.parse(added.token or "").secret), name, "gateway")
+            await ledger.tunnels.report(admission.tunnel, HostReport((DeviceStatus(simulated_gpu(name, "0")),), cache))
+        return await step_ms(Unheeded(across_processes(ledger), reports), lambda _: asyncio.sleep(0))
+
+
+def beside_a_tenth(ms: float, tenth_ms: float) -> str:
+    return f"{ms:.1f} / {tenth_ms:.1f} = {ms / tenth_ms:.1f}"
 
 
 async def rate(call: Callable[[int], Awaitable[object]], callers: int) -> list[str]:
@@ -246,26 +276,16 @@ async def report_row(size: int) -> list[str]:
             await ledger.report(crossed(report))
 
         async def watch() -> None:
-            seen = None
+            seen = position = None
             while True:
-                snapshot = await ledger.watch(seen)
-                seen = snapshot.version if snapshot else seen
+                if changes := await ledger.watch_changes(seen, position):
+                    seen, position = changes.version, changes.page.position
 
         watchers = [asyncio.create_task(watch()) for _ in reports]
         measured = await rate(send, len(reports))
         for watcher in watchers:
             watcher.cancel()
         return [f"{size}", "reports", *measured]
-
-
-async def snapshot_row(size: int) -> list[str]:
-    """Measures handing out a snapshot, which each change of the routes costs once for each gateway."""
-    async with Cluster(USUAL, size).ledger() as ledger:
-
-        async def hand_out(_: int) -> None:
-            pickle.dumps(await ledger.watch(None))
-
-        return [f"{size}", "snapshots", *await rate(hand_out, 1)]
 
 
 async def booking_row(size: int, callers: int) -> list[str]:
@@ -284,11 +304,12 @@ async def booking_row(size: int, callers: int) -> list[str]:
 
 async def main() -> None:
     sizes = (1000, 100)
-    print(f"One step, with {_BOOKINGS_A_DEVICE} bookings for each device: the median of {_STEPS}, in ms of CPU.")
-    heading = ["devices", "bookings", *_DECIDING, "step", "range", f"pickling of {' / '.join(_CROSSING)}"]
-    print_table(heading, [await step_row(case, size) for size in sizes for case in CASES])
+    print(f"One step in ms of CPU, the median of {_STEPS}: at {sizes[0]} devices / at {sizes[1]} = their ratio.")
+    rows = [[case.name, *map(beside_a_tenth, *[await cluster_ms(case, size) for size in sizes])] for case in CASES]
+    print_table([f"{_BOOKINGS_A_DEVICE} bookings a device", *(f"what changes: {what}" for what in _CHANGES)], rows)
+    print(f"With {_HOSTS} idle hosts: {beside_a_tenth(await hosts_ms(_HOSTS), await hosts_ms(_HOSTS // 10))}")
     print(f"\nThe ledger by itself, with every write synced. A gateway reports {_REPORTS_A_SECOND} times a second.")
-    rows = [await row(size) for row in (report_row, snapshot_row) for size in sizes]
+    rows = [await report_row(size) for size in sizes]
     rows += [await booking_row(size, callers) for size in sizes for callers in (1, 32)]
     print_table(["devices", "calls", "callers", "a second", "a second of CPU"], rows)
 

@@ -13,6 +13,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from cluster.booking.agenda import Agenda
 from cluster.common.units import MICROSECOND
 from cluster.perf.seat_capacity import reserved_kv_tokens
 from cluster.protocol.booking import Booking, Claim, DeviceSet, EngineSize
@@ -105,34 +106,44 @@ class Calendar:
     def __init__(self) -> None:
         self.timelines: dict[str, Timeline] = defaultdict(Timeline)
         self.of_tenant: dict[str, Timeline] = defaultdict(Timeline)
-        self._agenda: list[Booking] = []
+        self._in_order: list[Booking] = []
+        self._agendas: dict[int, Agenda] = {}
+        """The last few agendas are kept, by the number of their bookings."""
         self._device_sets: dict[str, Counter[DeviceSet]] = defaultdict(Counter)
-        self._sold: dict[tuple[str, DeviceSet], EngineSize | None] = {}
-        """A change of bookings leaves None here, and the size is worked out when it is next needed."""
+        self._sold: dict[tuple[str, DeviceSet], EngineSize] = {}
+        self._resold: dict[tuple[str, DeviceSet], None] = {}
+        """The bookings here have changed, and the size is worked out when it is next needed."""
 
     def replace_claim(self, old: Claim | None, new: Claim | None) -> None:
         """Updates the indexes. `old` is None for a new claim, and `new` is None for one that has ended."""
+        self._agendas = {}
         for claim in (old, new):
             if isinstance(claim, Booking) and not claim.bare:
-                self._sold[claim.model, claim.devices] = None
+                self._resold[claim.model, claim.devices] = None
         if old:
             for device in old.devices:
                 self.timelines[device].remove(old)
         if isinstance(old, Booking):
             self.of_tenant[old.tenant].remove(old)
-            del self._agenda[bisect_left(self._agenda, _agenda_order(old), key=_agenda_order)]
+            del self._in_order[bisect_left(self._in_order, _agenda_order(old), key=_agenda_order)]
             self._device_sets[old.model][old.devices] -= 1
         if new:
             for device in new.devices:
                 self.timelines[device].add(new)
         if isinstance(new, Booking):
             self.of_tenant[new.tenant].add(new)
-            insort(self._agenda, new, key=_agenda_order)
+            insort(self._in_order, new, key=_agenda_order)
             self._device_sets[new.model][new.devices] += 1
 
     def due(self, at: datetime) -> list[Booking]:
         """Returns the bookings that have taken their devices by that time, earliest first."""
-        return self._agenda[: bisect_right(self._agenda, at, key=lambda booking: booking.taken_at)]
+        return self._in_order[: bisect_right(self._in_order, at, key=lambda booking: booking.taken_at)]
+
+    def agenda(self, at: datetime) -> Agenda:
+        """Returns the bookings that are `due`, in the same object as before if they are the same."""
+        if (count := bisect_right(self._in_order, at, key=lambda booking: booking.taken_at)) not in self._agendas:
+            self._agendas = dict(list(self._agendas.items())[-2:]) | {count: Agenda(tuple(self._in_order[:count]))}
+        return self._agendas[count]
 
     def loading_for_now(self, now: datetime) -> list[Booking]:
         """Returns the bookings that were to start at once and are not yet active.
@@ -147,12 +158,10 @@ class Calendar:
 
     def sold(self) -> dict[tuple[str, DeviceSet], EngineSize]:
         """Returns, for a model and its devices, the least engine that keeps the terms of every booking there."""
-        sold = {}
-        for (model, devices), size in self._sold.items():
-            if size := size or _size_for([b for b in self.bookings_on(devices) if b.model == model]):
-                sold[model, devices] = size
-        self._sold = dict(sold)
-        return sold
+        if self._resold:
+            sizes = {(m, ds): _size_for([b for b in self.bookings_on(ds) if b.model == m]) for m, ds in self._resold}
+            self._sold, self._resold = {place: size for place, size in (self._sold | sizes).items() if size}, {}
+        return self._sold
 
     def bookings_on(self, devices: DeviceSet) -> list[Booking]:
         """Returns the bookings that use any of the devices, in order of their starts."""

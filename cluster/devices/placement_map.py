@@ -7,7 +7,7 @@ calendar and the checks of a new model only read it.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -71,6 +71,7 @@ class PlacementMap:
         self._statuses, self._sold, self._booked = list(devices), sold, booked
         self._engines = [engine for status in self._statuses for engine in status.engines]
         self._leaving = {engine.spec.id for engine in self._engines if engine.leaving}
+        self._specs: dict[object, EngineSpec] = {}
 
     def mark_leaving(self, engine: EngineStatus) -> None:
         """Lets a new engine count on this one's memory, though it stays blocked until this one has gone."""
@@ -108,8 +109,8 @@ class PlacementMap:
                     allocations[allocations.index(held)] = _EngineShare(self._bytes_of(spec), spec)
         for spec in (grown[spec.id] for spec in specs):
             is_awaiting = any(held.engine and self.is_leaving(held.engine) for held in self._allocations[spec.place[1]])
-            is_larger = spec.footprint.total_bytes > least_bytes(spec.model, spec.metadata, spec.devices[0])
-            if not (is_awaiting and is_larger and self.spare_bytes(spec.devices[0]) < 0):
+            is_short = is_awaiting and self.spare_bytes(spec.devices[0]) < 0
+            if not (is_short and spec.footprint.total_bytes > least_bytes(spec.model, spec.metadata, spec.devices[0])):
                 yield spec
 
     def spare_bytes(self, device: Device) -> int:
@@ -243,10 +244,24 @@ class PlacementMap:
     ) -> EngineSpec:
         """A booking that is not yet due takes no memory from other models, since its changeover can replace this."""
         sold = self._sold.get((model.name, tuple(device.id for device in devices)))
-        spec = engine_spec(model, metadata, devices, free_bytes, sold)
+        spec = self._alike(model, metadata, devices, free_bytes, sold)
         if sold and spec.footprint.total_bytes > free_bytes and devices[0].id not in self._booked:
-            return engine_spec(model, metadata, devices, free_bytes)
+            return self._alike(model, metadata, devices, free_bytes, None)
         return spec
+
+    def _alike(
+        self,
+        model: ModelConfig,
+        metadata: ModelMetadata | None,
+        devices: tuple[Device, ...],
+        free_bytes: int,
+        sold: EngineSize | None,
+    ) -> EngineSpec:
+        """Sizes an engine only once for each kind of device, since one plan may start a thousand."""
+        key = id(model), id(metadata), devices[0].kind, devices[0].type, devices[0].memory_bytes, free_bytes, sold
+        if key not in self._specs:
+            self._specs[key] = engine_spec(model, metadata, devices, free_bytes, sold)
+        return replace(self._specs[key], devices=devices)
 
     def _resized(self, spec: EngineSpec, free_bytes: int) -> EngineSpec:
         return self._spec(spec.model, spec.metadata, spec.devices, free_bytes)

@@ -221,6 +221,11 @@ class Booking:
         return bool(self.left) and self.is_down and self.outages[-1].start <= self.left[-1].end
 
     @property
+    def has_its_engine(self) -> bool:
+        """Says whether the booking has begun on its present devices, so that their engine must stay."""
+        return self.is_active and not self.is_moving
+
+    @property
     def assignments(self) -> tuple[Assignment, ...]:
         """Returns every assignment in order of time, ending with the current one."""
         missed = self.missed - sum((one.missed for one in self.left), timedelta(0))

@@ -33,9 +33,14 @@ class ChangePage:
     rows: Mapping[str, Mapping[Any, Any]]
     """Maps tables to their rows, with None for a row that was removed."""
     position: LogPosition
-    is_first: bool
-    """The receiver is new or too far behind, and must begin again with no rows."""
+    follows: int | None
+    """The page adds to the changes up to this number. With None the receiver is new or too far behind."""
     is_last: bool
+
+    @property
+    def is_first(self) -> bool:
+        """Says whether the receiver must begin again with no rows."""
+        return self.follows is None
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the rows only once, however many receivers they are sent to."""
@@ -75,8 +80,12 @@ class ChangeLog:
             self._compact()
 
     def put_table(self, table: str, rows: Mapping[Any, object]) -> None:
-        for key in [*rows, *(key for key in self.tables[table] if key not in rows)]:
-            self.put(table, key, rows.get(key))
+        present = self.tables[table]
+        for key, row in rows.items():
+            if present.get(key) is not row:
+                self.put(table, key, row)
+        for key in [key for key in present if key not in rows] if len(present) > len(rows) else ():
+            self.put(table, key, None)
 
     def since(self, seen: LogPosition | None) -> ChangePage:
         if not seen or seen.epoch != self._epoch or max(seen.number, seen.began_at) < self._forgotten:
@@ -94,7 +103,7 @@ class ChangeLog:
             rows[table][key] = self.tables[table].get(key)
         is_last = first + len(page) == len(self._changes)
         number, began_at = self.number if is_last else page[-1][0], seen.began_at if seen else self.number
-        return ChangePage(rows, LogPosition(self._epoch, number, began_at), not seen, is_last)
+        return ChangePage(rows, LogPosition(self._epoch, number, began_at), seen.number if seen else None, is_last)
 
     def _compact(self) -> None:
         """Keeps the latest changes, and of the earlier ones only the last of each row that still exists."""

@@ -1,8 +1,7 @@
 """Describes the engines that a runtime owner is asked to run, and the status that it reports of them and its device."""
 
-import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
@@ -15,6 +14,7 @@ from cluster.protocol.booking import EngineSize
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engine_choice import has_own_template
 from cluster.protocol.models import ModelMetadata
+from cluster.protocol.pickled import PickledOnce
 from cluster.protocol.workspaces import WorkspaceStatus
 
 EngineState = Literal["loading", "ready", "restarting", "draining", "sleeping", "stopping", "failed"]
@@ -131,7 +131,7 @@ class LoraStatus:
 
 
 @dataclass(frozen=True)
-class EngineStatus:
+class EngineStatus(PickledOnce):
     """The state of one engine, as its runtime owner reports it."""
 
     spec: EngineSpec
@@ -173,17 +173,6 @@ class EngineStatus:
     kv_tokens: int | None = None
     """The engine reported that its KV cache holds this many tokens."""
 
-    def __reduce__(self) -> tuple[object, tuple[bytes]]:
-        """Pickles the status only once, and unpickles an unchanged one as the same object as before.
-
-        Every round of the reconciler reports every engine again, and few of them have changed.
-        """
-        return _unpickle_status, (self._pickled,)
-
-    @cached_property
-    def _pickled(self) -> bytes:
-        return pickle.dumps([getattr(self, part.name) for part in fields(self)])
-
     @property
     def size(self) -> EngineSize:
         return self.spec.size(self.kv_tokens)
@@ -206,11 +195,6 @@ class EngineStatus:
         """Describes the error for the operator, with the engine's last lines of output."""
         lines = "".join(f"\n    {line}" for line in self.last_lines)
         return f"{self.error}{' Its last lines were:' if lines else ''}{lines}"
-
-
-@lru_cache(maxsize=8192)
-def _unpickle_status(pickled: bytes) -> EngineStatus:
-    return EngineStatus(*pickle.loads(pickled))
 
 
 class HostMemory(NamedTuple):

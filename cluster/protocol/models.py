@@ -11,6 +11,7 @@ from cluster.common.errors import SlotbookError
 from cluster.common.ids import stable_hash
 from cluster.config.engines import WeightsFormat
 from cluster.config.models import ModelConfig
+from cluster.protocol.pickled import PickledOnce
 
 
 class Layers(NamedTuple):
@@ -151,7 +152,7 @@ class Sharing:
 
 
 @dataclass(frozen=True)
-class CacheStatus:
+class CacheStatus(PickledOnce):
     """The state of one model in one node's cache."""
 
     model: ModelConfig

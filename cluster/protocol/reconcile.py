@@ -5,6 +5,7 @@ from the runtime owners and model caches, and sends it to the ledger along with 
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
@@ -152,16 +153,25 @@ class TargetState:
     def provider_of(self, booking: Booking) -> str | None:
         """Returns the id of the replica that serves the booking, if it is a seat on a provider."""
         providers = self.models[booking.model].providers if booking.model in self.models else ()
+        if not providers:
+            return None
         numbers = (n for n, p in enumerate(providers) if p.exclusive and (provider_device(p),) == booking.devices)
         return next((provider_replica(booking.model, number) for number in numbers), None)
 
     def is_too_small(self, engine: EngineStatus) -> bool:
         """Says whether the engine must make way for a larger one before the bookings that are due on it can begin."""
-        place = (engine.spec.model.name, engine.spec.device_ids)
-        if engine.holds(self.sold.get(place)):
+        due = self.bookings_at.get(place := (engine.spec.model.name, engine.spec.device_ids))
+        if not due or any(booking.has_its_engine for booking in due):
             return False
-        due = [booking for booking in self.bookings if (booking.model, booking.devices) == place]
-        return bool(due) and all(booking.is_moving or not booking.is_active for booking in due)
+        return not engine.holds(self.sold.get(place))
+
+    @cached_property
+    def bookings_at(self) -> dict[tuple[str, DeviceSet], list[Booking]]:
+        """Groups the bookings by their model and devices."""
+        groups = defaultdict(list)
+        for booking in self.bookings:
+            groups[booking.model, booking.devices].append(booking)
+        return dict(groups)
 
     def failure_of(self, engine: EngineStatus) -> str | None:
         """Says why the engine is out of service, or returns None if it is not."""

@@ -22,7 +22,7 @@ def housekeeping_steps(target: TargetState, actual: ActualState) -> Iterator[Ret
 
 
 def _steps(target: TargetState, actual: ActualState) -> Iterator[Retain | NoteBooking]:
-    device_sets = {(booking.model, booking.devices) for booking in target.bookings}
+    device_sets = target.bookings_at
     yield from _retain(target, actual, {(name, device_set[0]) for name, device_set in device_sets} | target.upcoming)
     booked = {device for _, device_set in device_sets for device in device_set}
     for status in actual.devices:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from datetime import datetime
 from functools import cached_property
+from operator import attrgetter
 
 from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap
@@ -30,11 +31,13 @@ class Inventory:
         self.next_bookings: dict[str, Booking] = {}
         """Each device has the booking that holds it now, or else the first that is about to."""
         self._booked_whole: set[str] = set()
-        for booking in sorted(target.bookings, key=lambda booking: not booking.is_active):
+        firsts = (next((b for b in group if b.is_active), group[0]) for group in target.bookings_at.values())
+        for booking in sorted(firsts, key=lambda booking: not booking.is_active):
             for device in booking.devices:
                 self.next_bookings.setdefault(device, booking)
-                if not booking.seat:
-                    self._booked_whole.add(device)
+        for (_, devices), group in target.bookings_at.items():
+            if not all(map(attrgetter("seat"), group)):
+                self._booked_whole.update(devices)
         self.placement_map = PlacementMap(actual.devices, target.sold, self.next_bookings)
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, DeviceSet], EngineStatus] = {}
@@ -86,7 +89,7 @@ class Inventory:
     def idle_s(self, engine: EngineStatus) -> float:
         """Returns how long the engine has had no work but batches, which is zero while requests wait for it."""
         load, model = self._target.load_of(engine), self._target.models[engine.spec.model.name]
-        if model.name in self._target.waiting_s and len(self.working(model)) <= model.max_replicas:
+        if model.name in self._target.waiting_s and not self._exceeds_max_replicas(model):
             return 0
         if engine.state == "ready":
             return load.idle_s if load else 0
@@ -137,6 +140,10 @@ class Inventory:
         engines = (engine for model in self._target.models.values() for engine in self.working(model))
         unbooked = (e for e in engines if (e.spec.model.name, e.spec.device_ids) not in self.booked_engines)
         return {e.spec.id: self.idle_s(e) for e in unbooked if e.spec.place not in self._target.counted_on}
+
+    def _exceeds_max_replicas(self, model: ModelConfig) -> bool:
+        most = model.max_replicas
+        return len(self.spot_engines[model.name]) > most and len(self.working(model)) > most
 
     def _classify(self, engine: EngineStatus) -> None:
         """Retires the engine, or counts it as a booking's, as a spot replica or, where there are seats, as both.

@@ -14,16 +14,18 @@ from typing import Protocol, cast
 from cluster.common.clock import LedgerClock
 from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.common.event_loop import collect_rarely
+from cluster.common.ids import new_id
 from cluster.common.metrics import WORK_BOUNDS_S, Histogram, MetricSample
 from cluster.models.actor import ModelCache
+from cluster.protocol.changes import ChangePage, LogPosition
 from cluster.protocol.devices import Device
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.state_changes import StateReceiver, StateSender
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile import steps
 from cluster.reconcile.clients import ANSWER_WITHIN_S, ActorClients
 from cluster.reconcile.hosts import HostClients, TunnelsClient
-from cluster.reconcile.housekeeping import housekeeping_steps
-from cluster.reconcile.plan import plan
+from cluster.reconcile.standing_plan import StandingPlan
 from cluster.runtime.owner import RuntimeOwner
 
 logger = logging.getLogger(__name__)
@@ -39,9 +41,9 @@ class LedgerClient(Protocol):
     @property
     def tunnels(self) -> TunnelsClient: ...
 
-    async def target_state(self) -> TargetState: ...
+    async def target_changes(self, seen: LogPosition | None, /) -> ChangePage: ...
 
-    async def observe(self, actual: ActualState, status: ReconcileStatus, /) -> None: ...
+    async def observe_changes(self, page: ChangePage, status: ReconcileStatus, /) -> bool: ...
 
     async def report_metrics(self, samples: Sequence[MetricSample], /) -> None: ...
 
@@ -73,6 +75,10 @@ class Reconciler:
         self._times = Histogram(WORK_BOUNDS_S)
         self._errors = {"round": 0, "step": 0}
         self._metrics_sent_s = -math.inf
+        self._plan = StandingPlan()
+        self._targets, self._observations = StateReceiver(TargetState({})), StateSender(new_id("driver"))
+        self._told: LogPosition | None = None
+        """The ledger has the actual state up to here."""
         self.target = TargetState({})
         self.actual = actual or ActualState()
         self.status = ReconcileStatus()
@@ -107,26 +113,36 @@ class Reconciler:
         earlier = self.actual
         own = await self._clients.observe(earlier, self.target.now and self._clock())
         may_have_hosts = self.target.now is None or self.target.hosts or earlier.hosts
-        self.actual = await self._hosts.added_to(own, earlier) if may_have_hosts else own
-        _log_changes(earlier, self.actual)
-        asked_s, target = time.monotonic(), await self._ledger.target_state()
+        actual = await self._hosts.added_to(own, earlier) if may_have_hosts else own
+        if actual != earlier:
+            self.actual = actual
+            _log_changes(earlier, actual)
+        asked_s = time.monotonic()
+        self._targets.take(await self._ledger.target_changes(self._targets.position))
+        target = self._targets.state
         self._clock.follow(target.now, time.monotonic() - asked_s)
-        decided = plan(target, self.actual, target.now or self._clock())
+        decided = self._plan.plan(target, self.actual, target.now or self._clock())
         _log_faults(self.target, target)
         self.target = target
         for booking in decided.status.bookings.keys() - self.status.bookings.keys():
             logger.warning("Booking %s cannot be served. %s", booking[0], decided.status.bookings[booking].summary)
         self.status = decided.status
 
-        due = [*housekeeping_steps(target, self.actual), *decided.steps]
-        names = set(map(str, due))
+        names = set(map(str, decided.steps))
         self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if name in names}
-        begun = [(step, task) for step in due if (task := self._begin(step))]
+        begun = [(step, task) for step in decided.steps if (task := self._begin(step))]
         # The next poll must show these engines, or their memory would be given out again. The ledger shows a host's.
         starting = ((step.spec.devices[0].node, task) for step, task in begun if isinstance(step, steps.Start))
         if starts := [task for node, task in starting if node not in self.actual.hosts]:
             await asyncio.wait(starts, timeout=ANSWER_WITHIN_S)
-        await self._ledger.observe(self.actual, decided.status)
+        await self._tell_ledger()
+
+    async def _tell_ledger(self) -> None:
+        for told in (self._told, None):  # A ledger that has restarted needs the whole state.
+            page = self._observations.changes(self.actual, told)
+            if await self._ledger.observe_changes(page, self.status):
+                self._told = page.position
+                return
 
     async def _send_metrics(self) -> None:
         if time.monotonic() - self._metrics_sent_s >= _METRICS_EVERY_S:
@@ -222,7 +238,7 @@ def _log_faults(earlier: TargetState, target: TargetState) -> None:
     """Logs the ledger's new faults, and the replicas that have just failed a check."""
     for fault in set(target.faults) - set(earlier.faults):
         logger.warning("%s", fault)
-    for replica, load in target.loads.items():
+    for replica, load in target.loads.items() if target.loads is not earlier.loads else ():
         checks, before = load.checks, earlier.loads[replica].checks if replica in earlier.loads else CheckResults()
         if checks.self_check == "differs" != before.self_check:
             logger.warning("%s answered its self-check differently from the first time.", replica)

@@ -121,15 +121,11 @@ class _Planner:
 
     def serve_bookings(self) -> None:
         """Gives each booking an engine on its devices, or a problem that says why it has none. A bare one has none."""
-        problems: dict[tuple[str, DeviceSet], ServingProblem | None] = {}
         for step in allocation_steps(self._target, self._actual, self._inventory.next_bookings):
             self._inventory.add(step)
-        for booking in (booking for booking in self._target.bookings if not booking.bare):
-            if (key := (booking.model, booking.devices)) not in problems:
-                # Seats share an engine, and so do bookings in a row.
-                problems[key] = self._serve_devices(booking)
-            if problem := problems[key]:
-                self._booking_problems[booking.id, booking.devices] = problem
+        for bookings in self._target.bookings_at.values():  # Seats share an engine, and so do bookings in a row.
+            if not bookings[0].bare and (problem := self._serve_devices(bookings[0])):
+                self._booking_problems |= {(booking.id, booking.devices): problem for booking in bookings}
 
     def inspect_everywhere(self, model: ModelConfig) -> None:
         """Has every node inspect the model, to learn which have its weights and to refuse bookings that cannot fit."""

@@ -7,6 +7,7 @@ not fit beside it are stopped, the least recently used first. The same order kee
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from cluster.protocol.booking import NO_MODEL
 from cluster.protocol.engines import EngineSpec, EngineStatus, HostMemory, changed_settings
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.reconcile.steps import Sleep, Stop
@@ -21,8 +22,8 @@ class Sleepers:
     def __init__(self, target: TargetState, actual: ActualState) -> None:
         self._target = target
         self._actual = actual
-        self._promised = target.counted_on | {(booking.model, booking.devices[0]) for booking in target.bookings}
-        self._bare = {device for booking in target.bookings if booking.bare for device in booking.devices}
+        self._promised = target.counted_on | {(model, devices[0]) for model, devices in target.bookings_at}
+        self._bare = {device for model, devices in target.bookings_at if model == NO_MODEL for device in devices}
         self._by_node: dict[str, list[EngineStatus]] = defaultdict(list)
         answering = (engine for status in actual.devices if status.state != "unreachable" for engine in status.asleep)
         for engine in sorted(answering, key=self._worth):

@@ -21,7 +21,8 @@ _NOT_ALLOWED = (
 
 def leave_untrusted_hosts(state: LedgerState, catalog: OfferCatalog, now: datetime) -> Events:
     """Deals with the bookings that are due. The `Relocator` moves later ones as soon as there is room."""
-    for name in [booking.id for booking in state[Calendar].due(now) if catalog.is_misplaced(booking)]:
+    due = state[Calendar].due(now) if catalog.bookable.untrusted_hosts else ()
+    for name in [booking.id for booking in due if catalog.is_misplaced(booking)]:
         if (booking := state[LIVE_BOOKINGS][name]).is_active:
             yield from interrupt(booking, now, "it was moved off an untrusted host")
             yield from move_active(state, catalog, state[LIVE_BOOKINGS][name], now, thorough=True)

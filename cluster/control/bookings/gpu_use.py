@@ -126,7 +126,7 @@ class GpuUseMeter:
         for name in [name for name in self._periods if name not in state[LIVE_BOOKINGS]]:
             self._idle_since.pop(name, None)
             yield from self._periods.pop(name).recorded(name)
-        active = [booking for booking in state[Calendar].due(now) if booking.bare and booking.is_active]
+        active = [booking for booking in state[Calendar].agenda(now).bare if booking.is_active]
         ready = {s.device.id: s.reading for s in actual.devices if s.state == "ready"} if active else {}
         for booking in active:
             readings = [ready.get(device, DeviceTelemetry()) for device in booking.devices]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
+from cluster.booking.agenda import Agenda
 from cluster.booking.pricing import charged, paid_until
 from cluster.control.bookings.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted
 from cluster.control.bookings.uptime import ReplicaHealth
@@ -27,6 +28,11 @@ def end_if_due(booking: Booking, now: datetime) -> BookingEnded | None:
     if now >= booking.end and not booking.floats:
         return end(booking, "failed", now, "It could not start before its time was over.")
     return None
+
+
+def ends_due(agenda: Agenda, now: datetime) -> list[BookingEnded]:
+    bookings = agenda.bookings if now >= agenda.first_end else agenda.inactive
+    return [ended for booking in bookings if (ended := end_if_due(booking, now))]
 
 
 def toward_start(booking: Booking, health: ReplicaHealth, free_until: Callable[[], datetime], now: datetime) -> Events:

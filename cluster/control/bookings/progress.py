@@ -45,7 +45,7 @@ def stop_serving(state: LedgerState, since: datetime, now: datetime) -> Events:
 
 
 def end_overdue(state: LedgerState, now: datetime) -> Events:
-    return filter(None, (lifecycle.end_if_due(booking, now) for booking in state[Calendar].due(now)))
+    yield from lifecycle.ends_due(state[Calendar].agenda(now), now)
 
 
 def note_still_serving(state: LedgerState, now: datetime) -> Events:
@@ -71,10 +71,15 @@ def follow_replicas(
         kept_out = (b for b in state[Calendar].due(now) if b.bare and occupied.intersection(b.devices))
         yield from relocate(state, catalog, kept_out, now, thorough=0)
     observed = ObservedIndex(catalog.bookable.actual, status)
+    agenda, troubled = state[Calendar].agenda(now), {devices for _, devices in status.bookings}
     health: dict[tuple[str, DeviceSet], ReplicaHealth] = {}
-    for booking in state[Calendar].due(now):
-        if (replica := (booking.model or booking.id, booking.devices)) not in health:  # Seats share a replica.
-            health[replica] = replica_health(booking, target, observed)
+    for replica, bookings in agenda.by_replica.items():
+        found = replica_health(bookings[0], target, observed)
+        if replica[1] in troubled or not uptime.observe_steady(bookings, found, now):
+            health[replica] = found
+    for booking in agenda.bookings if health else ():
+        if (replica := (booking.model or booking.id, booking.devices)) not in health:
+            continue
         # The plan may be from before the booking moved.
         problem = status.bookings.get((booking.id, booking.devices))
         if booking.is_active:

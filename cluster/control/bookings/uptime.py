@@ -4,7 +4,7 @@ Its tenant does not pay for that time. An outage runs from the last moment at wh
 served.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Literal
@@ -54,7 +54,8 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
     is_alone = all((e.spec.model.name, e.spec.device_ids) == (booking.model, booking.devices) for e in engines)
     engine = engines[0] if engines and is_alone else None
     load = target.load_of(engine) if engine else None
-    if not engine or engine.state != "ready" or (load and load.down) or target.is_too_small(engine):
+    is_too_small = engine and not booking.has_its_engine and target.is_too_small(engine)
+    if not engine or engine.state != "ready" or (load and load.down) or is_too_small:
         return ReplicaHealth("its engine was not running")
     check = load.checks.model_check if load else None
     return ReplicaHealth(None, load, None if check == "failed" else check)
@@ -82,17 +83,24 @@ def interrupt(booking: Booking, since: datetime, cause: str) -> Events:
 
 
 @dataclass
+class _LastServed:
+    at: datetime
+    by: tuple[str, int] | None = None
+    """It was by this gateway and this engine generation. A change in either means a restart."""
+    shared_by: Sequence[Booking] = ()
+    """These bookings of one replica have had no trouble since they were last observed apart."""
+
+
+@dataclass
 class _Observations:
     """The observations of one booking say when it was last served, and which outages it has had."""
 
-    served_at: datetime
-    served_by: tuple[str, int] | None = None
-    """It was last served by this gateway and this engine generation. A change in either means a restart."""
+    served: _LastServed
     outages: list[Downtime] = field(default_factory=list)
 
     def down(self, cause: str) -> None:
         if not self.outages or self.outages[-1].end:
-            self.outages.append(Downtime(self.served_at, None, cause))
+            self.outages.append(Downtime(self.served.at, None, cause))
 
     def unrecorded_in(self, booking: Booking) -> list[Downtime]:
         until = _recorded_until(booking)
@@ -108,35 +116,60 @@ class Uptime:
 
     def __init__(self) -> None:
         self._seen: dict[str, _Observations] = {}
+        self.with_outages: set[str] = set()
+        """Only these bookings may have outages that are not recorded."""
 
     def forget_recorded(self, live: Mapping[str, Booking]) -> None:
         """Drops the outages that are recorded. Never call it within a decision, whose write may yet fail."""
-        self._seen = {booking: seen for booking, seen in self._seen.items() if booking in live}
-        for booking, seen in self._seen.items():
-            if seen.outages:
-                seen.outages = seen.unrecorded_in(live[booking])
+        for ended in self._seen.keys() - live.keys():
+            del self._seen[ended]
+        for booking in self.with_outages & self._seen.keys():
+            self._seen[booking].outages = self._seen[booking].unrecorded_in(live[booking])
+        self.with_outages = {name for name in self.with_outages & self._seen.keys() if self._seen[name].outages}
+
+    def observe_steady(self, bookings: Sequence[Booking], health: ReplicaHealth, now: datetime) -> bool:
+        """Observes all of a replica's bookings at once, and returns True, if it simply goes on serving them."""
+        load, first = health.load, self._seen.get(bookings[0].id)
+        if health.trouble or not (health.check and load and first):
+            return False
+        served = first.served
+        if served.by != (load.gateway, load.generation):
+            return False
+        if served.shared_by != bookings:
+            seen = [self._seen.get(booking.id) for booking in bookings if booking.is_active and not booking.is_down]
+            steady = [one for one in seen if one and not one.outages and one.served.by == served.by]
+            if len(steady) < len(bookings):
+                return False
+            served = _LastServed(now, served.by, bookings)
+            for one in steady:
+                one.served.shared_by, one.served = (), served
+        served.at = now - timedelta(seconds=load.silent_s)
+        return True
 
     def observe(self, booking: Booking, health: ReplicaHealth, now: datetime) -> None:
         """Notes whether a booking is being served now."""
-        seen, load = self._seen.get(booking.id) or self._seen.setdefault(booking.id, _Observations(now)), health.load
+        seen, load = self._seen.setdefault(booking.id, _Observations(_LastServed(now))), health.load
+        seen.served.shared_by = ()
         if booking.is_down and not seen.unrecorded_in(booking):  # This happens after a restart of the ledger.
             seen.outages.append(booking.outages[-1])
         if health.trouble:
             seen.down(health.trouble)
         elif health.is_allocated:
             seen.up(now)
-            seen.served_at = now
+            seen.served = _LastServed(now, seen.served.by)
         elif load is None:
-            if now - seen.served_at > _SILENT_FOR:
+            if now - seen.served.at > _SILENT_FOR:
                 seen.down("its gateway was not running")
         elif not health.check:
             seen.down("its engine had not passed the model check")
         # After a move, a replica that is warm already must still free capacity for the booking.
         elif not booking.is_moving or booking.id in load.cleared_for:
-            if seen.served_by not in (None, (load.gateway, load.generation)):
+            if seen.served.by not in (None, (load.gateway, load.generation)):
                 seen.down("its engine or gateway restarted")
             seen.up(now)
-            seen.served_at, seen.served_by = now - timedelta(seconds=load.silent_s), (load.gateway, load.generation)
+            seen.served = _LastServed(now - timedelta(seconds=load.silent_s), (load.gateway, load.generation))
+        if seen.outages:
+            self.with_outages.add(booking.id)
 
     def unrecorded(self, booking: Booking) -> Events:
         """Yields the events for the outages that were seen and that the booking does not show yet."""

@@ -85,7 +85,7 @@ def workspaces_to_start(
     state: LedgerState, defined: Iterable[WorkspaceConfig], actual: ActualState, now: datetime
 ) -> Iterator[WorkspaceSpec]:
     """Yields each node's part of a workspace that should run and does not. The other nodes wait for the first."""
-    for booking in state[Calendar].due(now):
+    for booking in state[Calendar].agenda(now).bare:
         revision = revision_of(state, booking, now)
         if not (revision and booking.bare) or now >= booking.end or actual.out_of_service(booking.devices):
             continue

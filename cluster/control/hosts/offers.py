@@ -17,7 +17,8 @@ _AT_MOST_EVERY = timedelta(seconds=5)
 
 def record_offers(state: LedgerState, actual: ActualState, now: datetime) -> Events:
     """Records the offers of connected hosts that have changed, and extends their hours as time passes."""
-    connected = (s.device for s in actual.devices if s.device.node in actual.tunnels and s.state != "unreachable")
+    devices_seen = actual.devices if actual.tunnels else ()
+    connected = (s.device for s in devices_seen if s.device.node in actual.tunnels and s.state != "unreachable")
     for name, devices in grouped((device.node, device.id) for device in connected).items():
         offer, stamp = actual.offers[name], state[HOST_OFFERS].get(name)
         withheld = tuple(device for device in devices if not offer.takes_work_on(device))

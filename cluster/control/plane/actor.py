@@ -39,10 +39,11 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.state import Events, LedgerState
 from cluster.ledger.stores import open_store
 from cluster.protocol.callers import BootInfo
-from cluster.protocol.changes import LogPosition
+from cluster.protocol.changes import ChangePage, LogPosition
 from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Snapshot, SnapshotChanges, SnapshotVersion
+from cluster.protocol.state_changes import StateReceiver, StateSender
 
 logger = logging.getLogger(__name__)
 _TICK_S = 0.2
@@ -71,6 +72,7 @@ class Ledger(Fenced):
         self.session = DriverSession(plane, paths, self._begin_term)
         self.reloader = Reloader(plane, self.session.save_reloaded)
         self.renter = Renter(plane, self.session.lacking)
+        self._targets, self._observations = StateSender(plane.gateways.epoch), StateReceiver(ActualState())
         self._started_at = clock()
         if checkpoint and checkpoint.is_deployed:
             plane.is_deployed, plane.cluster.actual, plane.cluster.status = True, checkpoint.actual, checkpoint.status
@@ -155,13 +157,19 @@ class Ledger(Fenced):
 
     async def target_state(self) -> TargetState:
         """Returns the target state for the reconciler."""
-        calendar = self.plane.state[Calendar]
-        soon = calendar.due(self.plane.clock() + _FETCH_AHEAD)
-        upcoming = frozenset((booking.model, booking.devices[0]) for booking in soon)
-        counted_on = frozenset((booking.model, booking.devices[0]) for booking in soon if booking.wakes_engine)
+        soon = self.plane.state[Calendar].agenda(self.plane.clock() + _FETCH_AHEAD)
         plane, actual = self.plane, self.plane.cluster.actual or ActualState()
         to_start = tuple(workspaces.workspaces_to_start(plane.state, plane.config.workspaces, actual, plane.clock()))
-        return replace(plane.target_state(), upcoming=upcoming, counted_on=counted_on, workspaces=to_start)
+        return replace(plane.target_state(), upcoming=soon.places, counted_on=soon.places_to_wake, workspaces=to_start)
+
+    async def target_changes(self, seen: LogPosition | None) -> ChangePage:
+        return self._targets.changes(await self.target_state(), seen)
+
+    async def observe_changes(self, page: ChangePage, status: ReconcileStatus) -> bool:
+        """Observes the actual state to which the changes lead, or returns False if it lacks the state before them."""
+        if is_taken := self._observations.take(page):
+            await self.observe(self._observations.state, status)
+        return is_taken
 
     async def observe(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""

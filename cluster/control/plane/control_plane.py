@@ -24,6 +24,7 @@ from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.control import capacity, sign_ins
 from cluster.control.bookings import lifecycle, progress
+from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.capacity import current_capacity, starts_refusal
 from cluster.control.common import idempotency
 from cluster.control.common.accounts import OptedIn, OptIns, opt_ins
@@ -103,6 +104,7 @@ class ControlPlane:
         """The last snapshot was built at this time, and from this basis."""
         self._activated_in: dict[str, SnapshotVersion] = {}
         """Each active booking has the version of the first snapshot that showed it as active."""
+        self._changed_bookings = self.state[LIVE_BOOKINGS].watch()
         self._opted_in = Cached[OptIns]()
         self._hosts = Cached[dict[str, HostTerms]]()
         self._catalog, self._bookable = Cached[Catalog](), Cached[BookableDevices]()
@@ -179,8 +181,11 @@ class ControlPlane:
             settled=self.cluster.status.settled,
             draining=self.cluster.draining,
         )
-        active = (booking.id for booking in target.bookings if booking.is_active)
-        self._activated_in = {booking: self._activated_in.get(booking, version) for booking in active}
+        for name in self._changed_bookings():
+            if (booking := self.state[LIVE_BOOKINGS].get(name)) and booking.is_active:
+                self._activated_in.setdefault(name, version)
+            else:
+                self._activated_in.pop(name, None)
 
     def _basis(self, now: datetime) -> object:
         """Returns a value that changes whenever a record may have changed the snapshot."""
@@ -189,7 +194,9 @@ class ControlPlane:
 
     def target_state(self) -> TargetState:
         now, state, cluster = self.clock(), self.state, self.cluster
-        lately, hosts = now - _ENDED_WITHIN, state[HOSTS]
+        agenda, hosts = state[Calendar].agenda(now), state[HOSTS]
+        # A booking whose time is up is served no more, even if its end could not be recorded yet.
+        over = {ended.booking for ended in lifecycle.ends_due(agenda, now - _ENDED_WITHIN)}
         actual = cluster.actual or ActualState()
         # An untrusted host could keep every other engine from starting, by never finishing a load.
         loading = sum(e.state == "loading" and actual.is_trusted(e.spec.devices[0].node) for e in actual.engines)
@@ -211,8 +218,7 @@ class ControlPlane:
             models=self.models,
             unloaded_at=self.catalog.unloaded_at,
             changed_at={name: change.at for name, change in state[MODEL_CHANGES].items()},
-            # A booking whose time is up is served no more, even if its end could not be recorded yet.
-            bookings=tuple(b for b in state[Calendar].due(now) if not lifecycle.end_if_due(b, lately)),
+            bookings=tuple(b for b in agenda.bookings if b.id not in over) if over else agenda.bookings,
             sold=state[Calendar].sold(),
             blocked=blocked_devices(state, now) | cluster.withheld,
             drained=drained_devices(state) | cluster.withheld,

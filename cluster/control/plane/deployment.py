@@ -63,7 +63,8 @@ class RestartCheckpoint:
 
     @classmethod
     def find(cls, paths: Paths, boot: BootInfo) -> "RestartCheckpoint | None":
-        with suppress(FileNotFoundError):  # The run folder is private, and an upgrade saves the checkpoint anew.
+        # The run folder is private. An upgrade saves the checkpoint anew, so one that names unknown code is stale.
+        with suppress(FileNotFoundError, AttributeError):
             found: RestartCheckpoint = pickle.loads((paths.run / _CHECKPOINT_FILE).read_bytes())
             return found if found.boot.id == boot.id else None
         return None

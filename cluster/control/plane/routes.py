@@ -14,7 +14,8 @@ from cluster.config.names import fallback_order, index_names
 from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
 from cluster.control.common.indexes import ObservedIndex, by_device, grouped
-from cluster.control.keys.records import keys_named_by
+from cluster.control.common.service import Cached
+from cluster.control.keys.records import KEYS, keys_named_by
 from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, PROFILES, is_profiled
 from cluster.control.plane.host_checks import against_trusted, with_references
 from cluster.control.plane.loras import route_loras, served_loras
@@ -24,7 +25,7 @@ from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.engine_choice import is_cpu_embedder
-from cluster.protocol.engines import EngineSpec, EngineStatus
+from cluster.protocol.engines import EngineStatus
 from cluster.protocol.models import context_of
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import ANY_WEIGHTS, PublishedBooking, Replica, Route, TokenPrices
@@ -54,11 +55,17 @@ class _DueBookings:
     """The bookings that have taken their devices are indexed by device and by model."""
 
     def __init__(
-        self, target: TargetState, actual: ActualState, state: LedgerState, drain_timeout: timedelta, now: datetime
+        self,
+        target: TargetState,
+        on_device: Mapping[str, list[Booking]],
+        actual: ActualState,
+        state: LedgerState,
+        drain_timeout: timedelta,
+        now: datetime,
     ) -> None:
         self._drain_timeout = drain_timeout
         self._now = now
-        self._on_device = by_device(target.bookings)
+        self._on_device = on_device
         self._published: dict[str, PublishedBooking] = {}
         self.of_model: dict[str, list[PublishedBooking]] = defaultdict(list)
         """Each model has the holds of its bookings that are active or about to be."""
@@ -98,15 +105,36 @@ class _BuiltReplica(NamedTuple):
     replica: Replica
 
 
-class RouteBuilder:
-    """The builder makes every model's route, and reuses the replicas that have not changed since the last call.
+class _ByModel:
+    """Groups the due bookings and the engines by their models."""
 
-    Few replicas change between two calls. Reusing the rest also makes two snapshots quick to compare.
+    def __init__(self, bookings: tuple[Booking, ...], engines: list[EngineStatus]) -> None:
+        self.on_device = by_device(bookings)
+        self.bookings = grouped((booking.model, booking) for booking in bookings)
+        self.with_keys = {booking.model for booking in bookings if booking.keys}
+        """These models have bookings that are kept for some keys."""
+        self.engines = grouped((engine.spec.model.name, engine) for engine in engines)
+        self.on_engines = grouped(
+            (engine.spec.model.name, self.on_device.get(device))
+            for engine in engines
+            for device in engine.spec.device_ids
+        )
+        """The bookings on the devices of a model's engines may be of other models."""
+
+
+class RouteBuilder:
+    """The builder makes every model's route, and reuses the routes and replicas that have not changed.
+
+    Few change between two calls. Reusing the rest also makes two snapshots quick to compare.
     """
 
     def __init__(self) -> None:
-        self._built: dict[str, _BuiltReplica] = {}
+        self._index = Cached[_ByModel]()
         self._basis: object = None
+        self._built: dict[str, dict[str, _BuiltReplica]] = {}
+        """Each model has those of its replicas that do not change as time passes."""
+        self._kept: dict[str, tuple[object, Route]] = {}
+        """Likewise these routes do not. Each is kept with all that it was made from."""
 
     def routes(
         self,
@@ -119,75 +147,116 @@ class RouteBuilder:
         provider_contexts: Mapping[tuple[str, str], int] = {},
         provider_keys: Mapping[str, str] = {},
     ) -> dict[str, Route]:
-        booked = _DueBookings(target, actual, state, limits.drain_timeout, now)
+        index = self._index.get((target.bookings, actual.engines), partial(_ByModel, target.bookings, actual.engines))
+        engines = index.engines
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
-        models = {engine.spec.model.name: engine.spec.model for engine in actual.engines} | dict(target.models)
-        replicas = self._engines(target, actual, models, booked, state)
-        for name, model in models.items():
+        models = {name: own[-1].spec.model for name, own in engines.items() if own} | dict(target.models)
+        grace, has_untrusted = limits.booking_grace, any(not terms.trusted for terms in target.hosts.values())
+        ended = ended_since(state, now - grace)
+        in_grace = grouped((b.model, b.id) for b in ended if preemption.is_in_grace(b, grace, now))
+        versions = state[FINGERPRINTS].version, state[PROFILES].version, has_untrusted and state[ENGINE_LOADS].version
+        if (basis := (models, target.hosts, versions)) != self._basis:
+            self._basis, self._built, self._kept = basis, {}, {}
+
+        shared = limits, target.has_driver, target.rented, actual.hosts, actual.tunnels
+        # A route with no engine is sized by the model's metadata, and an untrusted one is given a tokenizer.
+        needs_caches = {name for name in models if has_untrusted or not engines[name]}
+        known_to_caches = needs_caches and (actual.caches, list(actual.by_id))
+        bases = {
+            name: (
+                (
+                    shared,
+                    model.model_fields_set,
+                    name in target.models,
+                    name in target.batch_backlog_s,
+                    target.autoscales,
+                ),
+                (status.models.get(name), name in status.lacking, name in status.on_untrusted_hosts),
+                (engines[name], name in needs_caches and known_to_caches),
+                (
+                    index.bookings[name],
+                    index.on_engines[name],
+                    in_grace[name],
+                    name in index.with_keys and state[KEYS].version,
+                ),
+            )
+            for name, model in models.items()
+        }
+        routes = {name: route for name, (basis, route) in self._kept.items() if basis == bases[name]}
+        if not (changed := {name: model for name, model in models.items() if name not in routes}):
+            return {name: routes[name] for name in models}
+
+        target = replace(target, bookings=tuple(booking for name in changed for booking in index.bookings[name]))
+        booked = _DueBookings(target, index.on_device, actual, state, limits.drain_timeout, now)
+        names, sizes = index_names(target.models.values()), RouteSizes(target, actual)
+        outages = OutageFinder(target, ObservedIndex(actual, status), state, limits, now)
+        for name, model in changed.items():
+            replicas = self._engines(target, actual, model, engines[name], booked, state)
             if target.most_batch_engines(model) > model.max_replicas:
-                replicas[name] = _marking_batch_only(replicas[name], model.max_replicas)
+                replicas = _marking_batch_only(replicas, model.max_replicas)
             for number, provider in enumerate(model.providers):
                 terms = booked.terms(name, (provider_device(provider),))
                 context = model.written_context or provider_contexts.get((provider.url, provider.served_name or name))
                 key = provider_keys.get(provider.api_key_env or "")
-                replicas[name].append(_provider(model, number, provider, context, key, terms, state))
-
-        grace, engines = limits.booking_grace, {engine.spec.id: engine for engine in actual.engines}
-        ended = ended_since(state, now - grace)
-        in_grace = grouped((b.model, b.id) for b in ended if preemption.is_in_grace(b, grace, now))
-        names = index_names(target.models.values())
-        outages = OutageFinder(target, ObservedIndex(actual, status), state, limits, now)
-        sizes = RouteSizes(target, actual)
-        return {
-            name: replace(
-                _route(model, replicas[name], sizes.of(model, replicas[name]), target, status),
+                replicas.append(_provider(model, number, provider, context, key, terms, state))
+            routes[name] = replace(
+                _route(model, replicas, sizes.of(model, replicas), target, status),
                 bookings=tuple(booked.of_model[name]),
                 covered=frozenset([booking.id for booking in booked.of_model[name]] + in_grace[name]),
-                outages=outages.of(model, booked.of_model[name], replicas[name]),
+                outages=outages.of(model, booked.of_model[name], replicas),
                 fallbacks=fallback_order(model, models, names),
-                loras=route_loras(model, replicas[name], engines),
+                loras=route_loras(model, replicas, {engine.spec.id: engine for engine in engines[name]}),
             )
-            for name, model in models.items()
-        }
+            self._kept.pop(name, None)
+            if self._is_steady(routes[name], index.bookings[name]):
+                self._kept[name] = bases[name], routes[name]
+        return {name: routes[name] for name in models}
+
+    def _is_steady(self, route: Route, due: list[Booking]) -> bool:
+        """Says whether ready engines serve all of the model's bookings, so that no time, load or outage bears on it."""
+        served = {booking.id for replica in route.replicas for booking in replica.bookings}
+        is_ready = all(one.id in self._built[route.model] and one.state == "ready" for one in route.replicas)
+        return is_ready and not route.outages and len(served) == len(due)
 
     def _engines(
         self,
         target: TargetState,
         actual: ActualState,
-        models: Mapping[str, ModelConfig],
+        model: ModelConfig,
+        engines: list[EngineStatus],
         booked: _DueBookings,
         state: LedgerState,
-    ) -> dict[str, list[Replica]]:
-        basis = (models, target.hosts, *(state[table].version for table in (FINGERPRINTS, PROFILES, ENGINE_LOADS)))
-        earlier, self._built, self._basis = self._built if basis == self._basis else {}, {}, basis
-        replicas: dict[str, list[Replica]] = defaultdict(list)
-        trusted: dict[str, list[EngineSpec]] = defaultdict(list)
-        for spec in (engine.spec for engine in actual.engines) if target.hosts else ():
+    ) -> list[Replica]:
+        earlier, self._built[model.name] = self._built.get(model.name, {}), {}
+        replicas, trusted = [], []
+        for spec in (engine.spec for engine in engines) if target.hosts else ():
             # The checks would keep a rented machine from ever falling idle.
             if not (_untrusted_host(target, spec.devices[0].node) or spec.devices[0].node in target.rented):
-                trusted[spec.model.name].append(spec)
+                trusted.append(spec)
         # A light load goes to the first replicas, so with the oldest first the newest engines fall idle and stop.
-        for engine in sorted(actual.engines, key=partial(_order, actual)):
-            spec, model, node = engine.spec, models[engine.spec.model.name], engine.spec.devices[0].node
+        for engine in sorted(engines, key=partial(_order, actual)):
+            spec, node = engine.spec, engine.spec.devices[0].node
             if node in actual.hosts and not (node in actual.tunnels and node in target.hosts):
                 continue
             if node in target.hosts and target.hosts[node].fault:
                 continue
             host = _untrusted_host(target, node)
             bookings = [] if is_cpu_embedder(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
-            if not (built := earlier.get(spec.id)) or (built.engine, built.bookings) != (engine, bookings):
+            built = earlier.get(spec.id)
+            # A booking's keys change with its member's, while the booking itself stays the same.
+            if not built or (built.engine, built.bookings) != (engine, bookings) or any(one.keys for one in bookings):
                 terms = booked.terms(model.name, spec.device_ids) if bookings else _BookingTerms()
                 replica = _engine(engine, model.check_tolerance, bookings, terms, state, host)
                 built = _BuiltReplica(engine, bookings, replica)
             # Any other replica changes as time passes, and cannot be kept.
             if len(built.replica.bookings) == len(bookings) and not built.replica.is_changing:
-                self._built[spec.id] = built
+                self._built[model.name][spec.id] = built
             replica = built.replica
             if node in actual.hosts:
                 replica = replace(replica, node=actual.tunnels[node], host=target.hosts[node])
             if host:
-                replica = with_references(replica, spec, trusted[model.name], actual)
-            replicas[model.name].append(replica)
+                replica = with_references(replica, spec, trusted, actual)
+            replicas.append(replica)
         return replicas
 
 

@@ -13,8 +13,10 @@ from cluster.control.common.service import ServiceContext
 from cluster.control.devices import record_devices
 from cluster.control.hosts.offers import record_offers
 from cluster.control.models.catalog import record_loads
+from cluster.control.models.records import ENGINE_LOADS
 from cluster.ledger.records import StillServing
 from cluster.ledger.state import Events, LedgerState
+from cluster.protocol.reconcile import ActualState
 
 _FRESH_FOR = timedelta(seconds=1)
 
@@ -25,6 +27,7 @@ class Timekeeper:
         self.uptime = Uptime()
         self._relocator = Relocator(self.uptime)
         self._gpu_use = GpuUseMeter()
+        self._loads_basis: object = None
         self.awake_at = context.clock()
         """The ledger last ran at this time. A long gap since then counts as downtime for the active bookings."""
         self.observed_at: datetime | None = None
@@ -39,15 +42,14 @@ class Timekeeper:
         if last_write_failed:
             self._relocator = Relocator(self.uptime)
             yield StillServing()  # There may be nothing else to write, and only a write shows that writes work again.
-        for booking in state[Calendar].due(now):
-            yield from self.uptime.unrecorded(booking)
+        for booking in state[Calendar].due(now) if self.uptime.with_outages else ():
+            if booking.id in self.uptime.with_outages:
+                yield from self.uptime.unrecorded(booking)
         yield from progress.after_silence(state, self.awake_at, now, alone=True)  # The machine may have slept.
         self.awake_at = now
         yield from keep_time(state, now)
         if cluster.actual and self.observed_at and now - self.observed_at <= _FRESH_FOR:
-            yield from record_devices(state, cluster.actual)
-            yield from record_offers(state, cluster.actual, now)
-            yield from record_loads(state, context.models, cluster.actual)
+            yield from self._record_observed(state, cluster.actual, now)
             catalog = context.offers()
             yield from leave_untrusted_hosts(state, catalog, now)
             yield from self._relocator.step(state, catalog, now)
@@ -59,6 +61,15 @@ class Timekeeper:
                 for model, (device_type, until) in cluster.to_profile.items()
                 if now < until and (offer := catalog.at_place(model, device_type)) and not offer.capacity
             }
+
+    def _record_observed(self, state: LedgerState, actual: ActualState, now: datetime) -> Events:
+        """An event changes a table's version even if its write fails, so the next call then looks again."""
+        yield from record_devices(state, actual)
+        yield from record_offers(state, actual, now)
+        basis = actual.engines, actual.hosts, self._context.models, state[ENGINE_LOADS].version
+        if basis != self._loads_basis:
+            yield from record_loads(state, self._context.models, actual)
+        self._loads_basis = basis
 
 
 def keep_time(state: LedgerState, now: datetime) -> Events:

@@ -1,0 +1,69 @@
+"""Passes the target state and the actual state between the ledger and the driver, as changes.
+
+Each booking, each device and each entry of a mapping is a row of its own. What has not changed stays the same object
+at the receiver, whose caches can therefore tell at a glance.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
+
+from cluster.protocol.changes import ChangeLog, ChangePage, LogPosition, TableCopy
+from cluster.protocol.reconcile import ActualState, TargetState
+
+State = TypeVar("State", TargetState, ActualState)
+
+_KEYS: Mapping[str, Callable[[Any], str]] = {"bookings": attrgetter("id"), "devices": attrgetter("device.id")}
+"""These fields are tuples, whose items are told apart in this way."""
+
+
+class StateSender:
+    def __init__(self, epoch: str) -> None:
+        self._log = ChangeLog(epoch, page_rows=sys.maxsize)
+        self._sent: dict[str, object] = {}
+
+    def changes(self, state: TargetState | ActualState, seen: LogPosition | None) -> ChangePage:
+        for name, value in ((part.name, getattr(state, part.name)) for part in fields(state)):
+            if value is not self._sent.get(name):
+                self._put(name, value)
+                self._sent[name] = value
+        return self._log.since(seen)
+
+    def _put(self, name: str, value: Any) -> None:
+        if name == "models":  # Two models are equal even if only one has a default written out.
+            self._log.put_table(name, {})
+        if name in _KEYS or isinstance(value, Mapping):
+            rows = dict(zip(map(_KEYS[name], value), value, strict=True)) if name in _KEYS else value
+            self._log.put_table(name, rows)
+            self._log.put("orders", name, tuple(rows))
+        else:
+            self._log.put("fields", name, value)
+
+
+class StateReceiver(Generic[State]):
+    def __init__(self, empty: State) -> None:
+        self.state: State = empty
+        self._empty: State = empty
+        self._copy = TableCopy()
+
+    @property
+    def position(self) -> LogPosition | None:
+        return self._copy.position
+
+    def take(self, page: ChangePage) -> bool:
+        """Returns False, and changes nothing, for a page that is late or follows rows which this never had."""
+        known = self.position.number if self.position and self.position.epoch == page.position.epoch else -1
+        if known > page.position.number or (page.follows is not None and known < page.follows):
+            return False
+        self._copy.take(page)
+        tables, touched = self._copy.tables, {*page.rows, *page.rows.get("orders", ())}
+        changed: dict[str, Any] = {name: tables["fields"].get(name) for name in page.rows.get("fields", ())}
+        for name in touched & tables["orders"].keys():
+            order = tables["orders"][name]
+            rows = map(tables[name].__getitem__, order)
+            changed[name] = tuple(rows) if name in _KEYS else dict(zip(order, rows, strict=True))
+        if changed:
+            self.state = replace(self._empty if page.is_first else self.state, **changed)
+        return True
