@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from cluster.common.paths import Paths
 from cluster.common.ports import PortClaims
 from cluster.common.processes import is_alive
 from cluster.common.units import MIB
-from cluster.deploy import ray_internals
+from cluster.deploy import lazy_dashboard, ray_internals
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,16 @@ def embedded_head(paths: Paths, port: int, claims: PortClaims, *, gpus: int) -> 
     from cluster.deploy import serving
 
     serving.quiet_logs()
+    listener = socket.create_server(("127.0.0.1", claims.first_free(range(8265, 8365), endpoint=port)))
+    dashboard = "{}:{}".format(*listener.getsockname())
     try:
-        context = ray_internals.init_head(
+        start_dashboard = ray_internals.init_head(
             paths.run / "ray",
+            dashboard,
             address="local",
             num_cpus=0,
             num_gpus=gpus,
             object_store_memory=80 * MIB,  # This is Ray's minimum, and no token passes through it.
-            include_dashboard=True,
-            dashboard_host="127.0.0.1",
-            dashboard_port=claims.first_free(range(8265, 8365), endpoint=port),
             log_to_driver=False,
             logging_level=logging.ERROR,
             runtime_env={"env_vars": {"HOME": real_home}},
@@ -69,7 +70,14 @@ def embedded_head(paths: Paths, port: int, claims: PortClaims, *, gpus: int) -> 
     else:
         children = psutil.Process().children()
         vital = {child.name(): child for child in children if child.name() in ray_internals.VITAL_PROCESSES}
-        yield EmbeddedHead(f"http://{context.dashboard_url}", vital)
+
+        def start_safely() -> int:
+            # Weeks may have passed, and without its file in HOME the dashboard would ask metadata addresses.
+            os.environ.update(ray_internals.ray_environment(paths))
+            return start_dashboard()
+
+        lazy_dashboard.serve(listener, start_safely)
+        yield EmbeddedHead(f"http://{dashboard}", vital)
     finally:
+        ray.shutdown()  # This comes first, since a dashboard may be starting.
         os.environ["HOME"] = real_home
-        ray.shutdown()

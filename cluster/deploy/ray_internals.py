@@ -10,7 +10,7 @@ Importing this module does not import Ray, because Ray reads its environment onc
 import math
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -236,14 +236,39 @@ def _server_timeout_s(longest_run_s: int) -> int:
     return max(longest_run_s, 30) + 10
 
 
-def init_head(temp_dir: Path, **options: Any) -> Any:
-    """Calls `ray.init` with Ray's files in `temp_dir`, and with any free port for the dashboard's agent."""
-    import ray
-    from ray._private import parameter
+def init_head(temp_dir: Path, dashboard: str, **options: Any) -> Callable[[], int]:
+    """Calls `ray.init` with Ray's files in `temp_dir`, and tells Ray's clients that `dashboard` is its host and port.
 
-    # `ray.init` has no argument for that port, which is otherwise always 52365.
-    parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0)  # type: ignore[misc, assignment]
-    return ray.init(_temp_dir=str(temp_dir), **options)
+    It leaves out the dashboard, the monitor that feeds its overview, and the monitor that sends workers' output to
+    jobs. The function that it returns starts all three, and gives the port on loopback that the dashboard has taken.
+    """
+    import ray
+    from ray._private import node, parameter, ray_constants, worker
+    from ray.experimental import internal_kv
+
+    def announce_dashboard(head: Any, **_: object) -> None:
+        head._webui_url = dashboard
+        for key in (ray_constants.DASHBOARD_ADDRESS, "webui:url"):
+            internal_kv._internal_kv_put(key, dashboard, namespace=ray_constants.KV_NAMESPACE_DASHBOARD)
+
+    def start_dashboard() -> int:
+        head: Any = worker._global_node
+        head.start_log_monitor()
+        head.start_monitor()
+        # Ray takes this key for the sign that the dashboard listens.
+        internal_kv._internal_kv_del(ray_constants.DASHBOARD_ADDRESS, namespace=ray_constants.KV_NAMESPACE_DASHBOARD)
+        start_api_server(head, include_dashboard=True, raise_on_failure=True)
+        port = int(head.webui_url.rpartition(":")[2])
+        announce_dashboard(head)
+        return port
+
+    # `ray.init` has no arguments for these. The agent's port would always be 52365.
+    given = {"dashboard_agent_listen_port": 0, "no_monitor": True, "include_log_monitor": False}
+    parameter.RayParams = partial(parameter.RayParams, **given)  # type: ignore[misc, assignment, arg-type]
+    start_api_server = node.Node.start_api_server
+    node.Node.start_api_server = announce_dashboard  # type: ignore[method-assign, assignment]
+    ray.init(_temp_dir=str(temp_dir), dashboard_host="127.0.0.1", dashboard_port=0, **options)
+    return start_dashboard
 
 
 def raylet_pid() -> int:

@@ -10,6 +10,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -41,10 +42,18 @@ def ports_of(server):
     return ports
 
 
+def is_dashboard(process):
+    """The dashboard and its two monitors start only when its port is first used."""
+    with suppress(psutil.NoSuchProcess):
+        return any(word.endswith(("/dashboard.py", "monitor.py")) for word in process.cmdline()[:3])
+
+
 def assert_they_are_apart(servers):
     for model, server in servers.items():
         tenant = server.tenant()
         assert {tenant.chat(model).raise_for_status().json()["model"] for _ in range(10)} == {model}
+        httpx.get(server.api.get("/api/v1/cluster").json()["ray_dashboard"], timeout=120, trust_env=False)
+        assert len(list(filter(is_dashboard, server.processes()))) == 3
         # Ray carries on without some of its listeners, and only logs that it could not start them.
         logs = (Paths.find(server.state).run / "ray/session_latest/logs").rglob("*.*")
         assert [log.name for log in logs if log.is_file() and b"already in use" in log.read_bytes()] == []
@@ -115,6 +124,7 @@ def restarted(tmp_path_factory, in_bucket, second, killed):
 
 
 def test_started_together_each_serves_its_own(first, second):
+    assert not any(map(is_dashboard, first.processes()))
     assert_they_are_apart({"first": first, "sim": second})
 
 

@@ -122,8 +122,16 @@ def test_a_head_can_be_given_its_folder_and_its_agents_port():
     assert '"_temp_dir"' in init
     # The patch works only if `init` looks the class up in its module, and does not pass the port itself.
     assert "ray._private.parameter.RayParams(" in init
-    assert "dashboard_agent_listen_port" not in init
-    assert "dashboard_agent_listen_port" in parameters(parameter.RayParams)
+    for name in ("dashboard_agent_listen_port", "no_monitor", "include_log_monitor"):
+        assert name not in init
+        assert name in parameters(parameter.RayParams)
+
+
+def test_a_head_can_start_its_dashboard_and_monitors_later():
+    assert parameters(node.Node.start_monitor) == parameters(node.Node.start_log_monitor) == ["self"]
+    assert parameters(node.Node.start_api_server)[:3] == ["self", "include_dashboard", "raise_on_failure"]
+    assert "self.start_api_server(" in inspect.getsource(node.Node.start_head_processes)
+    assert all(name in inspect.getsource(node.Node.start_api_server) for name in ("self._webui_url", "webui:url"))
 
 
 def test_a_worker_node_can_be_started_on_loopback():

@@ -1,12 +1,20 @@
 """The operator manages tenants and keys, sees the cluster, and finds only the documented ports open."""
 
+import os
+import subprocess
+import sys
 from contextlib import suppress
 
 import httpx
 import psutil
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from cluster.common.paths import Paths
+from cluster.deploy.ray_internals import ray_environment
+from loadtest.ray_cluster import BIN
+from tests.console.browser import launch
+from tests.support.waiting import PATIENCE_S
 
 
 def test_a_revoked_key_stops_at_once(tenant):
@@ -73,6 +81,21 @@ def test_the_dashboard_shows_the_actors_by_name_to_those_with_its_token(server):
     node = server.devices()[0]["node"]
     owner = ("RuntimeOwner", f"owner:{node}:cpu-{node}")
     assert {("Ledger", "ledger"), ("ModelCache", f"model-cache:{node}"), owner} <= names
+
+
+def test_a_job_can_be_submitted_and_the_dashboards_pages_show_the_cluster(server):
+    dashboard, token = server.output.split("Ray dashboard")[1].split()[0], Paths.find(server.state).ray_token
+    environment = os.environ | ray_environment(Paths.find(server.state)) | {"RAY_API_SERVER_ADDRESS": dashboard}
+    job = "import ray, time; ray.get(ray.remote(num_cpus=0)(lambda: print('in a', 'task')).remote()); time.sleep(3)"
+    command = [BIN / "ray", "job", "submit", "--submission-id=mine", "--", sys.executable, "-c", job]
+    assert "in a task" in subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+
+    shown = {"jobs": "mine", "actors": "RuntimeOwner", "serve": "Gateway", "cluster": "ALIVE", "logs": "127.0.0.1"}
+    with sync_playwright() as playwright:
+        page = launch(playwright).new_page(extra_http_headers={"authorization": f"Bearer {token.read_text()}"})
+        for name, text in shown.items():
+            page.goto(f"{dashboard}/#/{name}")
+            expect(page.locator("body")).to_contain_text(text, timeout=1000 * PATIENCE_S)
 
 
 def test_only_one_listener_of_rays_leaves_loopback_and_no_connection_does(server):
