@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -58,7 +59,8 @@ async def serve_tunnel(
     end = _HostEnd(host, await _dial(session, url, token, machine, options))
     running = asyncio.create_task(end.run())
     try:
-        await asyncio.wait([running, end.moved], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [running, end.moved]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     finally:
         if end.moved.done() and len(_finishing) < _MOST_FINISHING:
             _finishing.add(running)
@@ -100,7 +102,14 @@ async def _dial(
         cure = "If that lasts, check that it is Slotbook 0.5 or later, and that any proxy passes WebSockets."
         raise Unavailable("tunnel_closed", f"{url} answers HTTP {error.status}. {cure}") from None
     except (aiohttp.ClientError, OSError) as error:
-        raise Unavailable("tunnel_closed", f"{url} does not answer: {str(error) or 'it timed out'}.") from None
+        raise Unavailable("tunnel_closed", f"{url} does not answer: {_cause(error)}.") from None
+
+
+def _cause(error: Exception) -> str:
+    """Gives the system's words, since aiohttp's quote its own settings. A failed look-up has a negative number."""
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+    return str(error) or "it timed out"
 
 
 class _WebSocketChannel:

@@ -129,7 +129,8 @@ class TunnelEndpoint:
         finally:
             if tunnels.get(name) is multiplexer:
                 del tunnels[name]
-            for task in (running, *relaying):
+            running.cancel()
+            for task in relaying:
                 task.cancel()
             await asyncio.gather(running, *relaying, return_exceptions=True)
 

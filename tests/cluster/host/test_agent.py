@@ -14,10 +14,12 @@ from cluster.devices.node import find_devices
 from cluster.host import agent as agent_module
 from cluster.host.agent import HostAgent
 from cluster.host.requests import require_harmless
+from cluster.host.summary import describe
 from cluster.host.withdrawal import Circumstances
 from cluster.protocol.devices import DeviceTelemetry
+from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.host_offer import HostBooking, HostOffer
-from cluster.protocol.hosts import HostCall, HostTerms, TunnelNews
+from cluster.protocol.hosts import HostCall, HostReport, HostTerms, TunnelNews
 from cluster.protocol.hours import DAY_MINUTES, Hours
 from cluster.runtime import local_device
 from cluster.tunnel.messages import ARGUMENTS
@@ -238,3 +240,9 @@ async def test_it_runs_the_commit_that_the_cluster_names_though_the_branch_has_m
         assert (await read()).revision == commits[1]
         with pytest.raises(Forbidden, match="revision"):
             await call(agent, FIRST, "start", replace(spec(moving, FIRST), metadata=replace(newest, revision="../x")))
+
+
+@pytest.mark.parametrize(("kind", "has_vllm", "is_told"), [("gpu", False, 1), ("gpu", True, 0), ("cpu", False, 0)])
+def test_the_owner_of_a_gpu_is_told_what_it_cannot_serve_without_vllm(kind, has_vllm, is_told):
+    report = HostReport((DeviceStatus(replace(FIRST, kind=kind)),), offer=HostOffer(has_vllm=has_vllm))
+    assert sum("only GGUF" in line for line in describe(report, Circumstances(report.offer), None, NOW)) == is_told

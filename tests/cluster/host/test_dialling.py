@@ -77,6 +77,8 @@ async def test_the_cluster_is_known_by_the_certificate_in_the_token_and_no_other
         await dial(url, replace(server.token, secret="0" * 48), paths)
     with pytest.raises(WrongEndpoint, match="does not speak TLS"):
         await dial(f"https://127.0.0.1:{server.port}", server.token, paths)
+    with pytest.raises(Unavailable, match=r"does not answer: Connection refused\.$"):
+        await dial(f"https://127.0.0.1:{free_port()}", server.token, paths)
 
 
 def test_a_certificate_that_the_system_trusts_needs_none_in_the_token(server, tmp_path):

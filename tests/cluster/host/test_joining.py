@@ -81,6 +81,23 @@ def test_sigterm_lets_a_running_answer_finish(server, host):
     assert not host.engines()
 
 
+def test_an_answer_finishes_on_its_old_tunnel_while_the_host_serves_on_a_new_one(server, host):
+    tenant, gateway = server.tenant(), server.tls._gateway
+    host.join(server.url, "--simulate", "1", token=add_host(server))
+    book(server, tenant)
+    # With a penalty it could not be continued.
+    stream = tenant.stream("m", max_tokens=1000, presence_penalty=1, stream_options={"include_usage": True})
+    (engine,) = host.engines()
+    engine.suspend()
+    gateway.is_stopping = lambda: True
+    host.until_said("is being replaced")
+    gateway.is_stopping = lambda: False
+    until(lambda: host.output.count("Joined") == 2)
+    engine.resume()
+    assert tenant.chat("m").is_success
+    assert list(stream)[-1].usage.completion_tokens == 1000
+
+
 def test_what_ended_while_the_machine_slept_is_not_brought_back(server, host):
     tenant = server.tenant()
     host.join(server.url, "--simulate", "1", token=add_host(server))
