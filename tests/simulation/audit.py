@@ -91,11 +91,16 @@ class Audit:
         has_opted_in = prompt != PREPAID and all(caller.untrusted_hosts for caller in callers)
         require(has_opted_in, f"disclosed: a prompt of {prompt} went to an untrusted host")
 
+    def input_of(self, run):
+        """Returns the input tokens to be paid for, which the gateway estimates for an untrusted host."""
+        if self._d.setup.is_host_trusted or not self._d.hosts or run.tenant == PREPAID:
+            return INPUT_TOKENS
+        require(run.input_tokens < 4 * INPUT_TOKENS, f"mischarged: a host was believed in {run}")
+        return run.input_tokens
+
     def note_answer(self, run_id, tokens, model):
         require(run := self._runs.get(run_id), f"unbilled: {run_id} was answered, and is in no journal")
-        read = INPUT_TOKENS
-        if not self._d.setup.is_host_trusted and self._d.hosts and run.tenant != PREPAID:
-            require((read := run.input_tokens) < 4 * INPUT_TOKENS, f"mischarged: a host was believed in {run}")
+        read = self.input_of(run)
         prompt, price = 1000 * read, 1000 * read + 2000 * tokens
         least = 0 if run.booking else prompt if run.paused_ms and self.was_booked(run) else price
         is_right = (run.model, run.output_tokens) == (model, tokens) and least <= run.nanos <= price

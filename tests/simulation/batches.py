@@ -17,11 +17,10 @@ from serve_app.api.batches.store import FileStore
 from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.disks import Store
 from tests.simulation.loop import pause, require
-from tests.simulation.replicas import INPUT_TOKENS, TOKEN
+from tests.simulation.replicas import TOKEN
 from tests.support.batch_files import CHAT, jsonl, request_line
 
 _TOKENS = 16
-_HALF_PRICE = (1000 * INPUT_TOKENS + 2000 * _TOKENS) // 2
 _KEPT_FOR = timedelta(days=1)
 _REASONS = {"batch_expired", "batch_cancelled", "insufficient_quota", "request_suspected", "replica_failed"}
 
@@ -120,7 +119,8 @@ class Batches:
         require(text == TOKEN * _TOKENS, f"garbled: {message} in {terms.id}")
         require(run, f"unbilled: an answer of {terms.id}")
         may_be_less = terms.tenant == PREPAID or self._audit.was_booked(run)
-        is_right = run.nanos in (_HALF_PRICE, 2 * _HALF_PRICE) or (may_be_less and run.nanos < 2 * _HALF_PRICE)
+        price = 1000 * self._audit.input_of(run) + 2000 * _TOKENS
+        is_right = run.nanos in (price // 2, price) or (may_be_less and run.nanos < price)
         require(is_right and run.output_tokens == _TOKENS, f"mischarged: {run}")
 
     def _lines(self, batch):
