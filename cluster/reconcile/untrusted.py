@@ -77,11 +77,15 @@ class TrustDivision:
         )
 
     def preparations(self) -> Iterator[PrepareForHosts]:
-        """Has one of the cluster's own nodes find out which of the wanted models are public."""
-        if (self._devices or self._target.may_rent) and self._actual.nodes:
-            for _, model in self._wanted_models():
-                if not self._actual.is_cleared(model):
-                    yield PrepareForHosts(model, min(self._actual.nodes))
+        """Has one of the cluster's own nodes find out which models are public.
+
+        Once a host has joined it waits for no opt-in, so that a tenant can book at the moment of its own.
+        """
+        actual, rentable = self._actual, self._target.opted_in_models if self._target.may_rent else ()
+        for name, model in self._target.models.items() if actual.nodes else ():
+            is_needed = (self._devices or name in rentable) and model.runs_engines
+            if is_needed and not (actual.refusal_of_untrusted(model) or actual.is_cleared(model)):
+                yield PrepareForHosts(model, min(actual.nodes))
 
     def is_safe(self, step: Step) -> bool:
         """Says whether a step of the untrusted hosts' plan names only a model that is known to be public."""

@@ -55,6 +55,14 @@ async def test_keep_in_cluster_rules_the_opt_in_out_and_lifting_it_brings_no_con
     assert not (await w.services.tenants.change(AS_OPERATOR, "acme", keep_in_cluster=False)).untrusted_hosts
 
 
+async def test_a_tenant_can_book_a_host_at_the_moment_that_it_opts_in(world):
+    w = await world([HEAD], [model(source="acme/open", min_replicas=0)])
+    await w.add(trusted=False)
+    await settle(w)
+    await opt(w)
+    assert (await w.book(at=60)).devices == ON_LAB
+
+
 async def test_no_engine_starts_on_an_untrusted_host_for_a_request_that_cannot_use_it(world):
     w = await world([HEAD])
     host = await w.add(trusted=False)
