@@ -90,7 +90,7 @@ class _VectorReader:
     def _take_vectors(self) -> None:
         unread, end = self._unread, 0
         for found in _VECTOR.finditer(unread):
-            self._outline += b"%b%d" % (unread[end : found.start(1)], len(self._vectors))
+            self._outline += unread[end : found.start(1)] + b"%d" % len(self._vectors)
             self._vectors.append(self._checked(orjson.loads(found[1])))
             end = found.end()
         self._unread, self._searched_bytes = unread[end:], len(unread) - end

@@ -25,9 +25,10 @@ def test_a_host_is_added_changed_given_a_new_token_and_removed(operator, server)
 
     console.press("Settings", console.row("lab-1"))
     console.page.get_by_label("Trust it").check()
-    console.submit("Save", share_percent="25")
+    console.submit("Save", share_percent="25", gpu_type="RTX 4090")
     expect(console.row("lab-1")).to_contain_text("25%")
-    assert server.api.get("/api/v1/hosts/lab-1").json()["trusted"]
+    saved = server.api.get("/api/v1/hosts/lab-1").json()
+    assert (saved["trusted"], saved["gpu_type"]) == (True, "RTX 4090")
 
     console.press("New token", console.row("lab-1"))
     console.press("Replace the token")
