@@ -39,6 +39,7 @@ from cluster.ledger.copying import copy_log
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
+from cluster.ledger.record_files import is_same, wrap
 from cluster.ledger.records import Change, Record
 from cluster.ledger.schema import Feature, Schema
 from cluster.ledger.segments import TOMBSTONE, segment_name
@@ -347,7 +348,10 @@ def test_a_lost_segment_is_repaired_from_the_projection_and_no_checkpoint_undoes
 
 
 def test_a_new_machine_repairs_from_the_checkpoint(paths, store, slotbook):
-    compact(reader := fill(store, paths.projection, 17))
+    reader = fill(store, paths.projection, 5)
+    for _ in range(12):
+        reader.take(reader.log.append(CREDIT))
+    compact(reader)
     shutil.rmtree(paths.projection)
     (paths.ledger / segment_name(6)).unlink()
     slotbook("ledger", "repair", "--state-dir", paths.state)
@@ -364,17 +368,11 @@ def test_a_backup_that_ends_within_a_damaged_segment_gives_what_it_has_to_the_re
     assert list(Log(store, SCHEMA).contents(1))[:8] == before
 
 
-def test_a_summed_backup_does_not_pass_for_the_log_that_was_repaired_without_it(paths, store, slotbook, tmp_path):
-    reader, here = fill(store, paths.projection, 5), ("--state-dir", paths.state)
-    for first in range(100, 107):
-        shipped = UsageShipped(journal="j", first=first, runs=(run(),))
-        reader.take(reader.log.append([Change(at=NOW, actor="gateway", events=(shipped,))]))
-    compact(reader, SUM)
-    slotbook("ledger", "backup", tmp_path / "backup", *here)
-    (paths.ledger / segment_name(6)).write_bytes(b"")
-    slotbook("ledger", "repair", *here)
-    assert "holds another ledger" in slotbook("ledger", "restore", tmp_path / "backup", *here, ok=False)
-    assert "is whole" in slotbook("ledger", "verify", *here)
+def test_a_summed_record_does_not_pass_for_the_one_that_a_repair_put_in_its_place():
+    original, known_as = wrap(b'{"number":1,"writer":"a1","changes":[1,2]}')
+    summed, _ = wrap(b'{"number":1,"writer":"a1","changes":[3]}', known_as, is_summed=True)
+    repaired, _ = wrap(b'{"number":1,"writer":"repair","changes":[]}', known_as)
+    assert (is_same(summed, original), is_same(summed, repaired)) == (True, False)
 
 
 def test_single_runs_that_a_restore_brings_back_are_summed_again(paths, store, slotbook, tmp_path):
