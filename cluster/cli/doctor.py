@@ -22,7 +22,7 @@ from cluster.engines.adapter import Need, adapter_for
 from cluster.ledger import journal_file, location
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
-from cluster.ledger.stores import open_store, require_no_overwrites
+from cluster.ledger.stores import open_store, require_safe_store
 from cluster.models import hub
 from cluster.models.prepare import check_fit, is_intact_for
 from cluster.models.store import ModelStore
@@ -104,7 +104,7 @@ def _check_ledger(config: Config, paths: Paths) -> CheckResult:
     store = open_store(config.ledger, paths.ledger)
     location.require_no_loss(paths, config.ledger)
     if config.ledger.url:
-        require_no_overwrites(store)
+        require_safe_store(store)
     reader = Reader(store, Projection(SCHEMA, paths.projection, read_only=True), load="state")
     reader.check_skipped()
     return "ok", f"{reader.log.position.number} records in {store}"

@@ -28,7 +28,7 @@ from cluster.ledger.next_projection import NextProjection
 from cluster.ledger.projection import Projection, of_other_releases
 from cluster.ledger.reader import Reader
 from cluster.ledger.state import LedgerState
-from cluster.ledger.stores import Folder, Store, open_store, require_no_overwrites
+from cluster.ledger.stores import Folder, Store, open_store, require_safe_store
 
 
 def find(config_file: Path | None, paths: Paths) -> LedgerConfig:
@@ -166,7 +166,7 @@ def _place(text: str, endpoint: str | None, like: LedgerConfig) -> Store:
 
 
 def _copy(source: Store, target: Store) -> None:
-    require_no_overwrites(target)
+    require_safe_store(target)
     copied = copy_log(log := Log(source, SCHEMA), Log(target, SCHEMA))
     more = ", and later ones of its own" if target.has_later(log.position.number, thorough=False) else ""
     say(f"Copied {copied} records. {target} now has all {log.position.number} of {source}{more}.")
@@ -179,7 +179,7 @@ def open_for_serving(config: Config, paths: Paths) -> LedgerState:
     """
     store = open_store(config.ledger, paths.ledger)
     location.require_no_loss(paths, config.ledger)
-    require_no_overwrites(store)
+    require_safe_store(store)
     if of_other_releases(paths.projection):
         _renew(NextProjection(paths.projection), store)
     reader = Reader(store, Projection(SCHEMA, paths.projection), load="state")

@@ -67,8 +67,8 @@ def read_back(store: "Store", name: str, content: bytes) -> None:
         raise SlotbookError(f"{store}/{name} does not read back as it was written. Check the disk or the bucket.")
 
 
-def require_no_overwrites(store: "Store") -> None:
-    """Raises if the store ignores the condition of a conditional write, so that two writers could both succeed."""
+def require_safe_store(store: "Store") -> None:
+    """Raises if the store ignores the condition of a conditional write, or is a public bucket on the hub."""
     name = f".probe-{secrets.token_hex(8)}"
     try:
         store.create(name, b"first")
@@ -78,6 +78,10 @@ def require_no_overwrites(store: "Store") -> None:
             raise SlotbookError(
                 f"{store} overwrites files when asked not to, so it cannot keep a second writer out of the ledger. "
                 "Use a server that honours `If-None-Match: *`."
+            )
+        if isinstance(store, Bucket) and store.is_public(name):
+            raise SlotbookError(
+                f"Anyone can read {store}, which would hold tenants' responses and a private key. Make it private."
             )
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A ledger on a full disk can still serve.
@@ -186,24 +190,36 @@ class Bucket:
         self._url = config.url
         bucket, prefix, settings = locate(config)
         endpoint = settings["endpoint"] or ""
-        with self._failures():
-            self._store, self._patient = (
-                S3Store(
-                    bucket,
-                    prefix=prefix or None,
-                    config={name: value for name, value in settings.items() if value},  # type: ignore[arg-type]
-                    client_options={"allow_http": endpoint.startswith("http:"), "timeout": timeout},
-                    retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
-                )
-                for timeout in (timedelta(seconds=10), timedelta(minutes=5))
+
+        def client(timeout: timedelta, **options: Any) -> S3Store:
+            return S3Store(
+                bucket,
+                prefix=prefix or None,
+                config={name: value for name, value in settings.items() if value},  # type: ignore[arg-type]
+                client_options={"allow_http": endpoint.startswith("http:"), "timeout": timeout},
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
+                **options,
             )
+
+        with self._failures():
+            self._store, self._patient = client(timedelta(seconds=10)), client(timedelta(minutes=5))
+            self._stranger = client(timedelta(seconds=10), skip_signature=True) if config.is_on_hub else None
 
     def __str__(self) -> str:
         return self._url
 
+    def is_public(self, name: str) -> bool:
+        """Says whether the hub gives out this file without credentials, as it may unless a bucket is made private."""
+        with suppress(OSError), self._failures():
+            return bool(self._stranger and self._stranger.head(name))
+        return False
+
     def create(self, name: str, content: bytes) -> None:
-        with self._failures():
-            self._for(name).put(name, content, mode="create", use_multipart=False)
+        try:
+            with self._failures():
+                self._for(name).put(name, content, mode="create", use_multipart=False)
+        except FileNotFoundError:
+            raise BucketFailed(errno.EIO, "There is no such bucket", self._url) from None
 
     def overwrite(self, name: str, content: bytes) -> None:
         with self._failures():

@@ -35,7 +35,7 @@ class HubBucket(LocalHttp):
 
     def __init__(self):
         self.files, self.cdn, self.requests, self.honours_conditions = {}, _Cdn(), 0, True
-        self._lock = threading.Lock()
+        self.is_public, self._lock = False, threading.Lock()
         super().__init__()
 
     def close(self):
@@ -47,7 +47,8 @@ class HubBucket(LocalHttp):
         query, path = dict(parse_qsl(url.query, keep_blank_values=True)), unquote(url.path)
         with self._lock:
             self.requests += 1
-            if not _is_signed(request, url.path, query):
+            is_open = self.is_public and request.command in ("GET", "HEAD")
+            if not (is_open or _is_signed(request, url.path, query)):
                 return _refuse(request, 403, "SignatureDoesNotMatch")
             if "aws-chunked" in str(request.headers) or request.headers["x-amz-trailer"]:
                 return _refuse(request, 501, "NotImplemented")

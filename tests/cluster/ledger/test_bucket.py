@@ -17,7 +17,7 @@ from cluster.ledger import location, stores
 from cluster.ledger.log import AnotherWriter, DamagedLog
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
-from cluster.ledger.stores import Bucket, Folder, name_of, require_no_overwrites
+from cluster.ledger.stores import Bucket, Folder, name_of, require_safe_store
 from cluster.protocol.callers import OPERATOR
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from tests.support.compaction import SUM, compact, fill, replayed, totals
@@ -78,7 +78,7 @@ def test_of_racing_writes_exactly_one_is_created(config):
             Bucket(config).create("contested", b"%d" % number)
             return number
 
-    require_no_overwrites(Bucket(config))
+    require_safe_store(Bucket(config))
     with ThreadPoolExecutor(8) as pool:
         (winner,) = (number for number in pool.map(attempt, range(16)) if number is not None)
     assert Bucket(config).read("contested") == b"%d" % winner
@@ -104,7 +104,7 @@ def test_a_server_that_ignores_the_condition_is_refused(config):
     server = Careless()
     try:
         with pytest.raises(SlotbookError, match="overwrites files when asked not to"):
-            require_no_overwrites(Bucket(config.model_copy(update={"endpoint": server.url})))
+            require_safe_store(Bucket(config.model_copy(update={"endpoint": server.url})))
     finally:
         server.close()
 
@@ -121,7 +121,7 @@ def test_a_bucket_that_cannot_be_used_is_named_without_the_secret(config, monkey
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
     closed = {"endpoint": f"http://127.0.0.1:{free_port()}"} if wrong == "endpoint" else {}
     with pytest.raises(OSError, match=f"{config.url} cannot be used") as failure:
-        require_no_overwrites(Bucket(config.model_copy(update=closed)))
+        require_safe_store(Bucket(config.model_copy(update=closed)))
     assert "not-the-secret" not in explain(failure.value)
 
 

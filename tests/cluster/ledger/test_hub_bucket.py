@@ -86,6 +86,18 @@ def test_a_gateway_that_overwrites_is_refused_at_the_start(hub, paths):
         open_for_serving(Config(ledger=hub.config), paths)
 
 
+def test_a_bucket_that_anyone_can_read_is_refused_at_the_start(hub, paths):
+    hub.is_public = True
+    with pytest.raises(SlotbookError, match="Make it private"):
+        open_for_serving(Config(ledger=hub.config), paths)
+    assert not hub.files
+
+
+def test_a_bucket_that_does_not_exist_is_named(hub, paths):
+    with pytest.raises(SlotbookError, match="hf://buckets/Lab/other cannot be used"):
+        open_for_serving(Config(ledger=LedgerConfig(url="hf://buckets/Lab/other", endpoint=hub.url)), paths)
+
+
 @pytest.mark.parametrize(
     ("variable", "value", "cause"),
     [

@@ -28,7 +28,7 @@ from cluster.ledger.log import AnotherWriter, DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Change
-from cluster.ledger.stores import Folder, require_no_overwrites
+from cluster.ledger.stores import Folder, require_safe_store
 from cluster.ledger.writer import Writer
 from cluster.protocol.records import UsageShipped
 from serve_app.api.responses.store import RunKey, RunStore, split_input
@@ -111,9 +111,9 @@ def test_a_store_that_overwrites_is_refused(tmp_path):
         def create(self, name, content):
             (tmp_path / name).write_bytes(content)
 
-    require_no_overwrites(Folder(tmp_path))
+    require_safe_store(Folder(tmp_path))
     with pytest.raises(SlotbookError, match="overwrites files"):
-        require_no_overwrites(Careless(tmp_path))
+        require_safe_store(Careless(tmp_path))
     assert list(tmp_path.iterdir()) == []
 
 
