@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
+from cluster.common.paths import expand_user
 from cluster.common.units import GIB, Amount, Duration, format_duration
 from cluster.config.section import Count, Section, ShortName, as_list, as_text, is_http_url
 
@@ -35,9 +36,16 @@ class FlavorConfig(Section):
 class CommandsConfig(Section):
     """The operator's own launcher. Its commands are told everything in their environment."""
 
-    start: _Arguments = Field(min_length=1)
-    stop: _Arguments = Field(min_length=1)
-    list: _Arguments = Field(min_length=1)
+    start: _Arguments
+    stop: _Arguments
+    list: _Arguments
+
+    @field_validator("*")
+    @classmethod
+    def _names_a_program(cls, command: tuple[str, ...]) -> tuple[str, ...]:
+        if not command:
+            raise ValueError("should name a program")
+        return (str(expand_user(command[0])), *command[1:]) if command[0].startswith("~") else command
 
 
 class JobsConfig(Section):
@@ -77,7 +85,7 @@ class RentConfig(Section):
     max_machines: Count = Field(ge=0, le=100)
     max_spend: Amount
     spend_window: Duration = Field(default=timedelta(days=30), le=LONGEST_SPEND_WINDOW)
-    flavors: tuple[FlavorConfig, ...] = Field(min_length=1, max_length=32)
+    flavors: tuple[FlavorConfig, ...] = Field(max_length=32)
     trusted: bool = False
     allow: Annotated[
         tuple[Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=128)], ...], BeforeValidator(as_list)
@@ -91,12 +99,25 @@ class RentConfig(Section):
     huggingface: JobsConfig | None = None
     commands: CommandsConfig | None = None
 
+    @property
+    def account(self) -> tuple[str, ...]:
+        """Says where the machines are listed. Those of another account would seem to have stopped."""
+        if jobs := self.huggingface:
+            return jobs.endpoint, jobs.namespace or jobs.token_env
+        assert self.commands
+        return self.commands.list
+
+    def could_hold(self, booking: timedelta) -> bool:
+        return self.join_within + booking < self.timeout
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if (self.huggingface is None) == (self.commands is None):
             raise ValueError("needs one launcher: either huggingface or commands")
         if self.huggingface and self.huggingface.secrets and not self.trusted:
             raise ValueError("can give secrets only to machines that are trusted")
+        if not self.flavors:
+            raise ValueError("needs at least one of flavors")
         if len({flavor.name for flavor in self.flavors}) < len(self.flavors):
             raise ValueError("has two flavors of one name. Rename one")
         for key in ("timeout", "ahead"):

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import shutil
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -25,6 +26,13 @@ def require_secrets(config: Config, models: Iterable[ModelConfig], stored_keys: 
         read_secret(webhook)
     if config.rent and config.rent.huggingface:
         _require_job_secrets(config.rent.huggingface)
+    # A `stop` that cannot run would otherwise be found only once a machine is being paid for.
+    for verb, (program, *_) in (config.rent and config.rent.commands) or ():
+        if not shutil.which(program):
+            raise SlotbookError(
+                f"rent.commands.{verb} begins with {program!r}, which is no program that can be run. Give its whole "
+                "path and then each argument, with commas between them, and make it executable."
+            )
 
 
 def _require_job_secrets(jobs: JobsConfig) -> None:
@@ -35,6 +43,11 @@ def _require_job_secrets(jobs: JobsConfig) -> None:
         )
     if not all(map(os.environ.get, jobs.secrets)):
         raise SlotbookError("Each of rent.huggingface.secrets must name an environment variable that is set.")
+    if os.environ[jobs.token_env].strip() in (os.environ[name].strip() for name in jobs.secrets):
+        raise SlotbookError(
+            "rent.huggingface.secrets would give each job the token that may run jobs, and so spend past the caps. "
+            "Give the jobs a token that can only read."
+        )
 
 
 def require_provider_keys(models: Iterable[ModelConfig], stored_keys: Container[str]) -> None:

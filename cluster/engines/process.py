@@ -40,11 +40,11 @@ class EngineProcess:
     def start(self, adapter: EngineAdapter, launch: EngineLaunch) -> None:
         """Starts the process with its output in the log, and keeps the last generation's log beside that."""
         # Ray gives its workers one OpenMP thread, which is too few for an engine. An engine must not have Ray's token,
-        # the bucket's keys or the operator's key either.
+        # the bucket's keys, the operator's key or the token that rents machines either.
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("RAY_", "AWS_", "SLOTBOOK_ADMIN_KEY")) and name != "OMP_NUM_THREADS"
+            if not name.startswith(("RAY_", "AWS_", "SLOTBOOK_ADMIN_KEY", "HF_JOBS_")) and name != "OMP_NUM_THREADS"
         }
         inherited["PATH"] = search_path(launch.program)
         environment = inherited | dict(adapter.environment(launch.spec)) | launch.spec.model.engine_env

@@ -19,9 +19,11 @@ _HOST_LABEL = "slotbook-host"
 _RENTED = {"slotbook": "rented"}
 _ENDED = ("COMPLETED", "CANCELED", "ERROR", "DELETED")
 _SCRIPT = """set -e
-[ -z "$SLOTBOOK_PACKAGE" ] || python3 -m pip install --quiet "$SLOTBOOK_PACKAGE"
-exec slotbook join "$@"
+[ -z "$SLOTBOOK_PACKAGE" ] || PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --quiet "$SLOTBOOK_PACKAGE"
+unset SLOTBOOK_PACKAGE
+PATH="$HOME/.local/bin:$PATH" exec slotbook join "$@"
 """
+"""Debian's and Ubuntu's pip installs nothing without that variable, and one that is not root installs under HOME."""
 
 
 def _start(api: HfApi, jobs: JobsConfig) -> None:

@@ -6,6 +6,7 @@ processes, and no shell reads a name as code.
 
 import asyncio
 import os
+import re
 import signal
 import sys
 import time
@@ -24,7 +25,7 @@ NOTHING_STARTED = os.EX_TEMPFAIL
 WITHIN_S = 120.0
 _MOST_OUTPUT = MIB
 _SHOWN_CHARACTERS = 300
-_PROGRAM = sys.executable, "-m", "cluster.launchers.hf_jobs"
+_PROGRAM = sys.executable, "-P", "-m", "cluster.launchers.hf_jobs"
 _JOBS = CommandsConfig(start=(*_PROGRAM, "start"), stop=(*_PROGRAM, "stop"), list=(*_PROGRAM, "list"))
 
 
@@ -62,7 +63,8 @@ class Launcher:
 
     async def running(self) -> frozenset[str]:
         """Returns the names of the machines that run or are starting, which may include other people's."""
-        return frozenset((await self._run("list", self._commands.list, {})).split())
+        # A cloud's own tools print names in JSON, tables and paths, and a name that is missed would pass for stopped.
+        return frozenset(re.findall(r"[\w-]+", await self._run("list", self._commands.list, {})))
 
     async def _run(self, verb: str, command: Sequence[str], told: Mapping[str, str], hidden: str = "") -> str:
         # These are files, since a pipe would be held open by whatever the command leaves running.

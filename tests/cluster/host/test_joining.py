@@ -42,6 +42,7 @@ def book(server, tenant):
 
 def test_a_host_serves_a_booking_and_outlives_a_kill_with_nothing_typed_again(server, host):
     token, tenant = add_host(server), server.tenant()
+    host.env["HF_JOBS_TOKEN"] = "hf_dummy"
     host.join(f"127.0.0.1:{server.port}/v1/", "--simulate", "1", token=f' "{token}"\n')
     booking = book(server, tenant)
     assert booking["devices"] == ["simulated-home-0"]
@@ -52,7 +53,7 @@ def test_a_host_serves_a_booking_and_outlives_a_kill_with_nothing_typed_again(se
     (engine,) = host.engines()
     assert not [c for process in host.processes() for c in process.net_connections() if not c.raddr]
     assert "/ray/" not in Path(f"/proc/{host.process.pid}/maps").read_text()
-    assert "SLOTBOOK_JOIN_TOKEN" not in engine.environ() and token not in host.output
+    assert not {"SLOTBOOK_JOIN_TOKEN", "HF_JOBS_TOKEN"} & engine.environ().keys() and token not in host.output
     assert stat.S_IMODE((host.state / "host.json").stat().st_mode) == 0o600
     with Joined(host.folder / "second") as second:
         second.state = host.state

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import subprocess
 from contextlib import closing
 from datetime import timedelta
 from importlib.metadata import version
@@ -55,6 +57,11 @@ async def test_a_command_is_told_everything_in_its_environment_as_text(tmp_path)
 
 async def test_a_list_may_come_from_any_system():
     assert await own(r"printf '\357\273\277a\r\n\n b\tc'").running() == {"a", "b", "c"}
+    assert await own("""echo '["rent-1-2","/rent-3-4"] rent-5-6.service'""").running() >= {
+        "rent-1-2",
+        "rent-3-4",
+        "rent-5-6",
+    }
 
 
 @pytest.mark.parametrize(("status", "kind"), [(1, SlotbookError), (75, NothingStarted)])
@@ -101,6 +108,22 @@ async def test_a_job_has_its_labels_and_timeouts_and_only_its_own_name_stops_it(
     assert [job["id"] for job in hub.running()] == ["job0", "job1", "job2"]
 
 
+async def test_a_job_installs_with_a_pip_that_its_system_manages_and_that_is_not_root(hub, tmp_path):
+    """Such a pip refuses without that variable, and puts the program in a folder that is not on the path."""
+    await of_jobs(hub.url, package="https://me:pw@example.org/slotbook.whl").start("a", "l4x1", HOUR, "s3")
+    programs = {
+        tmp_path / "python3": '[ "$PIP_BREAK_SYSTEM_PACKAGES" ] && echo "$@"',
+        tmp_path / ".local/bin/slotbook": 'echo "$@" $SLOTBOOK_JOIN_TOKEN $SLOTBOOK_PACKAGE',
+    }
+    for file, script in programs.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"#!/bin/sh\n{script}")
+        file.chmod(0o700)
+    job, image = hub.jobs["job0"], {"HOME": str(tmp_path), "PATH": f"{tmp_path}:{os.defpath}"}
+    printed = await asyncio.to_thread(subprocess.check_output, job["command"], env=image | job["secrets"], text=True)
+    assert printed.splitlines() == ["-m pip install --quiet https://me:pw@example.org/slotbook.whl", f"join {URL} s3"]
+
+
 async def test_a_trusted_job_gets_the_secrets_and_permissions_that_are_written(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_reads")
     jobs = JOBS | {"endpoint": hub.url, "secrets": "HF_TOKEN"}
@@ -133,6 +156,7 @@ async def test_a_hub_that_is_not_reached_has_started_nothing(hub):
         ({"huggingface": None}, "one launcher"),
         ({"flavors": [FLAVOR | {"hour_price": 0}]}, "hour_price"),
         ({"flavors": [FLAVOR | {"gpu_memory": 24}]}, "gpu_memory"),
+        ({"flavors": []}, "at least one"),
         ({"flavors": [FLAVOR, FLAVOR]}, "one name"),
         ({"huggingface": JOBS | {"secrets": "HF_TOKEN"}}, "trusted"),
         ({"timeout": "10m"}, "longer than join_within"),
@@ -141,8 +165,9 @@ async def test_a_hub_that_is_not_reached_has_started_nothing(hub):
     ],
 )
 def test_a_configuration_that_could_not_work_is_refused(changes, problem):
-    with pytest.raises(ValidationError, match=problem):
+    with pytest.raises(ValidationError, match=problem) as raised:
         Config(gateway={"public_url": URL}, rent=CAPS | {"huggingface": JOBS} | changes)
+    assert raised.value.error_count() == 1
 
 
 @pytest.mark.parametrize("gateway", [{}, {"public_url": "http://slotbook.example.org"}])
@@ -157,3 +182,19 @@ def test_the_token_is_required_at_the_start_and_the_package_is_never_shown(monke
     with pytest.raises(SlotbookError, match="token_env"):
         require_secrets(config, (), ())
     assert "pw" not in str(without_secrets(as_written(config)))
+
+
+def test_no_job_is_given_the_token_that_runs_jobs_under_any_name(monkeypatch):
+    monkeypatch.setenv("HF_JOBS_TOKEN", TOKEN)
+    monkeypatch.setenv("HF_TOKEN", f"{TOKEN}\n")
+    rent = CAPS | {"trusted": True, "huggingface": JOBS | {"secrets": "HF_TOKEN"}}
+    with pytest.raises(SlotbookError, match="can only read"):
+        require_secrets(Config(gateway={"public_url": URL}, rent=rent), (), ())
+
+
+def test_a_command_that_could_not_run_is_refused_before_anything_is_rented(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "machine.sh").touch(0o700)
+    commands = {"start": ["~/machine.sh", "start"], "list": ["true"], "stop": ["~/machine.sh stop"]}
+    with pytest.raises(SlotbookError, match=r"rent\.commands\.stop begins with"):
+        require_secrets(Config(gateway={"public_url": URL}, rent=CAPS | {"commands": commands}), (), ())
