@@ -217,6 +217,11 @@ class ModelConfig(Section):
         return bool(self.adapters) or flag_value(self.engine_args, "--enable-lora") is not None
 
     @property
+    def written_min_replicas(self) -> int:
+        """Machines are rented only for these, since a default must not spend money on a model that nobody uses."""
+        return self.min_replicas if "min_replicas" in self.model_fields_set else 0
+
+    @property
     def written_context(self) -> int | None:
         return self.context if "context" in self.model_fields_set else None
 

@@ -266,6 +266,10 @@ class Route:
     batch_prices: TokenPrices = TokenPrices()
     untrusted_hosts_can_serve: bool = False
     """The `problem` does not hold for tenants that have opted in."""
+    may_rent: bool = False
+    """A rented machine might end the `problem`, so the requests that are refused for it count as waiting."""
+    rented: frozenset[str] = frozenset()
+    """These engines of `surplus` keep a rented machine, so new work goes to them only if the others are full."""
 
     def problem_for(self, *, opted_in: bool) -> str | None:
         return None if opted_in and self.untrusted_hosts_can_serve else self.problem

@@ -215,7 +215,8 @@ class _Planner:
             on_gpus or self._target.starts_refusal
         ):
             locations = self._locations[model.name]
-            gpus = (d for d in self._free_for(model, None) if d.kind != "cpu" and actual.is_trusted(d.node))
+            lasting = (d for d in self._free_for(model, None) if d.node not in self._target.rented)
+            gpus = (d for d in lasting if d.kind != "cpu" and actual.is_trusted(d.node))
             for placement in islice(placements(self._placement_map, model, locations, gpus, {}), 1):
                 self._start(placement, "a GPU has joined", required=False)
         return any(engine.state == "loading" for engine in on_gpus)
@@ -257,9 +258,12 @@ class _Planner:
         locations, free = self._locations[model.name], self._free_for(model, device_type)
         if free and not locations.inspected:
             return self._inspect(model, dict.fromkeys(device.node for device in free), required=required)
-        found = islice(placements(self._placement_map, model, locations, free, self._inventory.evictable), count)
+        # A default `min_replicas` must not fill a machine that was rented for something else.
+        is_wanted = model.written_min_replicas or device_type or model.name in self._target.waiting_s
+        usable = [device for device in free if is_wanted or device.node not in self._target.rented]
+        found = islice(placements(self._placement_map, model, locations, usable, self._inventory.evictable), count)
         problems = [self._start(placement, reason, required=required) for placement in found]
-        if not problems and not self._inventory.working(model) and (placement := self._by_shrinking(model, free)):
+        if not problems and not self._inventory.working(model) and (placement := self._by_shrinking(model, usable)):
             problems = [self._start(placement, reason, required=required)]
         if len(problems) < count and device_type is None:
             self._lacking[model.name] = self._target.waiting_s.get(model.name, 0.0)

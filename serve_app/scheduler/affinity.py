@@ -25,13 +25,14 @@ from serve_app.scheduler.request import AwaitedReplica, ScheduledRequest
 class ReplicaPicker:
     """Picks the replica that costs least.
 
-    Last come replicas on which the request would borrow, `overflow_only` providers, and any that has just failed a
-    request.
+    Last come surplus replicas on rented machines, unless the request continues its conversation there. After them come
+    those on which it would borrow, `overflow_only` providers, and any that has just failed a request.
     """
 
     def __init__(self) -> None:
         self.surplus: Collection[str] = ()
         """These replicas are unloaded once they are idle, so they get no work for the sake of filling their caches."""
+        self.rented: Collection[str] = ()
         self._fills: dict[str, float] = {}
         """Each replica was given this many tokens to read. They count for less and less as more are given out."""
 
@@ -76,7 +77,7 @@ class ReplicaPicker:
         fills = {replica: self._fills.get(replica.info.id, 0) for replica in replicas}
         most_slots, least_full = max(one.info.slots for one in replicas), min(one.fullness for one in replicas)
 
-        def cost(replica: ReplicaState) -> tuple[bool, bool, bool, float]:
+        def cost(replica: ReplicaState) -> tuple[bool, bool, bool, bool, float]:
             info, prefixes = replica.info, replica.prefixes
             would_borrow = replica.idle_bookings.may_lend and replica.spot_slots_free() < request.slots
             fill = max(fills.values()) if info.id in self.surplus else fills[replica]
@@ -84,7 +85,9 @@ class ReplicaPicker:
             tokens = work[info.id] * most_slots / info.slots + fill - weight * prefixes.match(request).tokens
             if prefixes.has_seen(request.affinity) and replica.fullness - least_full <= AFFINITY_MARGIN:
                 tokens -= CONVERSATION_TOKENS
-            return now_s - replica.failed_s < AVOID_FAILED_S, info.overflow_only, would_borrow, tokens
+            has_failed = now_s - replica.failed_s < AVOID_FAILED_S
+            would_keep_rented = info.id in self.rented and not _continues(request, replica)
+            return has_failed, info.overflow_only, would_borrow, would_keep_rented, tokens
 
         return min(replicas, key=cost)
 

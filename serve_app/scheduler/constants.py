@@ -61,3 +61,5 @@ BATCH_CROWDED_S = 0.1
 """Batch work leaves a device that another model has used for this long. An embedder's query is over sooner."""
 BATCH_URGENT_S = 2 * 3600
 """A batch whose deadline is this near goes before those of other tenants."""
+REFUSAL_WAITS_S = 10
+"""A request that is refused for lack of a device which could be rented counts as waiting for this long."""

@@ -19,7 +19,12 @@ from serve_app.scheduler.admission import refusal_if_unschedulable, requests_to_
 from serve_app.scheduler.affinity import ReplicaPicker
 from serve_app.scheduler.batch_queue import BatchQueue
 from serve_app.scheduler.booked_queues import BookedQueues
-from serve_app.scheduler.constants import BATCH_RESCHEDULE_EVERY_S, REPORTED_CONVERSATIONS, RESCHEDULE_EVERY_S
+from serve_app.scheduler.constants import (
+    BATCH_RESCHEDULE_EVERY_S,
+    REFUSAL_WAITS_S,
+    REPORTED_CONVERSATIONS,
+    RESCHEDULE_EVERY_S,
+)
 from serve_app.scheduler.queues import (
     SPOT_QUEUE,
     BookingIndex,
@@ -53,6 +58,8 @@ class Pool:
         self._picker = ReplicaPicker()
         self._booked = BookedQueues(self.replicas, self._picker)
         self._spot = FairQueue()
+        self._refused_s: dict[bool, float] = {}
+        """A request that a rented machine might have served last came at this time. The key is its opt-in."""
         self.batch: BatchQueue | None = None
         self.has_busy_neighbour: Callable[[Replica], bool] = lambda replica: False
         """Tells whether another model has requests on the replica's devices. The dispatcher sets this."""
@@ -63,7 +70,7 @@ class Pool:
     def update(self, route: Route, config: GatewayConfig, now_s: float) -> None:
         """Takes a new snapshot's replicas, bookings and limits, and sorts the waiting requests into queues anew."""
         self.route, self._config, self.bookings = route, config, BookingIndex(route)
-        self._has_new_route, self._picker.surplus = True, route.surplus
+        self._has_new_route, self._picker.surplus, self._picker.rented = True, route.surplus, route.rented
         self.replicas.update(route.replicas, config.lend_after.total_seconds(), now_s)
         waiting = sorted(self._waiting_for_tenants(), key=lambda request: request.arrived_s)
         self._booked.reset(route, config.queue_timeout.total_seconds(), now_s)
@@ -239,7 +246,9 @@ class Pool:
         """
         overflowed = (r for replica in self.replicas if replica.info.overflow_only for r in replica.spot_requests)
         wanting = (r for r in (*self._spot, *overflowed) if not r.only_replica and not self.bookings.upcoming(r))
-        return max((now_s - r.arrived_s for r in wanting if r.is_opted_in or not only_opted_in), default=None)
+        waits = [(r.is_opted_in, now_s - r.arrived_s) for r in wanting]
+        waits += [(is_opted_in, 0) for is_opted_in, at_s in self._refused_s.items() if now_s - at_s < REFUSAL_WAITS_S]
+        return max((wait_s for is_opted_in, wait_s in waits if is_opted_in or not only_opted_in), default=None)
 
     def batch_backlog_s(self, now_s: float, only_opted_in: bool = False) -> float | None:
         return self.batch.backlog_s(self.bookings, now_s, only_opted_in) if self.batch else None
@@ -408,6 +417,8 @@ class Pool:
             with isolated(request.refuse):
                 request.refuse(refusal_if_unschedulable(request, self.route, self.replicas, self.bookings))
             if request.refusal:
+                if self.route.may_rent and not (request.only_replica or request.lora):
+                    self._refused_s[request.is_opted_in] = request.arrived_s
                 yield self._dequeue(request)
 
     def _refuse_excess(self, newest: ScheduledRequest, queue_id: QueueId) -> Iterator[ScheduledRequest]:

@@ -115,8 +115,8 @@ class RentingWorld(World):
             await self.look()
 
     def _devices_of(self, machine):
-        gpus = 2 if machine.flavor == "pair" else 1
-        return [gpu(f"{machine.name}-{number}", machine.name) for number in range(gpus)]
+        gpus, cpu = 2 if machine.flavor == "pair" else 1, replace(CPU, id=f"cpu-{machine.name}", node=machine.name)
+        return [cpu, *(gpu(f"{machine.name}-{number}", machine.name) for number in range(gpus))]
 
     def _add_load(self, gateways):
         def record(beat, now):

@@ -36,7 +36,6 @@ _JUST_NOW = timedelta(minutes=1)
 """A start that is at most this far in the past means now, since people are slow and clocks differ."""
 _TO_PROFILE = timedelta(seconds=30)
 """Measuring a loaded model's speed takes about this long."""
-_CAN_RENT = " If it is put on the waitlist, a machine may be rented for it."
 
 
 @dataclass(frozen=True)
@@ -228,9 +227,9 @@ class Sale:
                 request.model, seats=request.seat is not None, gpu_type=request.gpu_type, tenant=request.tenant
             )
         except Refusal as refusal:
-            if refusal.param == "kind" or not self._can_rent_for(request):
+            if refusal.param == "kind" or not (advice := self._advice_to_rent(request)):
                 raise
-            message = f"No device that can serve {request.model} is in service now.{_CAN_RENT}"
+            message = f"No device that can serve {request.model} is in service now.{advice}"
             raise Unavailable("no_device_in_service", message) from None
         if not (seat := request.seat):
             return offers
@@ -247,14 +246,19 @@ class Sale:
         message = f"Even with nothing else booked, a replica of {request.model} has {misfit.lack} for that seat."
         raise Conflict("seat_too_large", f"{message} {misfit.advice}".strip(), param=misfit.term)
 
-    def _can_rent_for(self, request: BookingRequest) -> bool:
+    def _advice_to_rent(self, request: BookingRequest) -> str:
+        """Returns a sentence for a refusal if a rented machine could serve the request, and otherwise nothing."""
         rent, model = self.catalog.config.rent, self.catalog.models.get(request.model)
-        if not (rent and rent.max_machines and model) or request.repeat or request.duration >= rent.timeout:
-            return False
+        if not (rent and rent.max_machines and model) or request.repeat or not rent.could_hold(request.duration):
+            return ""
         if not (rent.trusted or self.state[TENANTS][request.tenant].untrusted_hosts):
-            return False
+            return ""
         flavors = flavors_for(rent, model, self.catalog.bookable.actual)
-        return any(pricing.matches_device_type(request.gpu_type or "", flavor.gpu_type) for flavor in flavors)
+        if not any(pricing.matches_device_type(request.gpu_type or "", flavor.gpu_type) for flavor in flavors):
+            return ""
+        is_soon = (request.start or self.now) <= self.now + rent.join_within
+        later = f" with a start or deadline that leaves over {format_duration(rent.join_within)} to wait"
+        return f" If it is put on the waitlist{later * is_soon}, a machine may be rented for it."
 
     def _not_profiled(self, offer: Offer) -> Conflict:
         again = self.now + _TO_PROFILE + (timedelta(0) if offer.warm else offer.lead)
@@ -360,7 +364,7 @@ class Sale:
             )
             if any(stamp.value.closed for stamp in self.state[HOST_OFFERS].values()):
                 message += f" A host with limited hours is sold only {HOURS_AHEAD.days} days ahead."
-            return Unavailable("no_device_in_service", message + _CAN_RENT * self._can_rent_for(request))
+            return Unavailable("no_device_in_service", message + self._advice_to_rent(request))
         lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
         if request.gpus:
             lacking = "no free GPU" if request.gpus == 1 else f"no set of {request.gpus} free GPUs"
@@ -369,7 +373,7 @@ class Sale:
             is_near_miss = any(_lacks_only_a_changeover(draft, wanted, offer) for wanted, offer in wants)
             between = "bookings" if request.gpus else "models"
             why = f", with the changeover that is needed between {between}" if is_near_miss else ""
-            shortage += _CAN_RENT * self._can_rent_for(request)
+            shortage += self._advice_to_rent(request)
             message = f"There is {lacking} then{why}.{shortage} The next opening is at {format_time(opening)}."
             return Conflict("no_capacity", message, next_available=opening)
         days = [start.astimezone(request.repeat.zone).date() for start in starts]

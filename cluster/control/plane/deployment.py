@@ -82,8 +82,8 @@ class DriverSession:
         self._saved: object = None
         self._lacked_at: dict[str, datetime] = {}
         """Each of these models wanted another engine and found no capacity, most recently at that time."""
-        self._opted_in_at: dict[str, datetime] = {}
-        """Likewise, a request that may go to an untrusted host waited for each of these."""
+        self._asked_at: dict[tuple[str, bool], datetime] = {}
+        """Likewise, a request waited for each of these models, and may go to a host that is trusted, or is not."""
 
     async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
         """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one.
@@ -139,8 +139,9 @@ class DriverSession:
         return gpu_demand(plane.models, coming, booked, actual, self._lacked_at, drained_devices(plane.state))
 
     def lacking(self, is_trusted: bool) -> list[str]:
-        """Returns the models that have lately found no capacity for an engine that such a host could run."""
-        return [model for model in self._lacked_at if is_trusted or model in self._opted_in_at]
+        """Returns the models that have lately found no capacity for an engine that is worth renting such a host for."""
+        kept = {name for name, model in self._plane.models.items() if is_trusted and model.written_min_replicas}
+        return [model for model in self._lacked_at if model in kept or (model, is_trusted) in self._asked_at]
 
     def note_observed(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Notes which models lack capacity, and saves a checkpoint if a device or an engine has changed state."""
@@ -149,8 +150,9 @@ class DriverSession:
         placed = {engine.spec.model.name for engine in engines if engine.state == "loading"}
         recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR and model not in placed}
         self._lacked_at = recent | dict.fromkeys(status.lacking, now)
-        asked = self._opted_in_at | dict.fromkeys(self._plane.gateways.opted_in_waiting_s(now), now)
-        self._opted_in_at = {model: at for model, at in asked.items() if now - at < _LACKING_FOR}
+        self._asked_at = {asked: at for asked, at in self._asked_at.items() if now - at < _LACKING_FOR}
+        self._asked_at |= {(model, True): now for model in self._plane.gateways.waiting_s(now)}
+        self._asked_at |= {(model, False): now for model in self._plane.gateways.opted_in_waiting_s(now)}
         if not self._plane.is_deployed:
             return
         running = [

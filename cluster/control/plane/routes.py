@@ -41,6 +41,7 @@ from cluster.protocol.verification import (
 
 ASSUMED_CONTEXT = 131_072
 """Stands for the context of a provider that reports none. No prompt is refused by it, and no model answers at more."""
+_MAY_RENT = " If requests keep coming, a machine may be rented for it, which takes some minutes."
 
 
 class _BookingTerms(NamedTuple):
@@ -158,7 +159,7 @@ class RouteBuilder:
         if (basis := (models, target.hosts, versions)) != self._basis:
             self._basis, self._built, self._kept = basis, {}, {}
 
-        shared = limits, target.has_driver, target.rented, actual.hosts, actual.tunnels
+        shared = limits, target.has_driver, target.may_rent, target.rented, actual.hosts, actual.tunnels
         # A route with no engine is sized by the model's metadata, and an untrusted one is given a tokenizer.
         needs_caches = {name for name in models if has_untrusted or not engines[name]}
         known_to_caches = needs_caches and (actual.caches, list(actual.by_id))
@@ -234,7 +235,7 @@ class RouteBuilder:
             if not (_untrusted_host(target, spec.devices[0].node) or spec.devices[0].node in target.rented):
                 trusted.append(spec)
         # A light load goes to the first replicas, so with the oldest first the newest engines fall idle and stop.
-        for engine in sorted(engines, key=partial(_order, actual)):
+        for engine in sorted(engines, key=partial(_order, target, actual)):
             spec, node = engine.spec, engine.spec.devices[0].node
             if node in actual.hosts and not (node in actual.tunnels and node in target.hosts):
                 continue
@@ -264,10 +265,11 @@ def _untrusted_host(target: TargetState, node: str) -> str | None:
     return node if node in target.hosts and not target.hosts[node].trusted else None
 
 
-def _order(actual: ActualState, engine: EngineStatus) -> tuple[bool, bool, datetime]:
+def _order(target: TargetState, actual: ActualState, engine: EngineStatus) -> tuple[bool, bool, bool, datetime]:
     """Hosts are further away than nodes, and take a share of what they earn, but their GPUs are faster than a CPU."""
     device = engine.spec.devices[0]
-    return bool(actual.hosts) and device.kind == "cpu", device.node in actual.hosts, engine.created_at
+    is_slow = bool(actual.hosts) and device.kind == "cpu"
+    return is_slow, device.node in actual.hosts, device.node in target.rented, engine.created_at
 
 
 def _marking_batch_only(engines: list[Replica], max_replicas: int) -> list[Replica]:
@@ -285,6 +287,8 @@ def _route(
     shared = [one.id for one in replicas if not one.is_provider and all(booking.seat for booking in one.bookings)]
     contexts = [one.context for one in replicas if one.is_provider] + [engines.context] * model.runs_engines
     context = max(one or ASSUMED_CONTEXT for one in contexts)
+    surplus = frozenset(shared[max(1, model.min_replicas) :])
+    may_rent = bool(problem) and target.may_rent and model.name in status.lacking
     return Route(
         model=model.name,
         context=context,
@@ -296,14 +300,16 @@ def _route(
         pace_seats=model.pace_seats,
         stall_s=model.stall_timeout.total_seconds(),
         replicas=tuple(replicas),
-        surplus=frozenset(shared[max(1, model.min_replicas) :]),
-        problem=problem.summary if problem else no_engine,
+        surplus=surplus,
+        problem=problem.summary + _MAY_RENT * may_rent if problem else no_engine,
         removed=model.name not in target.models,
         is_context_assumed=context not in contexts,
         listed_prices=model.prices_of().listed,
         batch_prices=TokenPrices.for_batches(model.prices_of()),
         configured_context=model.context,
         untrusted_hosts_can_serve=model.name in status.on_untrusted_hosts,
+        may_rent=may_rent,
+        rented=surplus.intersection(one.id for one in replicas if one.host and one.host.name in target.rented),
     )
 
 

@@ -16,7 +16,7 @@ from cluster.control.devices import DRAINS
 from cluster.control.hosts.decisions import add_host, remove_host
 from cluster.control.hosts.records import HOSTS
 from cluster.control.nodes import DrainBegun
-from cluster.control.rentals.caps import cap_refusal, pause_refusal
+from cluster.control.rentals.caps import Caps
 from cluster.control.rentals.needs import flavors_meeting
 from cluster.control.rentals.records import RENTALS, Rental, RentalBegun, RentalEnding
 from cluster.control.waitlist.records import WAITING
@@ -24,7 +24,7 @@ from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.demand import GpuNeed, Spells
 from cluster.protocol.engine_choice import devices_needed
-from cluster.protocol.engines import EngineStatus
+from cluster.protocol.engines import DeviceStatus, EngineStatus
 
 _TO_LEAVE = timedelta(seconds=30)
 """A machine has this long for its engines to stop, after their drain timeout and before its own."""
@@ -76,6 +76,7 @@ class RentalPlanner:
         lasted = self._timers.needed.note((need.key for need in self._needs), self._now)
         if not (rent := self._rent):
             return refusals
+        caps = Caps(self._state, rent, self._now)
         for need in self._needs:
             flavors = flavors_meeting(self._context, rent, need)
             if self._is_covered(need, {flavor.name for flavor in flavors}):
@@ -85,7 +86,7 @@ class RentalPlanner:
             refusals[need.why] = _NO_FLAVOR
             for flavor in flavors:
                 terms = self._terms(rent, flavor, need)
-                if refusal := self._refusal(rent, need, terms):
+                if refusal := self._refusal(need, terms) or caps.refusal(terms):
                     refusals[need.why] = refusal
                     continue
                 host, sha256 = new_host()
@@ -101,6 +102,7 @@ class RentalPlanner:
                 yield terms.model_copy(update={"host": host})
                 self._unused[host] = flavor.gpus - need.gpus
                 del refusals[need.why]
+                caps = Caps(self._state, rent, self._now)
                 break
         return refusals
 
@@ -149,9 +151,9 @@ class RentalPlanner:
 
     def _profile_for(self, need: GpuNeed, rental: Rental) -> None:
         """A seat is sold only on a type of device where its model has been measured."""
-        entry, status = self._state[WAITING].get(need.key), rental.devices and self._actual.by_id.get(rental.devices[0])
-        if entry and entry.terms.request.seat and status:
-            place = status.device.type if self._actual.is_trusted(status.device.node) else status.device.node
+        entry, devices = self._state[WAITING].get(need.key), (status.device for status in self._statuses(rental))
+        if entry and entry.terms.request.seat and (gpu := next((one for one in devices if one.kind != "cpu"), None)):
+            place = gpu.type if self._actual.is_trusted(gpu.node) else gpu.node
             self._context.cluster.to_profile[need.model] = place, self._now + _TO_PROFILE
 
     def _terms(self, rent: RentConfig, flavor: FlavorConfig, need: GpuNeed) -> RentalBegun:
@@ -170,8 +172,8 @@ class RentalPlanner:
             need_key=stable_hash(settings, need.tenant, self._target.models[need.model].model_dump(mode="json")),
         )
 
-    def _refusal(self, rent: RentConfig, need: GpuNeed, terms: RentalBegun) -> str | None:
-        state, now, entry = self._state, self._now, self._state[WAITING].get(need.key)
+    def _refusal(self, need: GpuNeed, terms: RentalBegun) -> str | None:
+        now, entry = self._now, self._state[WAITING].get(need.key)
         if entry and entry.waits_until < terms.join_by:
             return "It would lapse within rent.join_within."
         if need.until and need.until < terms.join_by and not entry:
@@ -179,18 +181,15 @@ class RentalPlanner:
         earliest_end = terms.join_by + (entry.terms.notice + entry.terms.request.duration if entry else timedelta(0))
         if max(need.until or now, earliest_end) > terms.serves_until:
             return "It would not end within rent.timeout."
-        return (
-            cap_refusal(state, rent, Rental(terms, now), now)
-            or pause_refusal(state, terms.need_key, now)
-            or pause_refusal(state, terms.flavor_key, now)
-        )
+        return None
 
     def _unused_gpus(self, rental: Rental) -> int:
         if rental.ending or rental.host in self._state[DRAINS]:
             return 0
         taken = {device for booking in self._state[Calendar].bookings_on(rental.devices) for device in booking.devices}
         for engine in self._engines(rental):
-            if self._is_running(engine) or self._is_needed(engine):
+            is_kept = engine.state == "ready" and engine.spec.model.min_replicas
+            if is_kept or self._is_running(engine) or self._is_needed(engine):
                 taken.update(device.id for device in engine.spec.devices if device.kind != "cpu")
         return rental.terms.gpus - len(taken)
 
@@ -220,7 +219,7 @@ class RentalPlanner:
         if not model or engine.state != "ready" or self._target.failure_of(engine):
             return False
         if self._actual.is_trusted(engine.spec.devices[0].node):
-            least = max(model.min_replicas, model.name in self._target.batch_backlog_s)
+            least = max(model.written_min_replicas, model.name in self._target.batch_backlog_s)
         else:
             least = model.name in self._target.opted_in_backlog_s
         return least > 0 and self._places_of_our_own(model) < least
@@ -246,7 +245,10 @@ class RentalPlanner:
         return not any(load.running for load in map(self._target.load_of, engines) if load)
 
     def _answers(self, rental: Rental) -> bool:
-        return any(status.state == "ready" for status in map(self._actual.by_id.get, rental.devices) if status)
+        return any(status.state == "ready" for status in self._statuses(rental))
 
     def _engines(self, rental: Rental) -> list[EngineStatus]:
-        return [engine for status in map(self._actual.by_id.get, rental.devices) if status for engine in status.engines]
+        return [engine for status in self._statuses(rental) for engine in status.engines]
+
+    def _statuses(self, rental: Rental) -> list[DeviceStatus]:
+        return [status for status in map(self._actual.by_id.get, rental.devices) if status]

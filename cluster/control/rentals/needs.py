@@ -37,7 +37,11 @@ def needs_now(context: ServiceContext, rent: RentConfig, lacking: Iterable[str],
     coming = state[Calendar].due(now + rent.ahead)
     # A booking moves only to the type of device that it was sold.
     types = {b.id: seen.value.device_type for b in coming if (seen := state[DEVICES].get(b.devices[0]))}
-    of_bookings = booking_needs(models, coming, actual, drained_devices(state))
+    of_bookings = (
+        need
+        for need in booking_needs(models, coming, actual, drained_devices(state))
+        if need.tenant or (need.model in models and models[need.model].written_min_replicas)
+    )
     needs: dict[str, GpuNeed] = {}
     for need in (
         *(replace(need, sold_type=types.get(need.key)) for need in of_bookings),

@@ -148,8 +148,7 @@ class Renter:
         rent, url = self._context.config.rent, self._context.config.gateway.public_url
         if not (rent and url and self._state[SALT]):
             return None
-        place = rent.huggingface and (rent.huggingface.endpoint, rent.huggingface.namespace)
-        prefix, launcher = f"rent-{stable_hash(self._state[SALT][''], url, place)[:8]}", Launcher(rent, url)
+        prefix, launcher = f"rent-{stable_hash(self._state[SALT][''], url, rent.account)[:8]}", Launcher(rent, url)
         self._launchers.setdefault(prefix, _KnownLauncher(launcher)).launcher = launcher
         return prefix
 

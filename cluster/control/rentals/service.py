@@ -13,7 +13,7 @@ from cluster.common.metrics import MetricSample
 from cluster.common.units import to_nanos
 from cluster.control.common.service import Service
 from cluster.control.hosts.records import HOSTS
-from cluster.control.rentals.caps import committed_nanos
+from cluster.control.rentals.caps import Caps
 from cluster.control.rentals.decisions import begin_ending, end_at_once
 from cluster.control.rentals.records import ENDED_RENTALS, RENTALS, Rental, all_rentals
 from cluster.ledger.state import Events, LedgerState
@@ -61,7 +61,7 @@ class RentalService(Service):
             unmet=[UnmetNeed(need=need, refusal=why) for need, why in self.context.cluster.rent.unmet.items()],
             max_machines=rent.max_machines if rent else None,
             max_spend_nanos=to_nanos(rent.max_spend) if rent else None,
-            committed_nanos=committed_nanos(self.state, rent.spend_window, now) if rent else None,
+            committed_nanos=Caps(self.state, rent, now).committed_nanos if rent else None,
         )
 
     async def end(self, origin: ChangeContext, name: str) -> RentalView:
@@ -74,7 +74,7 @@ class RentalService(Service):
         yield from (MetricSample("rentals", (state,), states.count(state)) for state in _LIVE_STATES)
         yield MetricSample("rent_per_hour", (), sum(r.terms.hour_nanos for r in self.state[RENTALS].values()) / 1e9)
         if rent:
-            yield MetricSample("rent_committed", (), committed_nanos(self.state, rent.spend_window, now) / 1e9)
+            yield MetricSample("rent_committed", (), Caps(self.state, rent, now).committed_nanos / 1e9)
             yield MetricSample("rent_max_spend", (), float(rent.max_spend))
 
     def _end(self, name: str, state: LedgerState, now: datetime) -> Events:

@@ -68,6 +68,14 @@ def test_a_light_load_fills_all_caches_but_leaves_idle_what_can_be_unloaded():
     assert set(where(*(enter(pool, **prompt(agent)) for agent in range(20, 28)))) == set(NAMES)
 
 
+def test_a_rented_replica_takes_what_the_others_have_no_room_for_and_keeps_those_conversations():
+    pool = pool_of(3, "ab", surplus=frozenset("b"), rented=frozenset("b"))
+    running = [enter(pool, **prompt(agent)) for agent in range(3)]
+    assert (where(*running), answered(pool, **prompt("late"))) == (["a"] * 3, "b")
+    pool.leave(running[0], 0)
+    assert (answered(pool, **prompt("late", 9000)), answered(pool, **prompt("new"))) == ("b", "a")
+
+
 def waiting_for_a_full_replica():
     pool = pool_of(1, "ab")
     assert answered(pool, **prompt("mine")) == "a"

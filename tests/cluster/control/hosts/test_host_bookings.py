@@ -281,6 +281,31 @@ async def test_a_model_leaves_the_cpu_for_a_gpu_that_joins_without_a_gap(world):
     assert list(w.engines) == ["m@simulated-lab-0"]
 
 
+def as_rented(w):
+    plane, target_state = w.ledger.plane, w.ledger.plane.target_state
+    plane.target_state = lambda: replace(target_state(), rented=frozenset({"lab"}))
+
+
+async def test_a_model_does_not_leave_the_cpu_for_a_rented_machine_that_it_would_then_keep(world):
+    as_rented(w := await world([replace(HEAD, bookable=True)], [model(min_replicas=1)]))
+    await w.run(30)
+    await w.add()
+    await w.run(15)
+    await w.run(15)
+    assert list(w.engines) == ["m@cpu-node"]
+
+
+async def test_a_surplus_engine_on_a_rented_machine_is_routed_to_last(world):
+    as_rented(w := await world("a", [model(gib=20, min_replicas=2)]))
+    await w.add()
+    await w.run(15)
+    await w.run(15)
+    assert (len(w.replicas()), w.ledger.plane.snapshot.routes["m"].rented) == (2, set())
+    w.ledger.plane.config = w.config.model_copy(update={"models": (model(gib=20, max_replicas=2),)})
+    await w.look()
+    assert w.ledger.plane.snapshot.routes["m"].rented == {"m@simulated-lab-0"}
+
+
 async def test_a_host_with_only_a_cpu_serves_a_booking(world):
     w = await world([HEAD])
     await w.add(devices=[cpu_of("lab", bookable=True)])

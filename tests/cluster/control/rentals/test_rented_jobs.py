@@ -23,7 +23,7 @@ def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_ends_when_i
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     with closing(FakeJobs(tmp_path / "jobs")) as hub:
         hub.faults, port = ["lost"], free_port()
-        url, models = f"http://127.0.0.1:{port}", [{"name": "m", "engine": "simulated", "min_replicas": 0}]
+        url, models = f"http://127.0.0.1:{port}", [{"name": "m", "engine": "simulated"}]
         server = Standalone(paths, [CPU], models=models, **renting(url, hub, trusted=False))
         server.port, server.config_file = port, tmp_path / "slotbook.yaml"
 
@@ -34,6 +34,7 @@ def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_ends_when_i
         with server:
             tenant = server.tenant()
             server.api.patch(f"/api/v1/tenants/{tenant.name}", json={"untrusted_hosts": True}).raise_for_status()
+            until(lambda: "a machine may be rented" in tenant.chat("m").text)
             until(lambda: tenant.chat("m").status_code == 200)
             (job,) = hub.jobs.values()
             name = job["labels"]["slotbook-host"]

@@ -51,11 +51,11 @@ async def rent_of(world, *by, **only):
 async def test_a_queue_gets_one_machine_which_stays_while_it_works_and_ends_when_idle(paths):
     world, host = await serving(paths)
     assert (world.state[HOSTS][host].share_percent, world.state[HOSTS][host].is_single_use) == (0, True)
-    await world.run(minutes=30, step_s=60)
+    await world.run(minutes=30, step_s=300)
     assert [machine.name for machine in world.cloud.live] == [host]
     assert await rent_of(world) == 32 * MINUTE
     world.running = set()
-    await world.run(minutes=17)
+    await world.run(minutes=18, step_s=60)
     assert (world.cloud.live, world.reasons, host in world.state[HOSTS]) == ([], ["it was idle"], False)
     (machine,) = world.cloud.machines
     cost = -((machine.started_at - machine.ends_at) // timedelta(minutes=1)) * MINUTE
@@ -76,6 +76,57 @@ async def test_slotbooks_own_checks_do_not_keep_a_machine(paths):
         world.checked = {"m"} if minute % 5 == 0 else set()
         await world.run(minutes=1)
     assert world.reasons == ["it was idle"]
+
+
+async def test_only_a_min_replicas_that_is_written_rents_or_keeps_a_machine(paths):
+    world = await RentingWorld(paths, [CPU], models=[model(), model("kept", min_replicas=1, gib=23)]).open()
+    await world.run(minutes=3)
+    assert [rental.terms.why for rental in world.rentals] == ["kept needs another engine"]
+    assert [engine.spec.model.name for engine in world.engines.values()] == ["kept"]
+    assert "a machine may be rented" in world.ledger.plane.snapshot.routes["m"].problem
+    world.queued = {"m"}
+    await world.run(minutes=3)
+    world.queued = set()
+    await world.run(minutes=20, step_s=240)
+    await world.run(60)
+    assert (world.reasons, len(world.cloud.live)) == ([None, "nobody used it"], 1)
+
+
+async def test_a_booking_rents_nothing_for_an_engine_that_only_the_default_keeps(paths):
+    world = await RentingWorld(paths, models=[model(gib=20, prices=PRICES), MODELS[1]]).open()
+    await world.book("other", at=20)
+    await world.run(minutes=25, step_s=120)
+    assert not world.cloud.asked
+
+
+async def test_a_booking_whose_machine_dies_gets_another_at_once_but_a_second_death_waits(paths):
+    world, _ = await serving(paths)
+    booking, world.running = await world.book(at=14, minutes=60), set()
+    world.cloud.live[0].ends_at = world.clock()
+    await world.run(minutes=13, step_s=30)
+    assert ((view := await world.view(booking)).state, view.devices) == ("active", [f"{world.cloud.asked[1]}-0"])
+    world.cloud.live[0].ends_at, world.queued = world.clock(), {"m"}
+    await world.run(minutes=3, step_s=30)
+    assert ((await world.view(booking)).state, len(world.cloud.asked)) == ("failed", 2)
+    assert "its machine had stopped. The next try" in world.unmet
+
+
+async def test_a_refused_tenant_is_told_what_an_entry_needs_to_get_a_machine(paths):
+    world = await RentingWorld(paths, [CPU]).open()
+    for terms, advice in (({}, "leaves over 15m to wait, a machine"), ({"at": 16}, "on the waitlist, a machine")):
+        with pytest.raises(Unavailable, match=advice):
+            await world.book(**terms)
+    with pytest.raises(Invalid, match="no bookable device"):
+        await world.book(at=16, minutes=230)
+
+
+async def test_other_commands_do_not_take_the_machines_of_the_last_for_stopped(paths):
+    world, host = await serving(paths)
+    other = world.config.rent.commands.model_copy(update={"list": ("another-cloud",)})
+    world.configure(rent=world.config.rent.model_copy(update={"commands": other}))
+    await world.open()
+    await world.run(20)
+    assert f"{host} may still run" in (await world.services.devices.faults())[0]
 
 
 async def test_a_device_is_not_sold_before_its_timeout_is_on_the_calendar(paths):
@@ -134,21 +185,21 @@ async def test_an_entry_of_the_waitlist_is_booked_on_a_machine_that_is_rented_sh
     with pytest.raises(Conflict, match="a machine may be rented"):
         await world.book(at=60)
     entry = await world.wait(at=60, minutes=30)
-    await world.run(minutes=29, step_s=60)
+    await world.run(minutes=29, step_s=29 * 60)
     assert not world.cloud.asked
-    await world.run(minutes=45)
+    await world.run(minutes=36, step_s=60)
     booking = await world.services.bookings.get(OPERATOR, entry.id.replace("wait_", "bk_"))
     assert (booking.state, booking.devices) == ("active", [f"{world.cloud.asked[0]}-0"])
     with pytest.raises(Conflict, match=booking.id):
         await world.services.rentals.end(AS_OPERATOR, world.cloud.asked[0])
-    await world.run(minutes=35, step_s=60)
+    await world.run(minutes=50, step_s=120)
     assert ((await world.view(booking)).state, world.reasons, world.cloud.live) == ("completed", ["it was idle"], [])
 
 
 @pytest.mark.parametrize(
     ("terms", "refusal"),
     [
-        ({"at": 20, "minutes": 230}, "rent.timeout"),
+        ({"at": 20, "minutes": 224}, "rent.timeout"),
         ({"at": 10}, "rent.join_within"),
         ({"at": 20, "max_price_nanos": 1}, "No flavor"),
     ],
@@ -169,7 +220,7 @@ async def test_a_model_that_no_flavor_suits_is_refused_as_before(paths):
 async def test_a_seat_waits_for_the_profile_of_its_rented_gpu(paths):
     world = await RentingWorld(paths, [CPU]).open()
     await world.wait(at=20, seat=Seat(10, 1), max_price_nanos=10**12)
-    await world.run(minutes=21)
+    await world.run(minutes=21, step_s=30)
     assert [booking.is_active for booking in world.ledger.plane.target_state().bookings] == [True]
 
 
@@ -182,11 +233,11 @@ async def test_a_booking_that_has_lost_its_device_moves_to_a_rented_one(paths):
 
 
 async def test_a_machine_waits_for_an_engine_that_a_booking_evicts_and_ends_once_that_can_go_back(paths):
-    world = await RentingWorld(paths, models=[model(gib=20, prices=PRICES), MODELS[1]]).open()
+    world = await RentingWorld(paths, models=[model(gib=20, min_replicas=1, prices=PRICES), MODELS[1]]).open()
     await world.book("other", at=29, minutes=30)
-    await world.run(minutes=55, step_s=30)
+    await world.run(minutes=55, step_s=60)
     assert world.reasons == [None] and f"m@{world.cloud.asked[0]}-0" in world.engines
-    await world.run(minutes=30, step_s=30)
+    await world.run(minutes=30, step_s=60)
     assert (len(world.cloud.asked), world.cloud.live, world.engines["m@a"].state) == (1, [], "ready")
 
 
