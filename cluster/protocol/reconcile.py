@@ -403,3 +403,5 @@ class ReconcileStatus:
     """Maps each model that wants one more spot engine and finds no capacity to how long its requests waited."""
     on_untrusted_hosts: frozenset[str] = frozenset()
     """Despite their problems, these models can be served for tenants that have opted in."""
+    enough_on_untrusted_hosts: frozenset[str] = frozenset()
+    """These models run there, and want no more engines there than there is capacity for."""

@@ -56,7 +56,8 @@ class TrustDivision:
             if not (actual.is_cleared(model) or name in in_use):  # After a restart, the hub has yet to be asked again.
                 continue
             own = coverages.get(name, Coverage())
-            least, most = max(0, model.min_replicas - own.working), max(0, model.max_replicas - own.ready)
+            kept = model.written_min_replicas if self.hosts <= target.rented else model.min_replicas
+            least, most = max(0, kept - own.working), max(0, model.max_replicas - own.ready)
             models[name] = changed(without_adapters(model), min_replicas=least * own.is_short, max_replicas=most)
             if name in target.opted_in_waiting_s and own.is_short and model.max_replicas > own.working:
                 waiting_s[name] = target.opted_in_waiting_s[name]
@@ -114,7 +115,7 @@ class TrustDivision:
         running = {engine.spec.model.name for engine in self.untrusted_actual.engines} - theirs.lacking.keys()
         lacking = {n: s for n, s in own.lacking.items() if n not in running or s != target.opted_in_waiting_s.get(n)}
         bookings = {**own.bookings, **theirs.bookings}
-        return ReconcileStatus(problems, bookings, own.settled, lacking, frozenset(served))
+        return ReconcileStatus(problems, bookings, own.settled, lacking, frozenset(served), frozenset(running))
 
     def _wanted_models(self) -> Iterator[tuple[str, ModelConfig]]:
         for name, model in self._target.models.items():

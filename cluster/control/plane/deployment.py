@@ -150,9 +150,11 @@ class DriverSession:
         placed = {engine.spec.model.name for engine in engines if engine.state == "loading"}
         recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR and model not in placed}
         self._lacked_at = recent | dict.fromkeys(status.lacking, now)
-        self._asked_at = {asked: at for asked, at in self._asked_at.items() if now - at < _LACKING_FOR}
+        asked = self._asked_at.items()
+        self._asked_at = {key: at for key, at in asked if now - at < _LACKING_FOR and key[0] not in placed}
         self._asked_at |= {(model, True): now for model in self._plane.gateways.waiting_s(now)}
-        self._asked_at |= {(model, False): now for model in self._plane.gateways.opted_in_waiting_s(now)}
+        opted_in = self._plane.gateways.opted_in_waiting_s(now).keys() - status.enough_on_untrusted_hosts
+        self._asked_at |= {(model, False): now for model in opted_in}
         if not self._plane.is_deployed:
             return
         running = [

@@ -24,7 +24,7 @@ def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_ends_when_i
     with closing(FakeJobs(tmp_path / "jobs")) as hub:
         hub.faults, port = ["lost"], free_port()
         url, models = f"http://127.0.0.1:{port}", [{"name": "m", "engine": "simulated"}]
-        server = Standalone(paths, [CPU], models=models, **renting(url, hub, trusted=False))
+        server = Standalone(paths, [CPU], models=models, **renting(url, hub, trusted=False, max_machines=2))
         server.port, server.config_file = port, tmp_path / "slotbook.yaml"
 
         def cli(*arguments):
@@ -52,7 +52,7 @@ def test_a_job_whose_reply_was_lost_serves_a_queue_and_a_booking_and_ends_when_i
             assert booking["id"] in cli("rental", "end", name)
             tenant.cancel(booking)
             server.config_file.write_text(
-                json.dumps({"models": models} | renting(url, hub, trusted=False, idle_for="1s"))
+                json.dumps({"models": models} | renting(url, hub, trusted=False, max_machines=2, idle_for="1s"))
             )
             assert "rent.idle_for" in cli("reload")
             until(lambda: server.api.get("/api/v1/rentals").json()["data"][0]["state"] == "ended")
