@@ -111,10 +111,10 @@ class TunnelEndpoint:
         try:
             done, _ = await asyncio.wait([running, *relaying], return_when=asyncio.FIRST_COMPLETED)
             failure = next((task.exception() for task in done if task is not running), None)
+            for task in relaying:
+                task.cancel()
             if isinstance(failure, Refusal) and failure.code == TUNNEL_MOVED:
                 tunnels.pop(name, None)
-                for task in relaying:
-                    task.cancel()
                 control.reset()  # The host dials another gateway at once, and finishes its answers here meanwhile.
                 await relay.close()
                 while multiplexer.stream_count:
@@ -158,7 +158,10 @@ class TunnelEndpoint:
         await asyncio.sleep(_LOOK_EVERY_S)
         now_s = time.monotonic()
         self._barred_until_s = {token: until_s for token, until_s in self._barred_until_s.items() if until_s > now_s}
-        self._is_leaving.set() if self._why_leaving() else self._is_leaving.clear()
+        if self._why_leaving():
+            self._is_leaving.set()
+        else:
+            self._is_leaving.clear()
 
 
 class _AsgiChannel:
