@@ -159,7 +159,8 @@ class PlacementMap:
         for device in devices:
             if (kind := (device.kind, device.memory_bytes)) not in least:
                 least[kind] = least_bytes(model, metadata, device)
-            if found := self._by_waking(model, device, evictable) or self._with(least[kind], model, device, evictable):
+            woken = self._by_waking(model, device, evictable) if self._asleep else None
+            if found := woken or self._with(least[kind], model, device, evictable):
                 yield found
 
     def placement_on(

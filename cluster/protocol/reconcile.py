@@ -238,6 +238,10 @@ class ActualState:
     def by_id(self) -> dict[str, DeviceStatus]:
         return {status.device.id: status for status in self.devices}
 
+    @cached_property
+    def device_ids(self) -> list[str]:
+        return list(self.by_id)
+
     def out_of_service(self, device_ids: Iterable[str]) -> frozenset[str]:
         """Returns those of the devices that are gone or quarantined.
 

@@ -332,6 +332,7 @@ class Snapshot:
     def of(cls, version: SnapshotVersion, tables: Tables) -> "Snapshot":
         """Returns the snapshot that the publisher's tables hold. Its keys, sign-ins and feeds go on following them."""
         keyring, written = Keyring(tables), tables["fields"]
+        # The ledger may be of a later build, which has more fields.
         known = {part.name: written[part.name] for part in fields(cls) if part.name in written}
         known["routes"] = {model: tables["routes"][model] for model in written.get("routes", ())}
         return cls(

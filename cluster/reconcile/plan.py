@@ -288,11 +288,14 @@ class _Planner:
         engines = inventory.spot_engines[model.name]
         failed = {engine.spec.devices[0].id for engine in engines if inventory.has_failed(engine)}
         locations = self._locations[model.name]
-        usable = (
-            d for d in devices_for(model, self._open_devices, locations.metadata) if d.node not in locations.refusals
-        )
-        typed = (device for device in usable if device_type in (None, device.type, device.node))
-        return [device for device in typed if device.id not in failed and not inventory.booking_of(device, model)]
+        return [
+            device
+            for device in devices_for(model, self._open_devices, locations.metadata)
+            if device.node not in locations.refusals
+            and (device_type is None or device_type in (device.type, device.node))
+            and device.id not in failed
+            and not (device.kind == "cpu" and inventory.booking_of(device, model))
+        ]
 
     @cached_property
     def _open_devices(self) -> list[Device]:

@@ -156,34 +156,23 @@ class RouteBuilder:
         ended = ended_since(state, now - grace)
         in_grace = grouped((b.model, b.id) for b in ended if preemption.is_in_grace(b, grace, now))
         versions = state[FINGERPRINTS].version, state[PROFILES].version, has_untrusted and state[ENGINE_LOADS].version
-        if (basis := (models, target.hosts, versions)) != self._basis:
+        if (basis := (models, list(target.models), target.hosts, versions)) != self._basis:
             self._basis, self._built, self._kept = basis, {}, {}
 
-        shared = limits, target.has_driver, target.may_rent, target.rented, actual.hosts, actual.tunnels
-        # A route with no engine is sized by the model's metadata, and an untrusted one is given a tokenizer.
-        needs_caches = {name for name in models if has_untrusted or not engines[name]}
-        known_to_caches = needs_caches and (actual.caches, list(actual.by_id))
-        bases = {
-            name: (
-                (
-                    shared,
-                    model.model_fields_set,
-                    name in target.models,
-                    name in target.batch_backlog_s,
-                    target.autoscales,
-                ),
-                (status.models.get(name), name in status.lacking, name in status.on_untrusted_hosts),
-                (engines[name], name in needs_caches and known_to_caches),
-                (
-                    index.bookings[name],
-                    index.on_engines[name],
-                    in_grace[name],
-                    name in index.with_keys and state[KEYS].version,
-                ),
-            )
-            for name, model in models.items()
-        }
-        routes = {name: route for name, (basis, route) in self._kept.items() if basis == bases[name]}
+        hosts = target.may_rent, target.rented, actual.hosts, actual.tunnels
+        shared = limits, target.has_driver, target.autoscales, hosts
+
+        def inputs(name: str) -> object:
+            """Returns all else that a steady route depends on."""
+            planned = status.models.get(name), name in status.lacking, name in status.on_untrusted_hosts
+            keys = name in index.with_keys and state[KEYS].version
+            bookings = index.bookings[name], index.on_engines[name], in_grace[name], keys
+            # A route with no engine is sized by the model's metadata, and an untrusted engine is given a tokenizer.
+            files = (has_untrusted or not engines[name]) and (actual.caches, actual.device_ids)
+            written, has_batches = models[name].model_fields_set, name in target.batch_backlog_s
+            return shared, planned, engines[name], bookings, files, written, has_batches
+
+        routes = {name: route for name, (known, route) in self._kept.items() if known == inputs(name)}
         if not (changed := {name: model for name, model in models.items() if name not in routes}):
             return {name: routes[name] for name in models}
 
@@ -210,7 +199,7 @@ class RouteBuilder:
             )
             self._kept.pop(name, None)
             if self._is_steady(routes[name], index.bookings[name]):
-                self._kept[name] = bases[name], routes[name]
+                self._kept[name] = inputs(name), routes[name]
         return {name: routes[name] for name in models}
 
     def _is_steady(self, route: Route, due: list[Booking]) -> bool:

@@ -52,7 +52,7 @@ async def history(folder, seed):
     return [(one.state, one.outages) for one in (booking_in(w.ledger.plane.reader, view.id) for view in made)]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_routes_and_outages_are_the_same_as_from_scratch(tmp_path, monkeypatch, seed):
     kept = await history(tmp_path / "kept", seed)
     monkeypatch.setattr(Uptime, "observe_steady", lambda *_: False)

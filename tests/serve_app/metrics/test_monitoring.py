@@ -166,7 +166,7 @@ async def test_a_scrape_gives_what_it_has_while_the_ledger_or_a_peer_is_away(nod
         assert (await n.call("head", "DELETE", "/api/v1/models/gone")).is_success
         await scrape_until(n, lambda s: s("gateway_up") == 3 and s("ledger_up") and "gone" not in s.text)
 
-        monkeypatch.setattr(loop, "plan", None)  # No round gets as far as telling what it saw.
+        monkeypatch.setattr(loop.StandingPlan, "plan", None)  # No round gets as far as telling what it saw.
         await scrape_until(n, lambda s: s("reconcile_errors_total", what="round"))
 
         await n.usage("acme")
