@@ -117,6 +117,8 @@ def require_no_leaks(deployment: ChaosDeployment, before: Counter[str]) -> None:
     on_hosts = sum(host.count_engines() for host in deployment.hosts)
     is_known = running == {engine["pid"] for engine in engines} - {None} and len(running) + on_hosts == len(engines)
     require(is_known, f"{len(running) + on_hosts} engines run, and {len(engines)} are known")
+    # Each gateway starts one process to check batches' files when the first comes, and keeps it.
+    allowed = before | Counter({"anyio.to_process": len(deployment.ray.nodes)})
     require(
-        not (more := count_processes(deployment) - before), f"there are more processes than at the start: {dict(more)}"
+        not (more := count_processes(deployment) - allowed), f"there are more processes than at the start: {dict(more)}"
     )
