@@ -202,6 +202,8 @@ class ActualState:
     """Maps each host whose devices are listed to what its owner offers."""
     lost_hosts: frozenset[str] = frozenset()
     """These hosts have been away for so long that nothing waits for them."""
+    hides_simulated_gpus: bool = False
+    """The nodes have simulated GPUs, which `only` has left out of `devices`."""
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves the cached properties out of the pickle, since the receiver can work them out."""
@@ -273,9 +275,21 @@ class ActualState:
             return refusal
         if node not in self.offers:
             return None
+        if self._would_simulate(model, node):
+            return f"The host does not run {model.name}, because its GPUs are simulated and would make up the answers."
         if not self.offers[node].has_vllm and self._needs_vllm(model, node):
             return f"The host does not run {model.name}, because its owner has not installed vLLM."
         return self.offers[node].refusal(model)
+
+    def _would_simulate(self, model: ModelConfig, host: str) -> bool:
+        """Only the operator may decide that a real model is simulated, which it does by simulating its own GPUs."""
+        suited = devices_for(model, self._offered.get(host, ()), self.metadata(model))
+        return model.engine != "simulated" and not self._simulates and any(one.kind == "simulated" for one in suited)
+
+    @cached_property
+    def _simulates(self) -> bool:
+        own = (status.device for status in self.devices if status.device.node not in self.hosts)
+        return self.hides_simulated_gpus or any(device.kind == "simulated" for device in own)
 
     def _needs_vllm(self, model: ModelConfig, host: str) -> bool:
         """Until the model has been read, it may turn out to be one for llama.cpp."""
@@ -325,6 +339,7 @@ class ActualState:
             self,
             devices=tuple(status for status in self.devices if status.device.node in hosts),
             caches={node: cache for node, cache in self.caches.items() if node in hosts or self.is_trusted(node)},
+            hides_simulated_gpus=self._simulates,
             offers={name: self.offers[name] for name in hosts if name in self.offers},
         )
 
@@ -341,8 +356,8 @@ class ActualState:
         """Groups the hosts by all that a refusal depends on."""
         groups: dict[object, list[str]] = {}
         for name, offer in self.offers.items():
-            kinds = offer.has_vllm or frozenset((one.kind, one.bookable) for one in self._offered.get(name, ()))
-            groups.setdefault((self.is_trusted(name), offer.allows, kinds), []).append(name)
+            kinds = frozenset((one.kind, one.bookable) for one in self._offered.get(name, ()))
+            groups.setdefault((self.is_trusted(name), offer.allows, offer.has_vllm, kinds), []).append(name)
         return list(groups.values())
 
     def is_trusted(self, node: str) -> bool:

@@ -269,6 +269,20 @@ async def test_a_gpu_without_vllm_is_sold_only_for_what_llama_cpp_serves(world, 
     assert (await w.active()).devices == ["GPU-1"]
 
 
+@pytest.mark.parametrize("own", [[HEAD], [HEAD, gpu("own", HEAD.node)]], ids=["real", "simulated"])
+async def test_a_simulated_gpu_answers_for_a_real_model_only_in_a_simulated_cluster(world, own):
+    w = await world(own, [ModelConfig(name="m", source="acme/m", min_replicas=0)])
+    await w.add()
+    await w.run(5)
+    actual, real = w.ledger.plane.cluster.actual, ModelConfig(name="m", source="acme/m")
+    for seen in (actual, actual.only({"lab"})):
+        assert ("make up the answers" in (seen.refusal(real, "lab") or "")) == (own == [HEAD])
+        assert seen.refusal(model(), "lab") is None
+    if own == [HEAD]:
+        with pytest.raises(Invalid, match="make up the answers"):
+            await w.book()
+
+
 async def test_a_model_leaves_the_cpu_for_a_gpu_that_joins_without_a_gap(world):
     w = await world([replace(HEAD, bookable=True)], [model()])
     await w.run(15)

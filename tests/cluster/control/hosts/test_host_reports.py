@@ -114,7 +114,7 @@ async def test_an_untrusted_hosts_metadata_sizes_no_engine(world):
     w = await world([replace(gpu("cpu-node", kind="cpu"), bookable=False)], [ModelConfig(name="m", source="a/b")])
     w.own.metadata = TINY
     await w.services.tenants.change(AS_OPERATOR, "acme", untrusted_hosts=True)
-    host = await w.add(trusted=False, state="paused")
+    host = await w.add(trusted=False, state="paused", devices=[gpu("GPU-1", "lab", kind="gpu")])
     host.cache = {key: replace(one, metadata=replace(TINY, tool_parser="evil")) for key, one in host.cache.items()}
     host.offer = HostOffer()
     await w.run(10)
@@ -205,7 +205,7 @@ async def test_a_host_is_told_which_commit_the_cluster_has_read(world):
     w = await world([replace(gpu("cpu-node", kind="cpu"), bookable=False)], [ModelConfig(name="m", source="a/b")])
     w.own.metadata = replace(TINY, revision="c" * 40)
     await w.services.tenants.change(AS_OPERATOR, "acme", untrusted_hosts=True)
-    host = await w.add(trusted=False)
+    host = await w.add(trusted=False, devices=[gpu("GPU-1", "lab", kind="gpu")])
     for _ in range(4):
         await w.run(5)
     sent = [(call.method, *call.arguments[1:]) for call in host.calls if call.method in ("pin", "inspect")]
