@@ -74,7 +74,7 @@ def test_status_labels_what_is_simulated_and_says_what_does_not_fit(server):
 def test_the_dashboard_shows_the_actors_by_name_to_those_with_its_token(server):
     dashboard = server.output.split("Ray dashboard")[1].split()[0]
     token = {"authorization": f"Bearer {Paths.find(server.state).ray_token.read_text()}"}
-    assert "<title>Ray Dashboard" in httpx.get(dashboard, trust_env=False).text
+    assert "<title>Ray Dashboard" in httpx.get(dashboard, timeout=60, trust_env=False).text
     assert httpx.get(f"{dashboard}/api/v0/actors", trust_env=False).status_code == 401
     actors = httpx.get(f"{dashboard}/api/v0/actors", headers=token, timeout=60, trust_env=False).json()
     names = {(actor["class_name"], actor["name"]) for actor in actors["data"]["result"]["result"]}
