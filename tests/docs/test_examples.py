@@ -37,6 +37,7 @@ def test_a_tenant_follows_the_guide_and_then_the_task_pages(server, operator):
         "docs/backups.md",
         "docs/changes.md",
         "docs/courses.md",
+        "docs/hosts.md",
     ],
 )
 def test_an_operator_follows(page, server, operator):
