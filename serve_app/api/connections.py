@@ -6,10 +6,10 @@ Every proxy of Serve's imports this module, which must therefore import little.
 import asyncio
 import re
 import resource
+from uuid import uuid4
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from cluster.common.ids import new_id
 from cluster.deploy.proxy_limits import CONNECTIONS_PER_FILE, HEADERS_WITHIN_S, MOST_HEADER_BYTES, OPEN_FILES
 
 _OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
@@ -88,7 +88,7 @@ class GatewayProtocol(BoundedProtocol):
 
     def on_headers_complete(self) -> None:
         if not (request_id := dict(self.headers).get(b"x-request-id")):
-            self.headers.append((b"x-request-id", request_id := new_id("req").encode()))
+            self.headers.append((b"x-request-id", request_id := str(uuid4()).encode()))
         earlier = self.cycle
         super().on_headers_complete()
         if self.cycle is not earlier:  # A WebSocket has none.

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from datetime import UTC
+from uuid import UUID
 
 import anthropic
 import pytest
@@ -161,7 +162,7 @@ def test_a_tool_of_anthropics_is_left_out_and_named_in_a_header(client, provider
     tools = [{"type": "web_search_20250305", "name": "web_search"}, WEATHER, {"type": "bash_20250124", "name": "bash"}]
     with client.messages.with_streaming_response.create(**ASK, tools=tools, stream=stream) as raw:
         assert raw.headers["x-slotbook-dropped-tools"] == "bash_20250124, web_search_20250305"
-        assert (raw.headers["x-slotbook-tier"], raw.request_id[:4]) == ("spot", "req_")
+        assert (raw.headers["x-slotbook-tier"], UUID(raw.request_id).version) == ("spot", 4)
         raw.read()
     assert [tool["function"]["name"] for tool in sent(provider)["tools"]] == ["weather"]
 
