@@ -38,7 +38,9 @@ def test_warm_requests_need_no_ledger_and_are_billed_once_it_is_back(server):
     until(lambda: server.api.get("/api/v1/devices").is_success)
 
 
-def test_a_reload_and_a_stored_key_outlive_the_ledger_and_the_key_reaches_no_file(server, config, tenant, provider):
+def test_a_reload_and_a_stored_key_outlive_the_ledger_and_the_key_reaches_no_file(server, tenant, provider):
+    config = json.loads((server.folder / "slotbook.yaml").read_text())
+
     def reload(**more):
         (server.folder / "slotbook.yaml").write_text(json.dumps(config | more))
         return server.cli("reload", "--json")["changes"]
