@@ -9,7 +9,9 @@ from tests.support.waiting import until
 
 
 def test_the_operator_sees_why_a_machine_is_rented_and_ends_it(visit, paths):
-    with Standalone(paths, [CPU], models=[model()], gateway=GATEWAY, rent=RENT | {"queued_for": "1s"}) as server:
+    with Standalone(
+        paths, [CPU], models=[model(min_replicas=1)], gateway=GATEWAY, rent=RENT | {"queued_for": "1s"}
+    ) as server:
         until(lambda: server.api.get("/api/v1/rentals").json()["data"])
         console = visit(server).sign_in(OPERATOR_KEY, "earnings")
         main, row = console.page.get_by_role("main"), console.page.get_by_role("row").filter(has_text="m needs")
