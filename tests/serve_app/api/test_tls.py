@@ -17,6 +17,7 @@ from cluster.devices.node import find_devices
 from cluster.protocol.hosts import PINNED_NAME
 from serve_app.api import tls_listener
 from tests.support.local_http import free_port
+from tests.support.server import BIN
 from tests.support.standalone import OPERATOR_KEY, Standalone
 from tests.support.waiting import until
 
@@ -79,7 +80,7 @@ def test_clients_that_trust_the_made_certificate_stream_and_sign_in_and_it_outla
             assert "Secure" in signed_in.headers["set-cookie"]
 
         (tmp_path / "slotbook.pem").write_text(tls["certificate"])
-        env, command = server.env(OPERATOR_KEY) | {"SLOTBOOK_URL": server.tls_url}, ["slotbook", "certificate"]
+        env, command = server.env(OPERATOR_KEY) | {"SLOTBOOK_URL": server.tls_url}, [BIN / "slotbook", "certificate"]
         assert "set SSL_CERT_FILE" in subprocess.run(command, env=env, capture_output=True, text=True).stderr
         env["SSL_CERT_FILE"] = str(tmp_path / "slotbook.pem")
         assert subprocess.check_output(command, env=env, text=True) == tls["certificate"]
