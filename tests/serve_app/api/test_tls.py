@@ -15,9 +15,9 @@ from cluster.common.clock import utc_now
 from cluster.common.paths import Paths
 from cluster.devices.node import find_devices
 from cluster.protocol.hosts import PINNED_NAME
+from loadtest.ray_cluster import BIN
 from serve_app.api import tls_listener
 from tests.support.local_http import free_port
-from tests.support.server import BIN
 from tests.support.standalone import OPERATOR_KEY, Standalone
 from tests.support.waiting import until
 
