@@ -73,9 +73,8 @@ class RentalService(Service):
         states = list(map(self._state_of, self.state[RENTALS].values()))
         yield from (MetricSample("rentals", (state,), states.count(state)) for state in _LIVE_STATES)
         yield MetricSample("rent_per_hour", (), sum(r.terms.hour_nanos for r in self.state[RENTALS].values()) / 1e9)
-        if rent:
-            yield MetricSample("rent_committed", (), Caps(self.state, rent, now).committed_nanos / 1e9)
-            yield MetricSample("rent_max_spend", (), float(rent.max_spend))
+        yield MetricSample("rent_committed", (), Caps(self.state, rent, now).committed_nanos / 1e9 if rent else 0)
+        yield MetricSample("rent_max_spend", (), float(rent.max_spend) if rent else 0)
 
     def _end(self, name: str, state: LedgerState, now: datetime) -> Events:
         if (rental := _find(state, name)).ended:
