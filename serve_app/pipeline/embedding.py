@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 import re
 from array import array
 from collections.abc import AsyncIterator
@@ -24,7 +25,8 @@ _FOREIGN_IDS = (
     '"own_token_ids": true.'
 )
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(\[[^\]"]*+\]|"[^"]*+")')
-_MOST_DIMENSIONS = 16_384
+_MOST_UNTRUSTED_DIMENSIONS = 16_384
+"""An untrusted host could otherwise fill the gateway's memory with one answer."""
 
 
 @dataclass
@@ -59,7 +61,7 @@ class EmbeddingHandler(PoolingHandler):
     _request: ParsedEmbedding
 
     async def _read(self, parts: AsyncIterator[bytes]) -> tuple[Json, Json]:
-        vectors = _VectorReader(self._request)
+        vectors = _VectorReader(self._request, _MOST_UNTRUSTED_DIMENSIONS if self._replica.is_untrusted else math.inf)
         async for part in parts:
             vectors.read(part)
         items, outline = vectors.finish()
@@ -72,7 +74,8 @@ class _VectorReader:
     It checks each vector against the request, and raises ValueError for an answer that is not in OpenAI's form.
     """
 
-    def __init__(self, request: ParsedEmbedding) -> None:
+    def __init__(self, request: ParsedEmbedding, most_dimensions: float = math.inf) -> None:
+        self._most_dimensions = most_dimensions
         self._request = request
         self._length = 0
         self._vectors: list[bytes] = []
@@ -113,7 +116,7 @@ class _VectorReader:
         """Encodes the vector as it was asked for, since many servers know only one form."""
         numbers = array("f", base64.b64decode(vector) if isinstance(vector, str) else vector)
         self._length = self._length or len(numbers)
-        if not 0 < len(numbers) <= _MOST_DIMENSIONS or len(numbers) != self._length:
+        if not 0 < len(numbers) <= self._most_dimensions or len(numbers) != self._length:
             raise ValueError("A vector is empty, too long, or of another length than the first.")
         if self._request.dimensions not in (None, len(numbers)):
             raise unsupported(

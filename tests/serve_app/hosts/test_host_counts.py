@@ -150,4 +150,4 @@ def test_an_answer_of_vectors_that_never_end_costs_little_to_refuse():
     with pytest.raises(orjson.JSONDecodeError):
         reader.finish()
     with pytest.raises(ValueError, match="too long"):
-        _VectorReader(request).read(orjson.dumps({"embedding": [0] * 20_000}))
+        _VectorReader(request, 16_384).read(orjson.dumps({"embedding": [0] * 20_000}))
