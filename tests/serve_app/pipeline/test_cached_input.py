@@ -56,7 +56,8 @@ async def test_a_tenants_own_hit_is_shown_billed_and_reported(nodes):
             rows = csv.DictReader((await n.call("head", "GET", f"/api/v1/{name}?format=csv")).text.splitlines())
             assert sum(int(row["cached_input_tokens"]) for row in rows) == cached
             later = rows.fieldnames[rows.fieldnames.index("cached_input_tokens") + 1 :]  # New columns only go last.
-            assert all(name == "earnings" and column.startswith("provider_") for column in later)
+            costs = ["provider_charged", "provider_cost", "rent", "host_share"] if name == "earnings" else []
+            assert later == [f"{cost}{unit}" for cost in costs for unit in ("_nanos", "")]
 
         path = await book(n, key)
         booked = [(await chat(acme, messages=DOCUMENT, max_tokens=3)).usage for _ in range(2)]

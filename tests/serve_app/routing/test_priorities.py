@@ -1,9 +1,9 @@
 """What an engine that Slotbook started is told of each request, and what the scheduler hears of its KV cache."""
 
-import aiohttp
 import orjson
 import pytest
 
+from serve_app.routing.upstreams import Upstreams
 from tests.support.builders import model
 from tests.support.chats import PRICES, QUICK, book, chat, client
 from tests.support.nodes import NODES
@@ -15,13 +15,13 @@ SEAT = {"kind": "seat", "tokens_per_s": 1, "prompt_tokens": 100, "requests_per_m
 @pytest.fixture
 def sent(monkeypatch):
     """Records the headers and the body of each request to a replica."""
-    requests, send = [], aiohttp.ClientSession.request
+    requests, send = [], Upstreams._request
 
-    def record(session, method, url, **keywords):
-        requests.append((keywords.get("headers"), keywords.get("data", b"")))
-        return send(session, method, url, **keywords)
+    def record(upstreams, replica, method, url, headers, body=b""):
+        requests.append((headers, body))
+        return send(upstreams, replica, method, url, headers, body)
 
-    monkeypatch.setattr(aiohttp.ClientSession, "request", record)
+    monkeypatch.setattr(Upstreams, "_request", record)
     return requests
 
 
