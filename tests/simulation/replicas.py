@@ -43,8 +43,8 @@ class Replicas:
     async def post(self, replica, path, body, request=None):
         process, asked, sent = PROCESS.get(), orjson.loads(body), 0
         most = asked.get("max_tokens") or 4 * _STEP_TOKENS
-        prompt = asked["messages"][0]["content"]
-        said = str(asked["messages"][-1]).count(TOKEN)
+        messages = asked.get("messages") or [{"content": asked["prompt"]}]  # A host's check is a completion.
+        prompt, said = messages[0]["content"], str(messages[-1]).count(TOKEN)
         read = INPUT_TOKENS + prompt.count(" ") + said
         reasons = "tools" in asked or (self._reasons and replica.served_name == "m")
         deltas = _answer(said + most, reasons=reasons, calls="tools" in asked)[said:]
