@@ -283,8 +283,10 @@ class ActualState:
 
     def _would_simulate(self, model: ModelConfig, host: str) -> bool:
         """Only the operator may decide that a real model is simulated, which it does by simulating its own GPUs."""
-        suited = devices_for(model, self._offered.get(host, ()), self.metadata(model))
-        return model.engine != "simulated" and not self._simulates and any(one.kind == "simulated" for one in suited)
+        simulated = [device for device in self._offered.get(host, ()) if device.kind == "simulated"]
+        if not simulated or model.engine == "simulated" or self._simulates:
+            return False
+        return bool(devices_for(model, simulated, self.metadata(model)))
 
     @cached_property
     def _simulates(self) -> bool:
