@@ -17,11 +17,14 @@ from typing import Any, TypeVar
 import httpx
 import psutil
 
+from cluster.common.ports import PortClaims
+
 CREDIT = 1000
 """Each benchmark tenant starts with this much prepaid credit."""
 PRICES = {"input_mtok": "0.10", "output_mtok": "0.20", "seat_tok_s_hour": "0.01"}
 
 _READY_WITHIN_S = 600
+_CLAIMS = PortClaims()
 _Found = TypeVar("_Found")
 
 
@@ -152,8 +155,7 @@ class Simulated:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    return _CLAIMS.for_child(range(17_000, 17_400))
 
 
 def wait_until(condition: Callable[[], _Found], every_s: float = 0.05, within_s: float = 120) -> _Found:

@@ -1,6 +1,5 @@
 """Runs small servers on loopback, in place of what tests cannot reach, such as the hub and providers."""
 
-import socket
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,17 +8,12 @@ from cluster.common.ports import PortClaims
 
 _PORTS = range(18_000, 19_000)
 """The system hands out none of these, and the Ray nodes of the tests derive other ports by adding thousands."""
-_untried, _claims = iter(_PORTS), PortClaims()
+_claims = PortClaims()
 
 
 def free_port():
     """Returns a port that no other test is given, in this process or another, for as long as this process lives."""
-    for port in _untried:
-        # The claim is under a name of its own, so that `slotbook up` can still claim the port for its address.
-        if _claims.claim("tests", port):
-            with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-                return port
-    raise AssertionError("no free port")
+    return _claims.for_child(_PORTS)
 
 
 class LocalHttp:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import random
-import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -20,9 +19,11 @@ from cluster.common.errors import SlotbookError
 from cluster.common.event_loop import within
 from cluster.common.ids import new_secret
 from cluster.common.paths import Paths
+from cluster.common.ports import PortClaims
 
 MODEL = "trial"
 STOP_WITHIN_S = 30
+_PORTS = range(17_900, 18_000)
 _WORDS = ("time", "year", "work", "life", "hand", "part", "case", "week", "home", "room", "area", "book", "word")
 
 
@@ -94,8 +95,8 @@ async def until(look: Callable[[], Awaitable[Any]]) -> Any:
 async def serving(config: dict[str, Any], paths: Paths, simulate: int) -> AsyncIterator[Server]:
     """Yields once the server is ready. If it does not stop in time it is killed, and its reaper ends the rest."""
     files.replace(file := paths.state / "trial.yaml", orjson.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, key, log = probe.getsockname()[1], new_secret(), paths.state / "up.log"
+    claims = PortClaims()
+    port, key, log = claims.for_child(_PORTS), new_secret(), paths.state / "up.log"
     flags = (f"--config={file}", f"--state-dir={paths.state}", f"--port={port}", f"--simulate={simulate}")
     with log.open("wb") as output:
         process = await asyncio.create_subprocess_exec(
@@ -114,6 +115,7 @@ async def serving(config: dict[str, Any], paths: Paths, simulate: int) -> AsyncI
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", **unbounded) as http:  # type: ignore[arg-type]
             yield Server(http, key)
     finally:
+        claims.close()
         with suppress(ProcessLookupError, TimeoutError):
             process.terminate()
             await within(STOP_WITHIN_S, process.wait())
