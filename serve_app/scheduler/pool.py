@@ -72,6 +72,11 @@ class Pool:
         self.route, self._config, self.bookings = route, config, BookingIndex(route)
         self._has_new_route, self._picker.surplus, self._picker.rented = True, route.surplus, route.rented
         self.replicas.update(route.replicas, config.lend_after.total_seconds(), now_s)
+        if self._refused_s and (usable := self.replicas.open_to(SPOT_QUEUE)):
+            # Refused requests that could now be served must not have a second machine rented.
+            self._refused_s.pop(True, None)
+            if not all(replica.info.is_untrusted for replica in usable):
+                self._refused_s.clear()
         waiting = sorted(self._waiting_for_tenants(), key=lambda request: request.arrived_s)
         self._booked.reset(route, config.queue_timeout.total_seconds(), now_s)
         for request in waiting:

@@ -174,12 +174,12 @@ class Ledger(Fenced):
     async def observe(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""
         plane, cluster = self.plane, self.plane.cluster
-        self.services.metrics.count_restarts(cluster.actual or actual, actual)
+        self.services.metrics.count_restarts(before := cluster.actual or actual, actual)
         cluster.actual, cluster.status, self._timekeeper.observed_at = actual, status, plane.clock()
         self._timekeeper.uptime.forget_recorded(plane.state[LIVE_BOOKINGS])
         plane.publish()
         plane.has_observed.set()
-        self.session.note_observed(actual, status)
+        self.session.note_observed(before, actual, status)
         with suppress(Unavailable):  # The ledger's faults say why.
             await plane.commit(LEDGER, self._advance)
 

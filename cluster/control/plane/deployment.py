@@ -143,11 +143,10 @@ class DriverSession:
         kept = {name for name, model in self._plane.models.items() if is_trusted and model.written_min_replicas}
         return [model for model in self._lacked_at if model in kept or (model, is_trusted) in self._asked_at]
 
-    def note_observed(self, actual: ActualState, status: ReconcileStatus) -> None:
+    def note_observed(self, before: ActualState, actual: ActualState, status: ReconcileStatus) -> None:
         """Notes which models lack capacity, and saves a checkpoint if a device or an engine has changed state."""
         now = self._plane.driver_heard_at = self._plane.clock()
-        engines = actual.engines if self._lacked_at else ()
-        placed = {engine.spec.model.name for engine in engines if engine.state == "loading"}
+        placed = _placed(before, actual) if self._lacked_at else set()
         recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR and model not in placed}
         self._lacked_at = recent | dict.fromkeys(status.lacking, now)
         asked = self._asked_at.items()
@@ -189,3 +188,9 @@ def _require_changeable(old: Config, new: Config) -> None:
             f"{' and '.join(changed)} cannot change while Slotbook is deployed. Change it back, or run "
             "`slotbook undeploy` first."
         )
+
+
+def _placed(before: ActualState, actual: ActualState) -> set[str]:
+    """Returns the models that are getting an engine. A small one may load between two observations."""
+    known = {engine.spec.id for engine in before.engines}
+    return {one.spec.model.name for one in actual.engines if one.state == "loading" or one.spec.id not in known}

@@ -4,6 +4,7 @@ import pytest
 
 from cluster.common.errors import Busy, Unavailable
 from cluster.protocol.booking import Seat
+from cluster.protocol.hosts import HostTerms
 from cluster.protocol.snapshot import PublishedBooking
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT
@@ -131,3 +132,14 @@ def test_a_waiting_request_that_its_new_seat_can_never_take_does_not_block_the_s
     _, wide, narrow = enter(pool, slots=2), enter(pool, "acme", slots=3), enter(pool, "acme", at=1)
     pool.update(route(seated("wait")), queue(), 2)
     assert (pool.schedule(2), wide.refusal.code, narrow.booking.id) == ([wide, narrow], "too_many_sequences", "seat")
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_a_refused_request_is_demand_only_until_there_is_a_replica_that_it_may_use(is_trusted):
+    pool = Pool(route(problem="It has no device.", may_rent=True), queue(), 0)
+    for is_opted_in in (True, False):
+        with pytest.raises(Unavailable):
+            enter(pool, untrusted_hosts=is_opted_in)
+    assert (pool.spot_wait_s(1), pool.spot_wait_s(1, only_opted_in=True)) == (0, 0)
+    pool.update(route(replica(host=HostTerms("rented", is_trusted)), may_rent=True), queue(), 1)
+    assert (pool.spot_wait_s(1), pool.spot_wait_s(1, only_opted_in=True)) == (None if is_trusted else 0, None)
