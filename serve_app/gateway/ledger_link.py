@@ -45,7 +45,10 @@ _ANSWER_WITHIN_S = 10
 _RETRY_AFTER_S = 0.25
 
 NO_LEDGER = ("ledger_unavailable", "The ledger is not answering. Try again shortly.")
-_STALLED = ("ledger_unwritable", "The ledger cannot be written, so no money can be set aside. Try again later.")
+_STALLED = (
+    "ledger_unwritable",
+    "No money can be set aside, since the ledger cannot be written or has yet to hear from a node. Try again later.",
+)
 DRAINING = ("draining", "Slotbook is stopping.")
 
 
@@ -171,15 +174,15 @@ class LedgerLink:
             reply = await within(_ANSWER_WITHIN_S, gateway.ledger.report(heartbeat))
         except Exception as error:
             _log_ledger_failure(error)
+            if gateway.is_cut_off or not (self.snapshot and self.snapshot.is_ledger_retiring):
+                self.in_contact = False
+                gateway.lease_pool.top_up({}, time.monotonic(), Unavailable(*NO_LEDGER))
             reply = None
         finally:
             for flushed in flushes:
                 flushed.set()
         if reply:
             return self._apply_reply(heartbeat, reply, sent_s)
-        if gateway.is_cut_off or not (self.snapshot and self.snapshot.is_ledger_retiring):
-            self.in_contact = False
-            gateway.lease_pool.top_up({}, time.monotonic(), Unavailable(*NO_LEDGER))
         return await asyncio.sleep(_RETRY_AFTER_S)
 
     def _compose_heartbeat(self, *, flush: bool) -> Heartbeat:

@@ -101,8 +101,11 @@ class Ledger(Fenced):
         """Answers with the whole of the next snapshot, which is how a gateway of 0.4 asks during an upgrade."""
         return await self.plane.publisher.whole_after(seen)
 
-    async def report(self, heartbeat: Heartbeat) -> HeartbeatReply:
-        """Records the usage and measurements in a gateway's heartbeat, and grants the leases that it wants."""
+    async def report(self, heartbeat: Heartbeat) -> HeartbeatReply | None:
+        """Records the usage and measurements in a gateway's heartbeat, and grants the leases that it wants.
+
+        Without a reply, the gateway is to ask again once it has this ledger's snapshot.
+        """
         plane, gateways, leases = self.plane, self.plane.gateways, self.plane.leases
         if not gateways.record_heartbeat(heartbeat, plane.clock()):
             return HeartbeatReply(False, {}, is_stalled=True, now=plane.clock())
@@ -121,7 +124,10 @@ class Ledger(Fenced):
                 await plane.commit(heartbeat.gateway, record)
                 gateways.release_recorded(heartbeat)
                 recorded = True
-        may_grant = leases.known.is_set() or not heartbeat.wanted or await leases.until_known(_WAIT_TO_GRANT_S)
+        must_wait = heartbeat.wanted and not leases.known.is_set()
+        if must_wait and heartbeat.version and heartbeat.version.epoch != gateways.epoch:
+            return None  # The wait would be for this gateway's next heartbeat, which comes only after the reply.
+        may_grant = not must_wait or await leases.until_known(_WAIT_TO_GRANT_S)
         granted = await leases.grant(heartbeat.gateway, heartbeat.wanted if may_grant else {})
         elsewhere = {quota: gateways.unspent(quota, besides=heartbeat.gateway) for quota in granted}
         now = plane.clock()

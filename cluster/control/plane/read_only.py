@@ -58,9 +58,10 @@ class ReadOnlyLedger(Ledger):
         plane.publisher.publish(read_only=True)
         plane.publish()
 
-    async def report(self, heartbeat: Heartbeat) -> HeartbeatReply:
+    async def report(self, heartbeat: Heartbeat) -> HeartbeatReply | None:
         """Answers with the real time, by which keys and sign-ins expire however old the last record is."""
-        return (await super().report(heartbeat))._replace(now=utc_now())
+        reply = await super().report(heartbeat)
+        return reply and reply._replace(now=utc_now())
 
     def _read(self, config: Config, paths: Paths) -> Reader:
         projection = Projection(SCHEMA, paths.projection, read_only=True)

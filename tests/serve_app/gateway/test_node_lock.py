@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from cluster.control.plane.actor import Ledger
 from serve_app.gateway.node_lock import NodeLock
 from tests.support.builders import model
 from tests.support.fake_provider import FakeProvider
@@ -117,3 +118,20 @@ async def test_a_request_that_needs_a_lease_waits_for_a_ledger_that_is_being_rep
         await gateway.link.next_heartbeat()
         gateway.ledger.is_cut = False
         assert (await asked).status_code == 200
+
+
+async def test_requests_that_need_leases_before_their_gateways_have_seen_a_new_ledger_are_served(nodes, paths):
+    async with nodes(SIMULATED) as n:
+        key, old = await n.key("acme", "1"), n.ledger.plane
+        assert (await n.chat("one", await n.key("warm", "1"))).status_code == 200
+        n.reconciling.cancel()
+        await n.ledger.close()
+        n.ledger = Ledger(old.config, paths, old.boot)
+        new = n.ledger.plane
+        new.is_deployed, new.cluster.actual, new.cluster.status = True, old.cluster.actual, old.cluster.status
+        new.leases.known.clear()
+        new.publish()
+        for gateway in n.gateways.values():  # Their long polls stay with the old ledger until those run out.
+            gateway.ledger.ledger = n.ledger
+        answers = await asyncio.gather(n.chat("one", key), n.chat("two", key))
+        assert [answer.status_code for answer in answers] == [200, 200]
