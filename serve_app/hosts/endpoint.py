@@ -40,6 +40,7 @@ _ADMIT_WITHIN_S = 10
 _CLOSE_WITHIN_S = 1
 _BARRED_FOR_S = 10
 _LOOK_EVERY_S = 0.2
+_RECHECK_EVERY_S = 1
 _NO_LEDGER = ("ledger_unavailable", "This gateway cannot reach the ledger.")
 
 
@@ -67,7 +68,7 @@ class TunnelEndpoint:
         try:
             with suppress(ConnectionError):
                 await channel.accept()
-                await self._serve(Multiplexer(channel), relay, token)
+                await self._serve(Multiplexer(channel), relay, token, machine)
                 await channel.close()
         finally:
             await relay.close()
@@ -100,7 +101,7 @@ class TunnelEndpoint:
         finally:
             self._admitting -= 1
 
-    async def _serve(self, multiplexer: Multiplexer, relay: ControlRelay, token: str) -> None:
+    async def _serve(self, multiplexer: Multiplexer, relay: ControlRelay, token: str, machine: str) -> None:
         name, tunnels, control = relay.admission.terms.name, self._gateway.upstreams.hosts.tunnels, multiplexer.open()
         if earlier := tunnels.get(name):
             earlier.close(encode_goodbye(Unavailable("tunnel_closed", "A newer tunnel has replaced this one.")))
@@ -117,8 +118,7 @@ class TunnelEndpoint:
                 tunnels.pop(name, None)
                 control.reset()  # The host dials another gateway at once, and finishes its answers here meanwhile.
                 await relay.close()
-                while multiplexer.stream_count:
-                    await asyncio.sleep(_LOOK_EVERY_S)
+                await self._let_streams_finish(multiplexer, token, machine)
             elif failure and not isinstance(failure, Refusal | ConnectionError):
                 logger.error("The tunnel of the host %s failed", name, exc_info=failure)
             multiplexer.close(encode_goodbye(failure) if isinstance(failure, Refusal) else b"")
@@ -133,6 +133,14 @@ class TunnelEndpoint:
             for task in relaying:
                 task.cancel()
             await asyncio.gather(running, *relaying, return_exceptions=True)
+
+    async def _let_streams_finish(self, multiplexer: Multiplexer, token: str, machine: str) -> None:
+        """Returns early if the token is revoked."""
+        with suppress(Unauthenticated):
+            while multiplexer.stream_count:
+                with suppress(Unavailable, TimeoutError):
+                    await within(_RECHECK_EVERY_S, self._gateway.ledger.tunnels.require_token(token, machine))
+                await asyncio.sleep(_RECHECK_EVERY_S)
 
     def _why_leaving(self) -> Refusal | None:
         gateway = self._gateway

@@ -114,6 +114,10 @@ class Tunnels:
         tunnel.has_news.set()
         return Admission(tunnel.id, contact.host.terms, context.clock())
 
+    async def require_token(self, token_sha256: str, machine_sha256: str) -> None:
+        """Refuses a token that has been revoked, for a tunnel that takes no more calls and so would not hear of it."""
+        host_with_token(self._context.state, token_sha256, machine_sha256)
+
     async def report(self, tunnel_id: str, report: HostReport, number: int = 0) -> None:
         """Takes a host's report, unless its number shows it to be late. One that cannot be true closes the tunnel."""
         (contact, tunnel), context = self._find(tunnel_id), self._context

@@ -172,6 +172,22 @@ async def test_a_host_serves_a_new_gateway_while_it_finishes_the_retired_ones_st
         await eventually(lambda: old.has_ended and not any(nodes.slots_in_use().values()))
 
 
+async def test_a_revoked_token_cuts_a_tunnel_that_is_only_finishing_its_streams(paths):
+    async with lab(paths, MODEL) as host:
+        nodes, tunnel = host.nodes, await host.connected("one")
+        await host.replica_at("one")
+        old = host.tunnel_at("one")
+        stream = await nodes.chat("head", await nodes.key("acme"), 500_000, stream=True, presence_penalty=1)
+        await nodes.gateways["one"].retire()
+        with pytest.raises(Unavailable, match="being replaced"):
+            await tunnel
+        assert old.stream_count
+        with mock.patch.object(nodes.gateways["one"].dispatcher, "update"):  # Only the token may end the stream.
+            (await nodes.call("head", "DELETE", "/api/v1/hosts/lab")).raise_for_status()
+            await eventually(lambda: old.has_ended)
+        await stream.aclose()
+
+
 async def test_an_idle_booking_is_down_from_when_its_host_was_last_heard(paths, monkeypatch):
     async with lab(paths, MODEL) as host:
         nodes = host.nodes
