@@ -27,11 +27,12 @@ from cluster.control.tenants import TenantCreated
 from cluster.ledger.log import Log
 from cluster.ledger.records import Event
 from cluster.ledger.stores import Folder
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext, sha256
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import CacheStatus, cache_key
-from cluster.protocol.reconcile import ActualState, ReconcileStatus
+from cluster.protocol.reconcile import ReconcileStatus
 from loadtest.decisions import CONFIG, MODELS, NOW, write
 from loadtest.processes import across_processes
 from loadtest.tables import print_table

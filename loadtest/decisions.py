@@ -28,12 +28,13 @@ from cluster.devices.fit import engine_spec
 from cluster.ledger.log import Log
 from cluster.ledger.records import Change, Event
 from cluster.ledger.stores import Folder
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.models import CacheStatus, cache_key
-from cluster.protocol.reconcile import ActualState, ReconcileStatus
+from cluster.protocol.reconcile import ReconcileStatus
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.verification import Profile, PromptSample
 

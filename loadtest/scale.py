@@ -35,6 +35,7 @@ from cluster.devices.simulated import simulated_gpu
 from cluster.ledger.log import Log
 from cluster.ledger.records import Event
 from cluster.ledger.stores import Folder
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext, sha256
 from cluster.protocol.devices import Device, DeviceTelemetry
@@ -42,7 +43,7 @@ from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.hosts import HostReport, HostToken
 from cluster.protocol.models import CacheStatus, cache_key
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, ReplicaLoad
+from cluster.protocol.reconcile import ReconcileStatus, ReplicaLoad
 from cluster.protocol.records import UsageRecord, UsageShipped
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile.clients import ActorClients

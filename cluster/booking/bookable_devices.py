@@ -12,12 +12,12 @@ from cluster.common.errors import Conflict, Invalid, Refusal, Unavailable
 from cluster.config.models import ModelConfig
 from cluster.devices.fit import engine_spec
 from cluster.devices.placement_map import PlacementMap, device_groups
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.allocation import EMPTY_BYTES, is_free
 from cluster.protocol.booking import DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed, is_cpu_embedder
 from cluster.protocol.engines import EngineSpec, changed_settings
-from cluster.protocol.reconcile import ActualState
 
 
 class EligibleDevices(NamedTuple):

@@ -7,11 +7,11 @@ from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
 from cluster.config.rent import FlavorConfig, RentConfig
 from cluster.devices.fit import check_servable, least_bytes
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.devices import SIMULATED_TYPE, Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostTerms
-from cluster.protocol.reconcile import ActualState
 
 _HOST = "a rented host"
 

@@ -21,9 +21,9 @@ from cluster.control.common.service import Service
 from cluster.control.devices import DEVICES, is_awaited_back
 from cluster.control.waitlist.views import UnmetDemand, unmet_demand
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import NEVER, NO_MODEL, Booking, BookingState, Claim, DeviceBlock
 from cluster.protocol.callers import Caller
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.verification import provider_device
 
 MOST_CLAIMS = 1000

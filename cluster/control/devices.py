@@ -21,11 +21,12 @@ from cluster.control.common.indexes import by_device, grouped
 from cluster.control.common.service import Service
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import Events, LedgerState, Stamped, TableSpec
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking, DeviceBlock, DeviceSet
 from cluster.protocol.callers import Caller
 from cluster.protocol.devices import DeviceKind
 from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState, EngineStatus
-from cluster.protocol.reconcile import ActualState, ReplicaLoad, TargetState
+from cluster.protocol.reconcile import ReplicaLoad, TargetState
 from cluster.protocol.records import Stored
 from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import CheckResults, Profile

@@ -16,9 +16,10 @@ from cluster.control.devices import DEVICES
 from cluster.control.hosts.views import HostState, host_state
 from cluster.control.nodes import NodeState, node_views
 from cluster.ledger.records import Change
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import NO_MODEL, Booking, ModelBookingKind
 from cluster.protocol.engines import DeviceStatus, EngineState, EngineStatus
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 
 _TIERS = get_args(ModelBookingKind)
 _PHASES = ("preparing", "late", "served", "down")

@@ -25,10 +25,10 @@ from cluster.control.devices import DEVICES, DRAINS, DeviceSeen, devices_of, is_
 from cluster.control.maintenance import AffectedBooking, as_affected, confirmed_terms
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import NEVER, Booking, DeviceBlock
 from cluster.protocol.callers import Caller, ChangeContext
 from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import Stored
 
 NodeState = Literal["ready", "unreachable", "lost", "draining", "drained"]

@@ -18,10 +18,10 @@ from cluster.control.plane.actor import Ledger
 from cluster.deploy import actors, endpoint, serving
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.models.actor import ModelCache
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.devices import Device
 from cluster.protocol.heartbeat import Heartbeat
-from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner

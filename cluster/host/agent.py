@@ -17,6 +17,7 @@ from cluster.host.folder import Wish
 from cluster.host.requests import require_harmless
 from cluster.host.withdrawal import Circumstances
 from cluster.models.actor import ModelCache
+from cluster.protocol.actual_state import SILENT_FOR_S
 from cluster.protocol.devices import Device
 from cluster.protocol.earnings import HostStatement
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
@@ -24,7 +25,6 @@ from cluster.protocol.host_offer import HostOffer, OfferState
 from cluster.protocol.host_policy import spec_refusal
 from cluster.protocol.hosts import HostCall, HostReport, TunnelNews
 from cluster.protocol.models import cache_key
-from cluster.protocol.reconcile import SILENT_FOR_S
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
 from cluster.runtime.owner import RuntimeOwner
 

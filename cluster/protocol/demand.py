@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from cluster.config.models import ModelConfig
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
-from cluster.protocol.reconcile import ActualState
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from dataclasses import fields, replace
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.changes import ChangeLog, ChangePage, LogPosition, TableCopy
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 
 State = TypeVar("State", TargetState, ActualState)
 

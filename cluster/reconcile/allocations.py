@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 from cluster.reconcile.steps import Allocate, Deallocate, StartWorkspace
 
 

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from cluster.common.errors import SlotbookError, Superseded, Unavailable, explain
 from cluster.config.schema import CacheConfig
 from cluster.models.actor import ModelCache
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import ActualState
 from cluster.runtime.owner import RuntimeOwner
 
 ANSWER_WITHIN_S = 3

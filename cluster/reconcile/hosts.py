@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 from cluster.common.errors import Unavailable
 from cluster.common.ids import new_id
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.host_news import FleetNews, HostNews
 from cluster.protocol.hosts import HostCall, HostReport
-from cluster.protocol.reconcile import ActualState
 
 _CUT_OFF = "Its host is cut off."
 

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.models import cache_key
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 from cluster.reconcile.steps import NoteBooking, Retain
 from cluster.reconcile.untrusted import TrustDivision
 

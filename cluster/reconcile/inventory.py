@@ -8,11 +8,12 @@ from operator import attrgetter
 
 from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus, changed_settings
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 from cluster.reconcile.sleepers import Sleepers
 from cluster.reconcile.steps import Drain, Fetch, Restart, SetLoras, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR

@@ -17,9 +17,10 @@ from cluster.common.event_loop import collect_rarely
 from cluster.common.ids import new_id
 from cluster.common.metrics import WORK_BOUNDS_S, Histogram, MetricSample
 from cluster.models.actor import ModelCache
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.changes import ChangePage, LogPosition
 from cluster.protocol.devices import Device
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.reconcile import ReconcileStatus, TargetState
 from cluster.protocol.state_changes import StateReceiver, StateSender
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile import steps

@@ -14,11 +14,12 @@ from itertools import islice
 from cluster.common.units import format_time
 from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import EnginePlacement, device_groups
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
 from cluster.protocol.engines import EngineSpec, EngineStatus
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
+from cluster.protocol.reconcile import ReconcileStatus, ServingProblem, TargetState
 from cluster.reconcile import batches
 from cluster.reconcile.allocations import allocation_steps
 from cluster.reconcile.inventory import EVICT_AFTER_IDLE_S, Inventory

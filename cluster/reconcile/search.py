@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import DeviceCandidate, EnginePlacement, PlacementMap
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed
 from cluster.protocol.models import CacheStatus
-from cluster.protocol.reconcile import ActualState
 from cluster.runtime.restarts import FAILED_FOR
 
 

@@ -7,9 +7,10 @@ not fit beside it are stopped, the least recently used first. The same order kee
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import NO_MODEL
 from cluster.protocol.engines import EngineSpec, EngineStatus, HostMemory, changed_settings
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 from cluster.reconcile.steps import Sleep, Stop
 
 _KEEP_AVAILABLE_PERCENT = 10

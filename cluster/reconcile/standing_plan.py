@@ -8,8 +8,9 @@ from dataclasses import fields
 from datetime import datetime
 from operator import attrgetter
 
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import ActualState, ReplicaLoad, TargetState
+from cluster.protocol.reconcile import ReplicaLoad, TargetState
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.inventory import EVICT_AFTER_IDLE_S
 from cluster.reconcile.plan import Plan, plan

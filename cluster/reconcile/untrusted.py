@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cluster.config.models import ModelConfig
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.host_models import changed, for_host, only_untrusted, without_adapters
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
+from cluster.protocol.reconcile import ReconcileStatus, ServingProblem, TargetState
 from cluster.reconcile.batches import GROW_AFTER
 from cluster.reconcile.steps import Fetch, Inspect, PrepareForHosts, SetLoras, Start, Step
 

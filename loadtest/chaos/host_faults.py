@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cluster.protocol.reconcile import SILENT_FOR_S
+from cluster.protocol.actual_state import SILENT_FOR_S
 from loadtest.chaos.client import CallFailed
 from loadtest.chaos.deployment import HOSTED, ChaosDeployment, require
 from loadtest.chaos.hosts import ChaosHost

@@ -21,9 +21,9 @@ from cluster.control.hosts.records import HOSTS
 from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.heartbeat import LEASE_S
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import UsageShipped
 from tests.simulation.loop import now_s, require
 from tests.simulation.replicas import INPUT_TOKENS

@@ -6,11 +6,12 @@ from datetime import UTC, datetime, timedelta
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.devices.fit import engine_spec
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus, EngineStatus, HostMemory
 from cluster.protocol.models import CacheStatus, cache_key
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 from cluster.protocol.records import UsageRecord
 from cluster.protocol.verification import Profile, PromptSample, StepSample
 

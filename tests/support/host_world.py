@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from cluster.common.errors import NotFound
 from cluster.devices.simulated import simulated_gpu
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import sha256
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostReport, HostToken
 from cluster.protocol.models import CacheStatus, Sharing, cache_key
-from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.loop import Reconciler
 from tests.support.builders import device_status
 from tests.support.world import AS_OPERATOR, World

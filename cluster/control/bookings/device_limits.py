@@ -18,9 +18,9 @@ from cluster.common.units import format_time
 from cluster.control.capacity import limit_refusal, limits_of
 from cluster.control.common.accounts import TENANTS
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import Caller
-from cluster.protocol.reconcile import ActualState
 
 _SHARE_HOURS = 31 * 24
 """A default share has this many hours for each of its devices. The hours come back when their booking ends."""

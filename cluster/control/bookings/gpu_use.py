@@ -27,9 +27,9 @@ from cluster.control.common import sums
 from cluster.ledger.records import Event
 from cluster.ledger.schema import Feature
 from cluster.ledger.state import ChangedRows, Events, LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import DeviceTelemetry
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import Stored
 
 _SHORTEST_PERIOD = timedelta(minutes=1)

@@ -25,9 +25,9 @@ from cluster.control.common.indexes import ObservedIndex
 from cluster.control.common.service import Cached, Service, ServiceContext
 from cluster.control.keys.records import owner_keys
 from cluster.ledger.state import Decide, LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
-from cluster.protocol.reconcile import ActualState
 
 T = TypeVar("T")
 

@@ -29,8 +29,8 @@ from cluster.control.common.indexes import ObservedIndex
 from cluster.control.devices import BLOCKS, DEVICES, drained_devices
 from cluster.control.keys.records import owner_keys
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import NEVER, Booking, BookingKind, BookingState, DeviceBlock, Overflow, Seat
-from cluster.protocol.reconcile import ActualState
 
 
 def _waiting_for(

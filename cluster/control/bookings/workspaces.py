@@ -12,9 +12,9 @@ from cluster.control.bookings.records import LIVE_BOOKINGS, BookingEnded
 from cluster.control.devices import blocked_devices
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import LedgerState, TableSpec
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import Stored
 from cluster.protocol.workspaces import WorkspaceChoice, WorkspaceSpec
 

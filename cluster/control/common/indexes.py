@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
-from cluster.protocol.reconcile import ActualState, ReconcileStatus
+from cluster.protocol.reconcile import ReconcileStatus
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -19,8 +19,9 @@ from cluster.config.schema import Config
 from cluster.control.common.confirmations import Plan, Shown, rehearse
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.ledger.state import Decide, LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import BootInfo, Caller, ChangeContext
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.reconcile import ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Snapshot
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from cluster.control.common.host_offers import HOST_OFFERS, HOURS_AHEAD, HostOff
 from cluster.control.common.indexes import grouped
 from cluster.control.hosts.records import HOSTS
 from cluster.ledger.state import Events, LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import NEVER
 from cluster.protocol.host_offer import HostOffer
-from cluster.protocol.reconcile import ActualState
 
 _RENEWED_EVERY = timedelta(days=1)
 _AT_MOST_EVERY = timedelta(seconds=5)

@@ -11,9 +11,9 @@ from cluster.control.hosts.records import HostReinstated, HostTokenSet
 from cluster.control.hosts.views import HostView, HostWithToken, host_views
 from cluster.control.nodes import DrainPreview, preview_of_drain
 from cluster.ledger.state import Events, LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import Caller, ChangeContext, sha256
 from cluster.protocol.hosts import HostToken
-from cluster.protocol.reconcile import ActualState
 
 
 class HostService(Service):

@@ -28,13 +28,14 @@ from cluster.control.hosts.decisions import host_with_token, remove_host, spend_
 from cluster.control.hosts.earnings.service import OwnerStatements
 from cluster.control.hosts.engines import AskedEngines, engines_in
 from cluster.control.hosts.records import HOSTS, Host
+from cluster.protocol.actual_state import SILENT_FOR_S
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.host_models import for_host, without_adapters
 from cluster.protocol.host_news import FleetNews, HostNews, TunnelState
 from cluster.protocol.host_offer import HostBooking
 from cluster.protocol.hosts import Admission, HostCall, HostReport, TunnelNews
 from cluster.protocol.models import cache_key
-from cluster.protocol.reconcile import AWAITED_FOR_S, SILENT_FOR_S
+from cluster.protocol.reconcile import AWAITED_FOR_S
 
 logger = logging.getLogger(__name__)
 _POLL_S = 30

@@ -10,9 +10,9 @@ from cluster.control.common.indexes import grouped
 from cluster.control.devices import DEVICES, DRAINS, DeviceSeen
 from cluster.control.hosts.records import HOSTS, Host
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.engines import DeviceState
 from cluster.protocol.host_offer import HostOffer
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.snapshot import Route
 
 HostState = Literal["new", "connected", "paused", "leaving", "unreachable", "lost"]

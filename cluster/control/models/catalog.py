@@ -21,11 +21,11 @@ from cluster.control.models.changes import keys_that_break
 from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, MODEL_CHANGES, PROFILES, ModelChanged
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.engines import changed_settings
 from cluster.protocol.heartbeat import VerificationRecord
 from cluster.protocol.models import cache_key
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import EngineLoaded, HostCheckFailed
 from cluster.protocol.snapshot import Route
 from cluster.protocol.verification import engine_keys

@@ -9,10 +9,11 @@ from pydantic import BaseModel, Field
 from cluster.config.models import ModelConfig, Task
 from cluster.control.devices import DeviceViews, EngineView, ReplicaView
 from cluster.devices.placement_map import device_groups
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.engine_choice import devices_needed, is_cpu_embedder
 from cluster.protocol.engines import EngineStatus, LoraState
 from cluster.protocol.models import FetchProgress
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.reconcile import ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Replica
 
 ModelState = Literal["ready", "loading", "sleeping", "unloaded", "unavailable"]

@@ -38,10 +38,11 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.state import Events, LedgerState
 from cluster.ledger.stores import open_store
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.changes import ChangePage, LogPosition
 from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.reconcile import ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Snapshot, SnapshotChanges, SnapshotVersion
 from cluster.protocol.state_changes import StateReceiver, StateSender
 

@@ -52,9 +52,10 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.records import Change
 from cluster.ledger.state import Decide, Events, LedgerState
 from cluster.ledger.writer import Writer
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import BootInfo, Caller, ChangeContext
 from cluster.protocol.hosts import HostTerms
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 from cluster.protocol.records import EngineLoaded
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion
 

@@ -23,11 +23,12 @@ from cluster.control.hosts.records import is_host
 from cluster.control.plane.control_plane import ControlPlane, adopt_configuration
 from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.ledger.state import Events, LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.demand import GpuDemand, gpu_demand
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import ActualState, ReconcileStatus
+from cluster.protocol.reconcile import ReconcileStatus
 
 logger = logging.getLogger(__name__)
 _CHECKPOINT_FILE = "ledger.memo"

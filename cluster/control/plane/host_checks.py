@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.engines import EngineSpec
 from cluster.protocol.models import cache_key
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import WITHOUT_TEMPLATE, VerificationSpec
 

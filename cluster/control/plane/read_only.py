@@ -14,9 +14,10 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.state import Decide
 from cluster.ledger.stores import open_store
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import BootInfo, Caller
 from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
-from cluster.protocol.reconcile import ActualState, ReconcileStatus
+from cluster.protocol.reconcile import ReconcileStatus
 from cluster.protocol.snapshot import READ_ONLY
 
 _FOLLOW_EVERY_S = 1

@@ -7,11 +7,12 @@ from functools import cached_property, lru_cache
 from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
 from cluster.devices.fit import engine_spec
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import EngineSize
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.models import ModelMetadata
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import TargetState
 from cluster.protocol.snapshot import Replica
 
 

@@ -23,11 +23,12 @@ from cluster.control.plane.outages import OutageFinder
 from cluster.control.plane.route_size import RouteSizes
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.models import context_of
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.reconcile import ReconcileStatus, TargetState
 from cluster.protocol.snapshot import ANY_WEIGHTS, PublishedBooking, Replica, Route, TokenPrices
 from cluster.protocol.verification import (
     Profile,

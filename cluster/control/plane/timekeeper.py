@@ -16,7 +16,7 @@ from cluster.control.models.catalog import record_loads
 from cluster.control.models.records import ENGINE_LOADS
 from cluster.ledger.records import StillServing
 from cluster.ledger.state import Events, LedgerState
-from cluster.protocol.reconcile import ActualState
+from cluster.protocol.actual_state import ActualState
 
 _FRESH_FOR = timedelta(seconds=1)
 

@@ -18,8 +18,8 @@ from cluster.control.devices import DeviceSeen, devices_of
 from cluster.ledger.records import Event
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import ChangedRows, LedgerState, Stamped, TableSpec
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import NEVER, DeviceBlock, DeviceSet
-from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import Stored, UsageShipped
 
 _MINUTE = timedelta(minutes=1)

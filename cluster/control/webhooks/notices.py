@@ -23,10 +23,10 @@ from cluster.control.tenants import tenant_view
 from cluster.control.waitlist.records import ENDED_ENTRIES, Entry
 from cluster.control.waitlist.views import entry_view
 from cluster.control.webhooks.snapshot import WebhookSnapshot
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import sha256
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import ActualState
 
 MAX_NOTICE_AGE = timedelta(hours=24)
 """Nothing older than this is sent."""

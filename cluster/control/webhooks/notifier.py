@@ -19,8 +19,8 @@ from cluster.config.schema import WebhookConfig
 from cluster.control.webhooks.outbox import Outbox
 from cluster.control.webhooks.snapshot import RiskRotation, View, WebhookSnapshot
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import sha256
-from cluster.protocol.reconcile import ActualState
 
 if TYPE_CHECKING:
     from cluster.control.webhooks.sender import WebhookSender

@@ -11,9 +11,9 @@ from cluster.control.bookings.views import BookingView
 from cluster.control.common.accounts import TENANTS
 from cluster.control.keys.records import funds_left
 from cluster.ledger.state import LedgerState
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import QuotaKey
-from cluster.protocol.reconcile import ActualState
 
 View = Callable[[Booking], BookingView]
 """Shows a booking as the API does."""

@@ -22,7 +22,7 @@ from cluster.control.models.views import ModelDetail, ModelView
 from cluster.control.nodes import DrainPreview, NodeView
 from cluster.control.registry import Services
 from cluster.models.actor import ModelCache
-from cluster.protocol.reconcile import ActualState
+from cluster.protocol.actual_state import ActualState
 from serve_app.api.control import scrape
 from serve_app.api.control.dependencies import (
     STAFF_ONLY,

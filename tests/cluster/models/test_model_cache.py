@@ -14,9 +14,9 @@ from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
 from cluster.models.actor import FetchCancelled, ModelCache
 from cluster.models.cache_disk import CacheDisk
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.hosts import HostTerms
 from cluster.protocol.models import CacheStatus, cache_key
-from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.housekeeping import housekeeping_steps
 from tests.support.builders import actual_state, booking, engine, gpu, target_state
 from tests.support.waiting import eventually

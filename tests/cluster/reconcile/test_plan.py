@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 
 from cluster.common.units import GIB
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import EngineSize
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import CacheStatus, cache_key
-from cluster.protocol.reconcile import ActualState, ReplicaLoad
+from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile.plan import plan
 from tests.support.builders import NOW, actual_state, after, booking, engine, gpu, model, target_state

@@ -9,9 +9,10 @@ from cluster.booking.offers import OfferCatalog
 from cluster.config.schema import Config
 from cluster.control.plane.routes import RouteBuilder
 from cluster.control.registry import SCHEMA
+from cluster.protocol.actual_state import SILENT_FOR_S
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import CacheStatus, cache_key
-from cluster.protocol.reconcile import SILENT_FOR_S, ReconcileStatus, ReplicaLoad
+from cluster.protocol.reconcile import ReconcileStatus, ReplicaLoad
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
 from cluster.reconcile.steps import Retain

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.protocol.actual_state import ActualState
 from cluster.protocol.devices import DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import ActualState, ReplicaLoad, TargetState
+from cluster.protocol.reconcile import ReplicaLoad, TargetState
 from cluster.protocol.state_changes import StateReceiver, StateSender
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile import standing_plan, steps
