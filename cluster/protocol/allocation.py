@@ -52,6 +52,9 @@ class Allocation:
         """Says whether whatever uses the device now belongs to the booking's tenant."""
         return self.state not in ("clearing", "occupied")
 
+    def is_ready_for(self, booking_id: str) -> bool:
+        return (self.booking, self.state) == (booking_id, "ready")
+
     def after(self, reading: DeviceTelemetry, now: datetime) -> Self | None:
         """Returns the allocation in the light of a reading, or None if the device may go back to serving."""
         if self.has_workspace:

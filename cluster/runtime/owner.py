@@ -144,11 +144,12 @@ class RuntimeOwner(Fenced):
 
     async def deallocate(self, booking_id: str, has_workspace: bool = False) -> None:
         """Begins the grace period of a bare booking. `report` shows when the device is back, or is quarantined."""
-        self._allocator.deallocate(booking_id, has_workspace, self._clock())
+        # The driver may not have seen a workspace that has only just been started.
+        self._allocator.deallocate(booking_id, has_workspace or bool(self._workspace.status), self._clock())
 
     async def start_workspace(self, spec: WorkspaceSpec) -> None:
         """Begins to run a workspace. It returns at once, and `report` shows the rest."""
-        self._workspace.start(spec)
+        self._workspace.start(spec, self._allocator.allocation)
 
     async def workspace_log(self, booking_id: str, size: int) -> str:
         return await asyncio.to_thread(self._workspace.read_log, booking_id, size)

@@ -20,6 +20,7 @@ from cluster.common.logged_command import log_end, remove_log
 from cluster.common.paths import Paths
 from cluster.common.ports import PortClaims
 from cluster.common.stop_commands import run_stop_command
+from cluster.protocol.allocation import Allocation
 from cluster.protocol.devices import Device
 from cluster.protocol.workspaces import WorkspaceHead, WorkspaceSpec, WorkspaceState, WorkspaceStatus
 from cluster.runtime.workspace_launch import command_for, free_port, url_for
@@ -85,10 +86,15 @@ class WorkspaceSupervisor:
     def status(self) -> WorkspaceStatus | None:
         return self._record.status if self._record else None
 
-    def start(self, spec: WorkspaceSpec) -> None:
-        """Begins to run a workspace, unless one is here. One that joined an earlier start of its head is stopped."""
-        if self._record:
-            self._is_dismissed |= spec.head not in (None, self._record.status.head)
+    def start(self, spec: WorkspaceSpec, allocation: Allocation | None) -> None:
+        """Begins to run a workspace, unless one is here. One that joined an earlier start of its head is stopped.
+
+        A call can arrive late, so it changes nothing once the device has left its booking, or runs another revision.
+        """
+        if not (allocation and allocation.is_ready_for(spec.booking)):
+            return
+        if status := self.status:
+            self._is_dismissed |= spec.revision == status.revision and spec.head not in (None, status.head)
         elif not self._is_closed:
             host, devices = self._host, tuple(device.id for device in spec.devices)
             port = free_port(self._claims, host)
@@ -110,11 +116,14 @@ class WorkspaceSupervisor:
         return log_end(self._log(booking_id), size).decode(errors="replace")
 
     async def _supervise(self, record: WorkspaceRecord, to_launch: WorkspaceSpec | None = None) -> None:
-        while record.status.state != "stopping" and await self._is_wanted(record):
-            if to_launch:
+        while record.status.state != "stopping":
+            has_answered = await self._ask_ledger(record)
+            if self._is_dismissed or self._clock() >= record.end:
+                break
+            if to_launch and has_answered:  # Only the ledger knows that the booking was not cancelled meanwhile.
                 self._launch(record, to_launch)
                 to_launch = None
-            if record.status.state in ("starting", "running"):
+            if not to_launch and record.status.state in ("starting", "running"):
                 await self._watch(record)
             await asyncio.sleep(_POLL_S)
         self._enter(record, "stopping")
@@ -123,17 +132,20 @@ class WorkspaceSupervisor:
         self._record = None
         self._record_file.unlink(missing_ok=True)
 
-    async def _is_wanted(self, record: WorkspaceRecord) -> bool:
+    async def _ask_ledger(self, record: WorkspaceRecord) -> bool:
+        """Learns when the workspace must stop, or returns False if the ledger does not answer."""
         status = record.status
         if self._ledger:
-            with suppress(SlotbookError, TimeoutError):
+            try:
                 end = await within(_ANSWER_WITHIN_S, self._ledger.workspace_end(status.booking, status.revision))
-                if end is None:
-                    return False
-                if end != record.end:
-                    record.end = end
-                    self._enter(record, status.state)
-        return not self._is_dismissed and self._clock() < record.end
+            except (SlotbookError, TimeoutError):
+                return False
+            if end is None:
+                self._is_dismissed = True
+            elif end != record.end:
+                record.end = end
+                self._enter(record, status.state)
+        return True
 
     def _launch(self, record: WorkspaceRecord, spec: WorkspaceSpec) -> None:
         config, log = spec.config, self._log(spec.booking)

@@ -50,11 +50,11 @@ class Owner(Fenced):
         status = DeviceStatus(self.device, state, booked=self._booked, owner="owner", allocation=self.allocation)
         if running := self.workspace.status:
             is_its_own = self.allocation and self.allocation.booking == running.booking
-            require(is_its_own or running.state == "starting", f"oversold: {running} runs under {self.allocation}")
+            require(is_its_own, f"oversold: {running} runs under {self.allocation}")
         return device_status(replace(status, workspace=running), self.engines.values())
 
     async def start_workspace(self, spec):
-        self.workspace.start(spec)
+        self.workspace.start(spec, self.allocation)
 
     async def allocate(self, booking):
         if not self.engines:
@@ -62,7 +62,7 @@ class Owner(Fenced):
 
     async def deallocate(self, booking_id, has_workspace):
         if self.allocation and self.allocation.booking == booking_id:
-            self.allocation = self.allocation.ended(self._clock(), has_workspace)
+            self.allocation = self.allocation.ended(self._clock(), has_workspace or bool(self.workspace.status))
 
     def _reading(self):
         """A bare booking's process takes a few seconds of its grace period to end."""

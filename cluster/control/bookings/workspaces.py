@@ -99,7 +99,7 @@ def workspaces_to_start(
             devices, there = tuple(status.device for status in statuses), statuses[0].workspace
             there = there if there and there.revision == revision and there.state != "stopping" else None
             is_free = not any(device.id in actual.workspace_devices for device in devices)
-            is_given = all(one.allocation and one.allocation.booking == booking.id for one in statuses)
+            is_given = all(one.allocation and one.allocation.is_ready_for(booking.id) for one in statuses)
             if is_given and statuses[0].state == "ready" and (is_free or (there and head not in (None, there.head))):
                 yield WorkspaceSpec(
                     booking=booking.id,
