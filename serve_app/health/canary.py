@@ -63,8 +63,10 @@ async def send_canary(
         await _send_until_taken(upstreams, replica, body, counter, result)
     except CONNECTION_ERRORS as error:  # Its text may hold the proxy's password.
         raise CanaryFailed(f"the connection failed with {type(error).__name__}") from error
-    except (Refusal, *FORMAT_ERRORS) as error:
+    except Refusal as error:
         raise CanaryFailed(str(error)) from error
+    except FORMAT_ERRORS as error:
+        raise CanaryFailed("its answer is not in OpenAI's form") from error
     if not result.counts or not counter.is_finished:
         raise CanaryFailed("it generated nothing")
     return result

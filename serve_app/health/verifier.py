@@ -143,7 +143,8 @@ class ReplicaVerifier:
         history = state.history
         try:
             history.note_model_check(spec, await self._ask_for_check(pool, replica, spec))
-        except CanaryFailed:
+        except CanaryFailed as error:
+            logger.warning("%s could not be checked: %s", replica.id, error)
             history.note_evasion() if replica.is_untrusted else history.note_model_check(spec, None)
         is_proven = history.results.rejected and history.results.model_check == "failed"
         if replica.host and replica.is_untrusted and is_proven and not state.has_failed_host:

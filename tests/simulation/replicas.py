@@ -23,7 +23,7 @@ TOKEN = "~"
 _LIE = 50
 """An untrusted host claims to have read this many times the tokens."""
 _STEP_S, _STEP_TOKENS = 0.5, 8
-_LOGPROBS = {"content": [{"top_logprobs": [{"token": TOKEN, "logprob": 0}]}]}
+_CERTAIN = {"token": TOKEN, "logprob": 0}
 
 
 class Replicas:
@@ -135,6 +135,7 @@ def _events(dialect, tokens, read, before, sent, wants_logprobs):
         timings = {"prompt_n": read, "cache_n": 0, "predicted_n": before}
         counts = {"vllm": {"usage": usage}, "llamacpp": {"timings": timings}, "openai": {}}[dialect]
         choice = {"index": 0, "delta": {fields[0]: said}, "finish_reason": "length" if before == len(tokens) else None}
-        yield sse_event({"choices": [choice | {"logprobs": _LOGPROBS if wants_logprobs else None}], **counts})
+        logprobs = {"content": [_CERTAIN | {"top_logprobs": [_CERTAIN]}] * len(texts)} if wants_logprobs else None
+        yield sse_event({"choices": [choice | {"logprobs": logprobs}], **counts})
     if sent == len(tokens):
         yield sse_event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"

@@ -1,18 +1,23 @@
 import asyncio
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from cluster.common.chunks import DONE, sse_event
 from cluster.common.ids import stable_hash
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import VerificationSpec, distance
-from serve_app.health.canary import CanaryResult
+from serve_app.health.canary import CanaryFailed, CanaryResult, take_fingerprint
 from serve_app.health.check_history import CheckHistory
 from serve_app.health.timings import shared_steps
 from serve_app.routing.dispatcher import Dispatcher, GaveWay
 from serve_app.routing.request_handle import RequestHandle
 from serve_app.scheduler.request import ScheduledRequest
+from tests.simulation.fake_peers import Answer
 
 RIGHT = ({"a": 0.6, "b": 0.3}, {"c": 0.9, "d": 0.05})
 NOISY = ({"a": 0.58, "b": 0.31}, {"c": 0.91, "e": 0.04})
@@ -28,6 +33,17 @@ def test_distance_forgives_noise_and_near_ties_but_not_other_weights():
     assert distance(({"a": 0.41, "b": 0.4}, {"c": 1.0}), ({"a": 0.4, "b": 0.41}, {"z": 1.0})) == pytest.approx(0.01)
     assert distance(RIGHT, WRONG) == pytest.approx(0.7)
     assert distance(RIGHT, ()) is None
+
+
+@pytest.mark.parametrize(
+    "logprobs", [{"content": [{"top_logprobs": []}]}, {"content": [None]}, {"top_logprobs": [[0]]}, "none"], ids=str
+)
+async def test_a_replica_whose_probabilities_are_malformed_fails_a_check_with_that_reason(logprobs):
+    choice = {"index": 0, "delta": {"content": "a"}, "finish_reason": "stop", "logprobs": logprobs}
+    answer = Answer(200, mock.AsyncMock(side_effect=[sse_event({"choices": [choice]}) + DONE, b""]), None)
+    upstreams = SimpleNamespace(refusals={}, post=lambda *_: nullcontext(answer))
+    with pytest.raises(CanaryFailed, match="not in OpenAI's form"):
+        await take_fingerprint(upstreams, Replica("a", 1, "vllm", "m"))
 
 
 def test_stored_keys_never_change():
