@@ -52,6 +52,8 @@ from serve_app.scheduler.request import ScheduledRequest
 
 _IN_CONTACT_S = 2
 _PEERS_WITHIN_S = 1.5
+_MEETS_HEAD_WITHIN_S = 20
+"""This is longer than a new ledger waits to hear from every node, before which it lists no peers."""
 _BUSY_RUNS, _LONG_ANSWER_S = 16, 0.5
 """With this many runs in flight, an answer that has streamed for this long is read a few tokens at a time."""
 
@@ -232,8 +234,15 @@ class Gateway:
         """Once the gateway is ready it stays so, until it drains, fails or is cut off."""
         if (snapshot := self.link.snapshot) is None or self.is_cut_off or self.loops.fault:
             return False
-        self._was_ready |= snapshot.settled and self.journal.is_replayed and self.prober.has_probed_providers
+        self._was_ready |= snapshot.settled and self.journal.is_replayed and self._has_met_providers
         return self._was_ready and not snapshot.draining
+
+    @property
+    def _has_met_providers(self) -> bool:
+        """Other gateways reach providers through the head's, and would refuse their requests until they know of it."""
+        directory, is_overdue = self.directory, time.monotonic() - self.started_s > _MEETS_HEAD_WITHIN_S
+        knows_head = not self.server or directory.ledger_node in (directory.name, *directory.peers)
+        return self.prober.has_probed_providers and (knows_head or is_overdue)
 
     @property
     def fault(self) -> str | None:

@@ -13,7 +13,7 @@ from cluster.control.bookings.sale import BookingRequest
 from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.deployment import HEAD
 from tests.simulation.fake_actors import Owner
-from tests.simulation.loop import now_s, pause
+from tests.simulation.loop import later, now_s, pause
 from tests.simulation.seed import play
 from tests.simulation.setups import Setup
 from tests.simulation.tenants import SEAT
@@ -176,6 +176,36 @@ async def test_a_replica_whose_gateway_does_not_answer_is_not_called_loading(d, 
 async def test_a_provider_is_not_blamed_when_its_gateway_does_not_answer(d, tenants):
     d.kill_gateway(d.nodes[HEAD])
     await assert_told(d, tenants, "The node that serves the providers of m does not answer", at="one")
+
+
+async def replace_gateway(d, node):
+    """Returns once the new one is ready, which is when a load balancer would send it requests."""
+    d.kill_gateway(node)
+    d.start_gateway(node)
+    for _ in range(30_000):
+        if node.gateway.is_ready:
+            return
+        await pause(0.001)
+    pytest.fail("It is never ready.")
+
+
+@pytest.mark.parametrize("silent", [HEAD, "two"], ids=["the head's gateway starts last", "another node is silent"])
+@played_on(PROVIDER)
+async def test_a_gateway_that_is_ready_reaches_providers(d, tenants, silent):
+    d.nodes[silent].serving.is_paused = True
+    d.ledger_process.kill()
+    d.start_ledger()
+    later(5, d.nodes[HEAD].serving.resume)
+    await replace_gateway(d, d.nodes["one"])
+    assert (await ask(d, tenants, at="one"))[0].ending == "completed"
+
+
+@played_on(ENGINES)
+async def test_a_gateway_becomes_ready_although_the_head_has_none(d, tenants):
+    d.kill_gateway(d.nodes[HEAD])
+    d.ledger_process.kill()
+    d.start_ledger()
+    await replace_gateway(d, d.nodes["one"])
 
 
 @played_on(PROVIDER)
