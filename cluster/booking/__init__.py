@@ -4,7 +4,7 @@
 
 1. `offers` lists the types of device that can serve the model, each with its price, the time of its changeover and
    its capacity for seats. `bookable_devices` finds those devices in the cluster's actual state.
-   `bare_offers` does the same for GPUs with no model.
+   `bare_offers` does the same for GPUs with no model, and `host_rules` says what untrusted hosts may serve.
 2. `recurrence` turns a repeating booking into a list of start times.
 3. `draft` says whether a window may stand beside what is booked on some devices, and is the only place that says yes.
    It finds nearby bookings in the `calendar`, and asks `seats` whether seats fit on one replica together.

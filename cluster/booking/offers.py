@@ -13,6 +13,7 @@ from itertools import chain, islice
 from cluster.booking import pricing
 from cluster.booking.bookable_devices import BookableDevices, EligibleDevices
 from cluster.booking.calendar import Calendar
+from cluster.booking.host_rules import HostRules
 from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, Refusal, Unavailable
 from cluster.config.engines import ENGINES
 from cluster.config.models import ModelConfig
@@ -21,7 +22,7 @@ from cluster.perf.seat_capacity import SeatCapacity
 from cluster.perf.step_model import StepModel
 from cluster.protocol.booking import CLEANUP, NO_MODEL, Booking, DeviceSet, Seat
 from cluster.protocol.engine_choice import devices_needed, engine_for
-from cluster.protocol.host_models import only_untrusted, without_adapters
+from cluster.protocol.host_models import without_adapters
 from cluster.protocol.models import cache_key
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.snapshot import TokenPrices
@@ -146,8 +147,8 @@ class OfferCatalog:
             offers = [*self._device_offers(model), *providers, *untrusted]
         except Refusal as refusal:
             if not (offers := providers + untrusted):
-                refusal = self._with_absent_hosts(refusal, model, tenant)
-                raise self._with_untrusted_hosts(refusal, model, tenant) from None
+                can_serve = any(catalog._own_offers(name) for catalog in self._of_hosts.values())
+                raise self.hosts.explained(refusal, model, tenant, untrusted_can_serve=can_serve) from None
         if chosen := [offer for offer in offers if pricing.matches_device_type(gpu_type or "", offer.type)]:
             return chosen
         types = ", ".join(sorted({offer.type for offer in offers}))
@@ -201,7 +202,7 @@ class OfferCatalog:
         if booking.bare:
             gpu_type = self.device_types.get(booking.devices[0], "")
             return self.bare_offer(gpu_type, len(booking.devices), booking.bare.nodes, self.bookable.used_by_others)
-        host = None if self.is_misplaced(booking) else self.untrusted_host_of(booking)
+        host = None if self.hosts.is_misplaced(booking) else self.hosts.untrusted_host_of(booking)
         return (self._of_hosts[host] if host else self)._equal_to(booking)
 
     def refuges_for(self, booking: Booking) -> Iterator[Offer]:
@@ -209,20 +210,10 @@ class OfferCatalog:
         yield from filter(None, [self.alternative_for(booking) if booking.bare else self._equal_to(booking)])
         model = self.models.get(booking.model)
         if model and booking.tenant in self.opted_in and self.bookable.actual.is_cleared(model):
-            offers = filter(None, (catalog._equal_to(booking) for catalog in self._of_hosts.values()))
-            yield from (offer for offer in offers if self._is_proven_for(booking, offer))
-
-    def untrusted_host_of(self, booking: Booking) -> str | None:
-        actual = self.bookable.actual
-        status = actual.by_id.get(booking.devices[0]) if actual.hosts else None
-        return status.device.node if status and not actual.is_trusted(status.device.node) else None
-
-    def is_misplaced(self, booking: Booking) -> bool:
-        """Says whether the booking is on an untrusted host that may not serve it."""
-        if not self.untrusted_host_of(booking):
-            return False
-        model = self.models.get(booking.model)
-        return booking.tenant not in self.opted_in or bool(model and self.bookable.actual.refusal_of_untrusted(model))
+            for host, catalog in self._of_hosts.items():
+                offer = catalog._equal_to(booking)
+                if offer and (offer.capacity if booking.seat else self.hosts.is_priced_as(host, offer.type)):
+                    yield offer
 
     def at_place(self, name: str, place: str) -> Offer | None:
         """Returns the model's offer on a type of device or an untrusted host. One without a profile comes first."""
@@ -259,6 +250,10 @@ class OfferCatalog:
         return TokenPrices.of(model.prices).charge(round(tokens), 0)
 
     @cached_property
+    def hosts(self) -> HostRules:
+        return HostRules(self.config, self.models, self.bookable.actual, self.opted_in)
+
+    @cached_property
     def _of_hosts(self) -> dict[str, "OfferCatalog"]:
         hosts = self.bookable.untrusted_hosts
         models = {name: without_adapters(model) for name, model in self.models.items()} if hosts else {}
@@ -267,39 +262,6 @@ class OfferCatalog:
     def _untrusted_offers(self, model: ModelConfig) -> Iterator[Offer]:
         for catalog in self._of_hosts.values() if self._of_hosts and self.bookable.actual.is_cleared(model) else ():
             yield from catalog._own_offers(model.name)
-
-    def _with_absent_hosts(self, refusal: Refusal, model: ModelConfig, tenant: str | None) -> Refusal:
-        """The devices of a host that is switched off are not listed, but a booking can wait for them."""
-        actual = self.bookable.actual
-        absent = (host for host in actual.hosts.keys() - actual.offers.keys() if not actual.refusal(model, host))
-        may_return = any(actual.is_trusted(host) or tenant in self.opted_in for host in absent)
-        if refusal.code == "not_bookable" and model.runs_engines and may_return:
-            message = f"No device that can serve {model.name} is in service now. Some hosts are not connected."
-            return Unavailable("no_device_in_service", message)
-        return refusal
-
-    def _with_untrusted_hosts(self, refusal: Refusal, model: ModelConfig, tenant: str | None) -> Refusal:
-        """Says why untrusted hosts are no help, where a model cannot be booked elsewhere."""
-        actual = self.bookable.actual
-        if not (any(host in actual.offers for host in self._of_hosts) and model.runs_engines):
-            return refusal
-        if not any(catalog._own_offers(model.name) for catalog in self._of_hosts.values()):
-            refusal.message = f"{refusal.message} {min(actual.refusals(model).values(), default='')}".strip()
-            return refusal
-        if tenant in self.opted_in:
-            message = f"Only untrusted hosts can serve {model.name}, and the hub has yet to say that it is public."
-            return Unavailable("no_device_in_service", message)
-        message = only_untrusted(model.name)
-        if isinstance(refusal, Unavailable):  # The other devices may come back, so the booking can wait for them.
-            return Unavailable(refusal.code, f"{refusal.message} {message}")
-        return Forbidden("untrusted_host", message, param="model")
-
-    def _is_proven_for(self, booking: Booking, offer: Offer) -> bool:
-        """A booking keeps its price, so a host must not get it by only claiming its type of GPU."""
-        if booking.seat:
-            return bool(offer.capacity)
-        table, confirmed = self.config.prices.gpu_hour, self.bookable.actual.hosts[offer.untrusted_host or ""].gpu_type
-        return pricing.hour_price(table, confirmed) == pricing.hour_price(table, offer.type)
 
     def _equal_to(self, booking: Booking) -> Offer | None:
         offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))

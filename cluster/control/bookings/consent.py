@@ -22,11 +22,11 @@ _NOT_ALLOWED = (
 def leave_untrusted_hosts(state: LedgerState, catalog: OfferCatalog, now: datetime) -> Events:
     """Deals with the bookings that are due. The `Relocator` moves later ones as soon as there is room."""
     due = state[Calendar].due(now) if catalog.bookable.untrusted_hosts else ()
-    for name in [booking.id for booking in due if catalog.is_misplaced(booking)]:
+    for name in [booking.id for booking in due if catalog.hosts.is_misplaced(booking)]:
         if (booking := state[LIVE_BOOKINGS][name]).is_active:
             yield from interrupt(booking, now, "it was moved off an untrusted host")
             yield from move_active(state, catalog, state[LIVE_BOOKINGS][name], now, thorough=True)
         else:
             yield from relocate(state, catalog, [booking], now)
-        if catalog.is_misplaced(booking := state[LIVE_BOOKINGS][name]):
+        if catalog.hosts.is_misplaced(booking := state[LIVE_BOOKINGS][name]):
             yield lifecycle.end(booking, "failed", now, _NOT_ALLOWED)

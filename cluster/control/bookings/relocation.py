@@ -109,7 +109,9 @@ def _stranded(state: LedgerState, catalog: OfferCatalog, devices: Collection[str
     found = {booking.id: booking for booking in (*state[Calendar].bookings_on(tuple(sorted(devices))), *hit)}
     found |= {booking.id: booking for booking in outside_hours(state)}
     if catalog.bookable.untrusted_hosts:
-        found |= {booking.id: booking for booking in state[LIVE_BOOKINGS].values() if catalog.is_misplaced(booking)}
+        found |= {
+            booking.id: booking for booking in state[LIVE_BOOKINGS].values() if catalog.hosts.is_misplaced(booking)
+        }
     return sorted((booking for booking in found.values() if not booking.is_active), key=lambda booking: booking.start)
 
 

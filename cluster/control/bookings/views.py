@@ -236,7 +236,7 @@ def booking_view(
 def quote_view(
     state: LedgerState, catalog: OfferCatalog, made: Sequence[Booking], whole_device_nanos: int | None
 ) -> QuoteView:
-    is_untrusted = any(map(catalog.untrusted_host_of, made))
+    is_untrusted = any(map(catalog.hosts.untrusted_host_of, made))
     first, terms = made[0], current_capacity(state)
     seat = max((b.seat for b in made if b.seat), key=lambda seat: seat.first_token_s or 0, default=None)
     bare = bare_terms_view(max(made, key=lambda booking: booking.bare.nodes if booking.bare else 0))
