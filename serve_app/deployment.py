@@ -1,8 +1,6 @@
-"""The gateway as a Ray Serve deployment. This is the only module of `serve_app` that imports Ray."""
+"""The gateways as a Ray Serve deployment, which has one replica on each node."""
 
 import asyncio
-import logging
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,115 +9,98 @@ from typing import Any
 import ray
 from ray import serve
 
-from cluster.common import logs
 from cluster.common.errors import SlotbookError, Unavailable
-from cluster.common.event_loop import freeze_loaded_objects
+from cluster.common.processes import usable_cores
 from cluster.config.schema import Config
-from cluster.deploy import actors, endpoint, ray_internals, serving
+from cluster.deploy import actors, ray_internals, serving
 from cluster.deploy.node_identity import NodeIdentity
-from cluster.ledger.stores import SharedStores
 
-_JOIN_WITHIN_S = _SNAPSHOT_WITHIN_S = 20
+_JOIN_WITHIN_S = 20
 _ROLLOUT_WITHIN_S = 600
 _SURGE_PERCENT = 10
 """An upgrade replaces this share of the gateways at a time, and at least one."""
 
 
 class _Ingress(ray_internals.BuildsAppInReplica):
-    """One replica. It builds the node's gateway, and ties that to Serve's health checks and shutdown."""
+    """One replica. It builds the node's gateways, and ties them to Serve's health checks and shutdown."""
 
-    def __init__(self, find_identity: Callable[[], NodeIdentity], config: Config, has_peers: bool) -> None:
+    def __init__(self, find_identity: Callable[[], NodeIdentity], config: Config, is_deployed: bool) -> None:
         self._find_identity = find_identity
         self._config = config
-        self._has_peers = has_peers
-        self._gateway: Any = None
+        self._is_deployed = is_deployed
+        self._gateways: Any = None
         self._unwanted_since_s: float | None = None
         self._is_stopping = False
         self._failure: str | None = None
 
     async def build_app(self) -> Any:
-        """Waits until this node may have a gateway, and builds it. Only replicas need the imports below."""
+        """Waits until this node may have gateways, and builds them. Only replicas need the imports below."""
         from serve_app import serve_hook
-        from serve_app.api.app import App
-        from serve_app.api.connections import allow_many_files
-        from serve_app.api.listener import Listener
-        from serve_app.api.tls_listener import TlsListener
-        from serve_app.gateway.gateway import Gateway
         from serve_app.gateway.node_lock import NodeLock
+        from serve_app.node_gateways import NodeGateways
 
         identity, ledger = self._find_identity(), actors.find(actors.LEDGER)
-        async with asyncio.timeout(_JOIN_WITHIN_S if self._has_peers else None):
+        within_s = _JOIN_WITHIN_S if self._is_deployed else None
+        async with asyncio.timeout(within_s):
             # Serve puts a gateway wherever there is none, and that may be a node which Slotbook does not use.
-            while self._has_peers and not await _is_used(ledger, identity):
+            while self._is_deployed and not await _is_used(ledger, identity):
                 await asyncio.sleep(0.2)
-            # Slots are exact because one gateway at a time grants a node's, even if the last is not quite dead.
+        address = ray.util.get_node_ip_address() if self._is_deployed else None  # type: ignore[no-untyped-call]
+        gateways = NodeGateways(identity, self._config, await self._count(ledger), address)
+        await gateways.prepare()
+        async with asyncio.timeout(within_s):
             self._lock = NodeLock(identity.paths.run)
             await self._lock.acquire()
-        self._paths, self._log = identity.paths, logs.write_to(identity.paths, "gateway")
-        listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
-        self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
-        self._gateway.is_stopping = ray_internals.is_replica_stopping
-        app = App(self._gateway, actors.NodeActors(), SharedStores.open(self._config.ledger, identity.paths))
-        allow_many_files()
-        self._plain, self._tls = Listener(app), TlsListener(self._gateway, app)
-        if self._has_peers:
-            self._yielding = asyncio.create_task(self._lock.yield_to_successors(self._gateway, self._change_log_file))
-            serve_hook.gateway_app = app
-        else:
-            await _until_first_snapshot(self._gateway)
-            self._plain.listen(await asyncio.to_thread(endpoint.take, identity.paths))
-        freeze_loaded_objects()
-        return app
+        await gateways.start()
+        self._gateways = gateways
+        if self._is_deployed:
+            self._yielding = asyncio.create_task(self._lock.yield_to_successors(gateways))
+            serve_hook.gateway_app = gateways.own.app
+        return gateways.own.app
 
-    def _change_log_file(self) -> None:
-        """Two processes cannot rotate one file, so the node's log goes with its lock."""
-        logging.getLogger().removeHandler(self._log)
-        self._log = logs.write_to(self._paths, "gateway-retired" if self._gateway.directory.is_retired else "gateway")
+    async def _count(self, ledger: Any) -> int:
+        """Returns how many gateways this node is to have."""
+        from serve_app.gateway.node_share import default_count
+
+        if not (count := self._config.gateway.per_node):
+            here, most = ray.get_runtime_context().get_node_id(), self._config.cluster.gpus_per_node
+            gpus = next(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
+            gpus = min(gpus, most) if self._is_deployed and most is not None else gpus
+            # Serve's default proxy sends all of a node's requests to one process, and is slower than that.
+            is_proxied = self._is_deployed and not ray_internals.replicas_have_ports()
+            count = 1 if is_proxied else default_count(usable_cores(), gpus)
+        while count > 1:
+            with suppress(Unavailable):
+                # A gateway that knows nothing of siblings would ask only the first for all of the node's engines.
+                peers = (heartbeat.peer for heartbeat in await ledger.gateway_heartbeats())
+                return 1 if any(peer and peer.siblings is None for peer in peers) else count
+            await asyncio.sleep(0.2)
+        return count
 
     async def check_health(self) -> None:
         """Raises if the gateway has failed or its node was given back. Serve stops it after three failures in a row.
 
         That is the only way to have Serve stop this very gateway, since Serve picks one itself when their number falls.
         """
-        if self._gateway and (fault := self._failure or self._gateway.fault):
+        if not self._gateways:
+            return
+        gateway, now_s = self._gateways.own.gateway, time.monotonic()
+        if fault := self._failure or gateway.fault:
             self._failure = fault
-            self._gateway.abort_requests()
+            gateway.abort_requests()
             raise SlotbookError(fault)
         # A gateway whose node was given back waits for a moment when it would cut no run short.
-        gateway, now_s = self._gateway, time.monotonic()
-        self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway and gateway.is_node_released else None
+        self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway.is_node_released else None
         if self._unwanted_since_s:
             is_overdue = now_s - self._unwanted_since_s > gateway.dispatcher.config.run_timeout.total_seconds()
-            if self._is_stopping or is_overdue or not gateway.runs_in_flight:
+            if self._is_stopping or is_overdue or not self._gateways.runs_in_flight:
                 self._is_stopping = True
                 raise SlotbookError("Slotbook has given this node back.")
 
     async def __del__(self) -> None:
         """Serve calls this once the requests that came through its proxies have ended, and kills it afterwards."""
-        gateway, until_s = self._gateway, time.monotonic() + serving.STOP_WITHIN_S
-        # A gateway that has failed may never ship its journal, so it leaves that to the next.
-        while gateway and not (self._failure or gateway.fault):
-            # Serve may stop an outdated gateway before it starts one on the same node, whose engines still need it.
-            is_needed = gateway.is_outdated and not gateway.directory.is_retired
-            if not is_needed and all([self._plain.stop(), self._tls.stop()]) and not gateway.unfinished:
-                await gateway.leave()
-                break
-            if time.monotonic() > until_s and not (gateway.is_outdated or gateway.directory.is_retired):
-                break
-            await gateway.flush_own_usage()
-            await asyncio.sleep(0.1)
-        if self._gateway:
-            await self._gateway.flush_requests()
-
-
-async def _until_first_snapshot(gateway: Any) -> None:
-    """Clients that have waited for this gateway would be refused before then."""
-    until_s = time.monotonic() + _SNAPSHOT_WITHIN_S
-    while time.monotonic() < until_s:
-        with suppress(Unavailable):
-            if gateway.snapshot:
-                return
-        await asyncio.sleep(0.02)
+        if self._gateways:
+            await self._gateways.finish(has_failed=self._failure is not None)
 
 
 async def _is_used(ledger: Any, identity: NodeIdentity) -> bool:
@@ -129,17 +110,8 @@ async def _is_used(ledger: Any, identity: NodeIdentity) -> bool:
     return False
 
 
-def _peer_listener(first_port: int) -> socket.socket:
-    """Listens for other gateways on the first free port from `first_port`, since nodes may share a machine."""
-    address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    for port in range(first_port, first_port + 100):
-        with suppress(OSError):
-            return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    raise SlotbookError(f"No port from {first_port} to {first_port + 99} is free. Change cluster.peer_port.")
-
-
 def application(find_identity: Callable[[], NodeIdentity], config: Config, gateways: int | None) -> Any:
-    """Returns the application for Serve to run. With no count of `gateways` there is one, with no peers or proxy."""
+    """Returns the application for Serve to run. With no count of `gateways` it has one replica, and no proxy."""
     options: dict[str, Any] = {"num_cpus": 0}
     if gateways:
         of_job = ray.get_runtime_context().runtime_env  # It may name the environment in which this build is installed.

@@ -24,6 +24,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsig
 _KILL_WAIT_S = 10
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def mark(name: str, value: str) -> dict[str, str]:
     """Returns the environment variables that mark a process and its descendants."""
     # Without SPT_NOENV, a process that renames itself, as Ray's and vLLM's do, wipes its environment.

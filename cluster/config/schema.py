@@ -217,6 +217,7 @@ class GatewayConfig(Section):
     """The gateways' limits and timeouts."""
 
     public_url: Annotated[str, AfterValidator(_check_origin)] | None = None
+    per_node: Count | None = Field(default=None, ge=1, le=32)
     queue_size: Count = Field(default=256, ge=0, le=10_000)
     tenant_queue_size: Count | None = Field(default=None, ge=0, le=10_000)
     queue_timeout: Duration = timedelta(seconds=60)

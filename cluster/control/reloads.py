@@ -49,8 +49,9 @@ FEATURE = Feature(
 
 def without_restart(running: Config, written: Config) -> Config:
     """Returns the new configuration with the old values of the keys that Ray or the driver was started with."""
-    new_keys = written.gateway.model_dump(exclude={"run_timeout"}, exclude_unset=True)
-    gateway = GatewayConfig(**new_keys, **running.gateway.model_dump(include={"run_timeout"}, exclude_unset=True))
+    fixed = {"run_timeout", "per_node"}
+    new_keys = written.gateway.model_dump(exclude=fixed, exclude_unset=True)
+    gateway = GatewayConfig(**new_keys, **running.gateway.model_dump(include=fixed, exclude_unset=True))
     kept = {"ledger": running.ledger, "cache": running.cache, "cluster": running.cluster, "gateway": gateway}
     return written.model_copy(update=kept)
 

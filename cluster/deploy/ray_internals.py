@@ -11,6 +11,8 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Mapping
+import socket
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -326,6 +328,15 @@ def is_replica_stopping() -> bool:
     from ray._private.worker import global_worker
 
     return any(actor._replica_impl._shutting_down for actor in global_worker.actors.values())
+
+
+def replica_listener() -> socket.socket | None:
+    """Returns a copy of the socket on which HAProxy reaches this replica, once Serve listens there."""
+    from ray._private.worker import global_worker
+
+    (actor,) = global_worker.actors.values()
+    server = actor._replica_impl._direct_ingress_http_server
+    return socket.socket(fileno=os.dup(server.servers[0].sockets[0].fileno())) if server and server.started else None
 
 
 def _serve_client() -> Any:

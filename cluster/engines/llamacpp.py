@@ -10,6 +10,7 @@ import psutil
 
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
+from cluster.common.processes import usable_cores
 from cluster.config.engine_args import has_flag
 from cluster.config.models import ModelConfig
 from cluster.engines import conda
@@ -114,7 +115,7 @@ def _package(device: Device) -> conda.Package:
 
 def _threads() -> int:
     """Leaves a core for the gateway. The engine's threads wait for each other, so one on a busy core slows them all."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable = usable_cores()
     return max(1, min(usable - 1, psutil.cpu_count(logical=False) or usable))
 
 

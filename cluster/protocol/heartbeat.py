@@ -39,6 +39,15 @@ HeldSlots = Mapping[str, Mapping[str | None, int]]
 """Maps replicas to the slots in use under each of their bookings, with those of spot work under None."""
 
 
+def gateway_name(node: str, number: int) -> str:
+    """A node's first gateway has the node's name, and the others stand beside it as if they were nodes."""
+    return f"{node}+{number}" if number else node
+
+
+def node_of_gateway(name: str) -> str:
+    return name.partition("+")[0]
+
+
 @dataclass(frozen=True)
 class Peer:
     """A gateway as the other gateways know it, so that they can send it requests for its replicas."""
@@ -55,6 +64,10 @@ class Peer:
     """The gateway has left this node to a successor, and `node` is a name of its own. It only finishes its streams."""
     held: HeldSlots = field(default_factory=dict)
     """A retired gateway's streams still use these slots, which its successor must not grant."""
+    siblings: tuple[str, ...] | None = None
+    """The names of the node's other gateways. With None, the gateway does not know that a node can have several."""
+    devices: tuple[str, ...] = ()
+    """Of its node's several gateways, this one schedules the engines on these devices."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from cluster.common.build import BUILD
@@ -19,7 +20,7 @@ from cluster.common.ids import new_id
 from cluster.common.paths import Paths
 from cluster.control.plane.actor import Ledger
 from cluster.protocol.callers import Caller, QuotaKey
-from cluster.protocol.heartbeat import LEASE_S, Peer
+from cluster.protocol.heartbeat import LEASE_S, Peer, gateway_name
 from cluster.protocol.snapshot import Snapshot
 from serve_app.common.poison_list import PoisonList
 from serve_app.common.prompts import PromptCounter
@@ -27,6 +28,7 @@ from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.gateway.batch_usage import BatchUsage
 from serve_app.gateway.journal import Journal
 from serve_app.gateway.ledger_link import DRAINING, NO_LEDGER, LedgerLink
+from serve_app.gateway.node_share import NodeShare
 from serve_app.gateway.supervisor import LoopBody, LoopSupervisor
 from serve_app.gateway.tokenizer_pool import TokenizerPool
 from serve_app.health.embedders import watch_embedders
@@ -70,6 +72,7 @@ class Gateway:
         node: str | None = None,
         peer_listener: socket.socket | None = None,
         own_clock: Clock = utc_now,
+        share: NodeShare | None = None,
     ) -> None:
         self.id = new_id("gateway")
         self.started_s = time.monotonic()
@@ -78,7 +81,8 @@ class Gateway:
         self.link: LedgerLink = LedgerLink(self)
 
         # A request passes through these.
-        self.directory = NodeDirectory(node)
+        self._share = share or NodeShare(paths.run)
+        self.directory = NodeDirectory(node, self._share.number, self._share.holds)
         self.peers = PeerClient(self.directory)
         self.poison_list = PoisonList()
         self.tokenizers = TokenizerPool(self.peers)
@@ -230,11 +234,18 @@ class Gateway:
         return time.monotonic() - self.link.answered_s
 
     @property
+    def is_acquainted(self) -> bool:
+        """The gateway has a snapshot, and knows its siblings, without which it would count keys that are theirs."""
+        siblings = self._share.siblings(self.directory.node)
+        return self.link.snapshot is not None and all(name in self.directory.peers for name in siblings)
+
+    @property
     def is_ready(self) -> bool:
         """Once the gateway is ready it stays so, until it drains, fails or is cut off."""
         if (snapshot := self.link.snapshot) is None or self.is_cut_off or self.loops.fault:
             return False
-        self._was_ready |= snapshot.settled and self.journal.is_replayed and self._has_met_providers
+        if not self._was_ready and snapshot.settled and self.is_acquainted:
+            self._was_ready = self.journal.is_replayed and self._has_met_providers
         return self._was_ready and not snapshot.draining
 
     @property
@@ -278,7 +289,7 @@ class Gateway:
         self.directory.rename(self.as_peer())
         await self.link.next_heartbeat()
 
-    def reinstate(self) -> None:
+    async def reinstate(self) -> None:
         """Takes the node's slots back from a successor that has died."""
         self.dispatcher.is_retired = False
         self.directory.rename(self.as_peer())
@@ -330,8 +341,10 @@ class Gateway:
     def as_peer(self) -> Peer:
         node, url, dispatcher = self.directory.node, self.server.url if self.server else "", self.dispatcher
         if dispatcher.is_retired:
-            return Peer(self.id, f"{node}~{self.id}", url, retired_from=node, held=dispatcher.held_slots())
-        return Peer(self.id, node, url, dispatcher.capacities(), dispatcher.new_conversations(node))
+            return Peer(self.id, f"{node}~{self.id}", url, retired_from=node, held=dispatcher.held_slots(), siblings=())
+        name, share = gateway_name(node, self._share.number), self._share
+        peer = Peer(self.id, name, url, dispatcher.capacities(), dispatcher.new_conversations(name))
+        return replace(peer, siblings=share.siblings(node), devices=share.devices)
 
 
 @lru_cache(maxsize=4096)

@@ -6,15 +6,19 @@ streams, but gets slots for new requests from its successor, as it would from an
 
 import asyncio
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 from filelock import AsyncFileLock
 
-from serve_app.gateway.gateway import Gateway
-
 _POLL_EVERY_S = 0.2
 _TAKEN_WITHIN_S = 20
+
+
+class Retiring(Protocol):
+    async def retire(self) -> None: ...
+
+    async def reinstate(self) -> None: ...
 
 
 class NodeLock:
@@ -33,18 +37,16 @@ class NodeLock:
     async def release(self) -> None:
         await self._lock.release()
 
-    async def yield_to_successors(self, gateway: Gateway, on_change: Callable[[], None]) -> None:
+    async def yield_to_successors(self, gateway: Retiring) -> None:
         """Retires the gateway when another asks for the lock, and reinstates it if that one fails to start or dies."""
         while True:
             while not self._wanted.exists():
                 await asyncio.sleep(_POLL_EVERY_S)
             await gateway.retire()
-            on_change()
             await self._lock.release()
             until_s = time.monotonic() + _TAKEN_WITHIN_S
             while self._wanted.exists() and time.monotonic() < until_s:
                 await asyncio.sleep(_POLL_EVERY_S)
             self._wanted.unlink(missing_ok=True)
             await self._lock.acquire(poll_interval=_POLL_EVERY_S)
-            gateway.reinstate()
-            on_change()
+            await gateway.reinstate()

@@ -142,7 +142,7 @@ class Relay:
         run, request = self._run, self._scheduler.request
         known = {
             "x-slotbook-queue-reason": self._scheduler.queue_reason,
-            "x-slotbook-gateway": run.gateway.directory.node,
+            "x-slotbook-gateway": run.gateway.directory.here,
             **run.limit_headers,
         }
         if not request.replica:

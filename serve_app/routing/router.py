@@ -186,7 +186,7 @@ class Router:
     def has_another_replica(self, model: str, failed: ScheduledRequest) -> bool:
         """Tells whether a replica that answers now could take a request that its own replica has failed."""
         pool, retry = self._dispatcher.pool(model), failed.fresh_copy(avoid=failed.avoid | {failed.granted_replica.id})
-        elsewhere = self._directory.better_than(self._directory.node, retry, self.routes[model], {}, time.monotonic())
+        elsewhere = self._directory.better_than(self._directory.here, retry, self.routes[model], {}, time.monotonic())
         return elsewhere is not None or bool(pool.replicas_for(retry))
 
     def is_draining(self, model: str, replica: Replica) -> bool:
@@ -198,7 +198,7 @@ class Router:
         """Returns the nodes at which the request could get slots, the best first."""
         pool = self._dispatcher.pool(model)
         if not self._directory.peers:
-            return [self._directory.node]
+            return [self._directory.here]
         return self._directory.ranked(request, self.routes[model], pool.capacities(now_s := time.monotonic()), now_s)
 
     def open(self, node: str, model: str, request: ScheduledRequest, interrupt: Interrupt) -> SlotLease:
@@ -209,12 +209,12 @@ class Router:
             self._directory.note_requested(node, model, request.slots)
         else:
             lease = LocalSlotLease(self._dispatcher, self._upstreams, self._dispatcher.pool(model), request)
-        self._leases[lease] = _OpenLease(node if peer else self._directory.node, model, interrupt)
+        self._leases[lease] = _OpenLease(node if peer else self._directory.here, model, interrupt)
         return lease
 
     def close(self, lease: SlotLease) -> asyncio.Future[None] | None:
         """Releases the lease. If it returns a future, the slots are free once that is done."""
-        if (opened := self._leases.pop(lease, None)) and opened.node != self._directory.node:
+        if (opened := self._leases.pop(lease, None)) and opened.node != self._directory.here:
             self._directory.note_requested(opened.node, opened.model, -lease.request.slots)
         return lease.release()
 

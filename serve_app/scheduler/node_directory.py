@@ -1,16 +1,16 @@
 """Decides which node's gateway a request should ask for slots, by the capacity that the gateways last reported.
 
-Only the gateway on a replica's node grants the replica's slots. What the others know of its capacity is up to a
-heartbeat old, so it guides their choice and promises nothing.
+Only one gateway on a replica's node grants the replica's slots. What the others know of its capacity is up to a
+heartbeat old, so it guides their choice and promises nothing. Each of a node's several gateways counts as a node here.
 """
 
 import hashlib
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from cluster.protocol.heartbeat import Peer, SlotCapacity
+from cluster.protocol.heartbeat import Peer, SlotCapacity, gateway_name
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.scheduler.constants import (
     AFFINITY_MARGIN,
@@ -36,11 +36,19 @@ Capacities = Mapping[str, SlotCapacity]
 class NodeDirectory:
     """Knows the other gateways. Wherever a method takes `own`, that is this gateway's capacity at this moment."""
 
-    def __init__(self, node: str | None) -> None:
-        """A gateway that is given no node is the only one, and holds every replica."""
+    def __init__(self, node: str | None, number: int = 0, holds: Callable[[str], bool] = lambda _: True) -> None:
+        """A gateway that is given no node is the only one, and holds every replica.
+
+        Otherwise it has this `number` on its node, and the engines on the devices there that it `holds`.
+        """
         self.node = node or ""
-        self.name = self.node
-        """The others know this gateway by its node's name until it retires. That node is then a peer like any other."""
+        self.name = self._first_name = gateway_name(self.node, number)
+        """The others know this gateway by this name, which changes when it retires."""
+        self.here = self.name
+        """A request that has no better place goes here. Once the gateway has retired that is its node, as a peer."""
+        self._holds = holds
+        self._holders: dict[str, str] = {}
+        """Maps devices to their gateways, on the nodes that have several."""
         self.ledger_node = self.node
         self.peers: Mapping[str, Peer] = {}
         """The other gateways, keyed by their nodes."""
@@ -58,6 +66,7 @@ class NodeDirectory:
         self.peers = {node: peer for node, peer in peers.items() if node != self.name}
         self._failed_s = {node: at_s for node, at_s in self._failed_s.items() if node in peers}
         self._requested.clear()
+        self._holders = {device: node for node, peer in peers.items() for device in peer.devices}
         for node, peer in peers.items():
             for conversation in peer.new_conversations:
                 self._homes[conversation] = node
@@ -69,12 +78,12 @@ class NodeDirectory:
 
     def rename(self, own: Peer) -> None:
         """Takes the name under which this gateway retires or is reinstated."""
-        self.name = own.node
-        self.peers = {node: peer for node, peer in {**self.peers, self.node: own}.items() if node != self.name}
+        self.name, self.here = own.node, own.retired_from or own.node
+        self.peers = {node: peer for node, peer in {**self.peers, self.here: own}.items() if node != self.name}
 
     @property
     def is_retired(self) -> bool:
-        return self.name != self.node
+        return self.name != self.here
 
     @property
     def live_peers(self) -> list[Peer]:
@@ -93,7 +102,7 @@ class NodeDirectory:
         A booking that is served elsewhere stays in it, so that its requests wait here rather than pay. It is left out
         if they have another booking here, whose streams would otherwise seem to be more than they are.
         """
-        replicas = tuple(replica for replica in route.replicas if not self.node or self._node_of(replica) == self.node)
+        replicas = tuple(replica for replica in route.replicas if not self.node or self._is_own(replica))
         if len(replicas) == len(route.replicas):
             return route
         here = {booking for replica in replicas for booking in replica.bookings}
@@ -104,14 +113,14 @@ class NodeDirectory:
             booking for booking in route.bookings if booking in here or (booking.tenant, booking.keys) not in served
         )
         problem = route.problem
-        if problem and self.node != self.ledger_node and any(replica.is_provider for replica in route.replicas):
+        if problem and self._first_name != self.ledger_node and any(replica.is_provider for replica in route.replicas):
             # The model's requests go to the providers' node, and come here only if they cannot reach it.
             problem = f"The node that serves the providers of {route.model} does not answer."
         return replace(route, replicas=replicas, bookings=bookings, problem=problem)
 
     def is_out_of_reach(self, request: ScheduledRequest, route: Route, now_s: float) -> bool:
         """Tells whether a replica for the request is on a node that does not answer, and no other is loading."""
-        queue_ids, reachable = BookingIndex(route).queues_for(request), {self.node, *self._reachable_peers(now_s)}
+        queue_ids, reachable = BookingIndex(route).queues_for(request), {self.here, *self._reachable_peers(now_s)}
         allowed = filter(request.may_reach, route.replicas)
         usable = [r for r in allowed if any(is_open_to(r, queue_id, request) for queue_id in queue_ids)]
         near = [r for r in usable if not self.node or self._node_of(r) in reachable]
@@ -121,7 +130,7 @@ class NodeDirectory:
         """Returns the one node that counts a key's requests against its rate limits."""
         peers = (self.peers[node] for node in self._reachable_peers(now_s))
         nodes = (peer.node for peer in peers if not (peer.overdue or peer.retired_from))
-        return max([self.node, *nodes], key=lambda node: _rendezvous_hash(key, node))
+        return max([self.here, *nodes], key=lambda node: _rendezvous_hash(key, node))
 
     def ranked(self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float) -> list[str]:
         """Returns the nodes that have a replica for the request, the best first, or this node if none has.
@@ -141,12 +150,12 @@ class NodeDirectory:
             if node == request.home_node and not (request.moves or _is_overfull(capacity, answering.values())):
                 return (3,)
             if capacity.free < request.slots:
-                return (0, capacity.overflow >= request.slots, capacity.free, node == self.node)
+                return (0, capacity.overflow >= request.slots, capacity.free, node == self.here)
             if capacity.fullness - least > AFFINITY_MARGIN:
                 return (1, -capacity.fullness)
-            return (2, lots[node], node == self.node)
+            return (2, lots[node], node == self.here)
 
-        return sorted(capacities, key=score, reverse=True) or [self.node]
+        return sorted(capacities, key=score, reverse=True) or [self.here]
 
     def better_than(
         self, node: str, request: ScheduledRequest, route: Route, own: Capacities, now_s: float
@@ -191,13 +200,13 @@ class NodeDirectory:
         """
         found: dict[str, SlotCapacity | None] = {}
         queue_ids = [SPOT_QUEUE] if request.only_replica else BookingIndex(route).queues_for(request)
-        reachable = {self.node, *self._reachable_peers(now_s)}
+        reachable = {self.here, *self._reachable_peers(now_s)}
         for replica in filter(request.may_use, route.replicas):
             if (node := self._node_of(replica)) in reachable:
                 for queue_id in (q for q in queue_ids if request.only_replica or is_open_to(replica, q, request)):
                     capacity = self._capacity(node, route.model, replica, queue_id, own, request)
                     found[node] = max(filter(None, (found.get(node), capacity)), default=None)
-        live = {node: capacity for node, capacity in found.items() if node == self.node or not self.peers[node].overdue}
+        live = {node: capacity for node, capacity in found.items() if node == self.here or not self.peers[node].overdue}
         return live if any(live.values()) else found
 
     def _capacity(
@@ -213,7 +222,14 @@ class NodeDirectory:
 
     def _node_of(self, replica: Replica) -> str:
         """A provider is on no node, so the gateway on the ledger's node grants its slots."""
-        return replica.node or self.ledger_node
+        holder = self._holders and not replica.host and self._holders.get(min(replica.devices, default=""))
+        return holder or replica.node or self.ledger_node
+
+    def _is_own(self, replica: Replica) -> bool:
+        """This goes by nothing that another gateway has said, since that may be out of date."""
+        if replica.node == self.node and not replica.host:
+            return self._holds(min(replica.devices, default=""))
+        return (replica.node or self.ledger_node) == self._first_name
 
     def _reachable_peers(self, now_s: float) -> list[str]:
         return [node for node in self.peers if now_s - self._failed_s.get(node, -math.inf) >= AVOID_FAILED_S]

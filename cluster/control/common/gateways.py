@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from cluster.booking.usage import debits_of_runs
 from cluster.protocol.callers import QuotaKey
-from cluster.protocol.heartbeat import LEASE_S, Heartbeat, Peer
+from cluster.protocol.heartbeat import LEASE_S, Heartbeat, Peer, node_of_gateway
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.snapshot import SnapshotVersion
 
@@ -45,14 +45,15 @@ class GatewayRegistry:
         Only the gateway that is alive can then report that snapshot's version.
         """
 
-    @property
-    def nodes(self) -> set[str | None]:
-        """Returns the nodes whose leases are known.
+    def has_heard_all(self, nodes: Iterable[str]) -> bool:
+        """Says whether the leases of these nodes' gateways are known, and those of every gateway's siblings.
 
         A heartbeat from before the gateway saw this ledger may lack what the previous ledger granted, so it does not
         count.
         """
-        return {known.heartbeat.node for known in self._known.values() if self._recency(known.heartbeat) > 0}
+        heartbeats = [known.heartbeat for known in self._known.values()]
+        siblings = (name for heartbeat in heartbeats if heartbeat.peer for name in heartbeat.peer.siblings or ())
+        return {heartbeat.node for heartbeat in heartbeats if self._recency(heartbeat) > 0} >= {*nodes, *siblings}
 
     def record_heartbeat(self, heartbeat: Heartbeat, now: datetime) -> bool:
         """Keeps a heartbeat. It returns False, and changes nothing, for one that is stale or repeated."""
@@ -107,7 +108,7 @@ class GatewayRegistry:
             if (peer := known.heartbeat.peer) and known.heartbeat.version:
                 if (age := now - known.heard_at) < _LIVE_FOR:
                     found[peer.node] = peer
-                elif age.total_seconds() < LEASE_S and peer.node in nodes_in_use:
+                elif age.total_seconds() < LEASE_S and node_of_gateway(peer.node) in nodes_in_use:
                     found[peer.node] = replace(peer, overdue=True)
         for name, peer in list(found.items()):
             if peer.retired_from and peer.retired_from not in found:

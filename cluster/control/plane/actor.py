@@ -110,7 +110,8 @@ class Ledger(Fenced):
         plane, gateways, leases = self.plane, self.plane.gateways, self.plane.leases
         if not gateways.record_heartbeat(heartbeat, plane.clock()):
             return HeartbeatReply(False, {}, is_stalled=True, now=plane.clock())
-        if gateways.nodes >= set(plane.cluster.actual.nodes if plane.is_deployed and plane.cluster.actual else ()):
+        nodes = plane.cluster.actual.nodes if plane.is_deployed and plane.cluster.actual else ()
+        if not leases.known.is_set() and gateways.has_heard_all(nodes):
             leases.known.set()
         plane.publisher.note_heartbeat()
 

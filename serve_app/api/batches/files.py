@@ -139,7 +139,7 @@ class Files:
         await asyncio.sleep(_SWEEP_EVERY_S)
         directory = self._gateway.directory
         if (
-            directory.node == directory.ledger_node
+            directory.here == directory.ledger_node
             and not directory.is_retired
             and not self._gateway.snapshot.read_only
         ):

@@ -14,7 +14,7 @@ from cluster.common.event_loop import in_slices
 from cluster.common.units import Duration, Time, format_duration
 from cluster.config.section import ANY_CASE
 from cluster.protocol.callers import Caller
-from cluster.protocol.heartbeat import Peer
+from cluster.protocol.heartbeat import Peer, node_of_gateway
 from cluster.protocol.records import Tier
 from serve_app.api.control.dependencies import IN_TURN, AnyCaller, AnyLabel, MemberName, Page, TheGateway
 from serve_app.common.request_record import AttemptRecord, RequestOutcome, request_id_for
@@ -156,7 +156,7 @@ async def _search(gateway: Gateway, caller: Caller, query: RequestQuery) -> tupl
         return None
 
     peers = [peer for peer in directory.peers.values() if peer.gateway != gateway.id]
-    nodes = [directory.node, *(peer.retired_from or peer.node for peer in peers)]
+    nodes = [directory.node, *(peer.retired_from or node_of_gateway(peer.node) for peer in peers)]
     answers = await asyncio.gather(gateway.request_log.search(query), *map(ask, peers))
     found: dict[tuple[datetime, str], RequestView] = {}  # During an upgrade, a node's two gateways read one file.
     async for node, answer in in_slices(zip(nodes, answers, strict=True), 1):

@@ -42,6 +42,6 @@ def test_a_dead_gateways_heartbeat_never_displaces_the_one_that_came_after_it(la
 def test_a_new_ledger_knows_a_nodes_leases_only_from_a_heartbeat_of_its_own_time():
     gateways = GatewayRegistry("this")
     gateways.record_heartbeat(heartbeat("one", 9, epoch="earlier"), NOW)
-    assert gateways.nodes == set()
+    assert not gateways.has_heard_all(["node"])
     gateways.record_heartbeat(heartbeat("one", 1, 2), NOW)
-    assert gateways.nodes == {"node"}
+    assert gateways.has_heard_all(["node"])

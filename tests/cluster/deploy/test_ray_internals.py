@@ -192,6 +192,10 @@ def test_a_replica_notes_that_it_is_being_stopped():
     assert "self._shutting_down = True" in inspect.getsource(replica.Replica._perform_graceful_shutdown)
 
 
+def test_a_replica_keeps_the_server_on_its_own_port():
+    assert "self._direct_ingress_http_server.should_exit = True" in inspect.getsource(replica.Replica)
+
+
 def test_serve_leaves_the_choice_of_an_http_protocol_to_uvicorn():
     calls = (found for found in ast.walk(ast.parse(inspect.getsource(http_util))) if isinstance(found, ast.Call))
     (config,) = (call for call in calls if ast.unparse(call.func) == "uvicorn.Config")

@@ -24,7 +24,7 @@ async def handed_over(n, node):
     await asyncio.create_task((old_lock := NodeLock(run)).acquire())  # One task may not wait for its own lock.
     for table in (n.gateways, n.urls, n.servers):
         table["old"] = table.pop(node)
-    yielding = asyncio.create_task(old_lock.yield_to_successors(n.gateways["old"], lambda: None))
+    yielding = asyncio.create_task(old_lock.yield_to_successors(n.gateways["old"]))
     await (lock := NodeLock(run)).acquire()
     try:
         yield lock

@@ -183,7 +183,7 @@ class ActiveBatch:
 
     def _divide(self) -> None:
         """Takes this gateway's share anew if the gateways have changed."""
-        node, nodes, results = self._gateway.directory.node, self._nodes, self.results
+        node, nodes, results = self._gateway.directory.here, self._nodes, self.results
         if self.is_empty and time.monotonic() - results.advanced_s > _STALLED_AFTER_S:
             self._alone_since_s = time.monotonic()
         if nodes and self._alone_since_s > results.others_advanced_s:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from cluster.common.event_loop import within
 from cluster.common.units import MIB
 from cluster.protocol.callers import Caller
+from cluster.protocol.heartbeat import node_of_gateway
 from cluster.protocol.snapshot import Snapshot
 from serve_app.api.batches.running.batch import ActiveBatch, Shared
 from serve_app.api.batches.running.order import choose_active
@@ -84,8 +85,8 @@ class BatchRunner:
         gateway, directory = self._gateway, self._gateway.directory
         if not gateway.is_ready or directory.is_retired or (directory.live_peers and gateway.is_node_released):
             return ()
-        peers = (peer.node for peer in directory.live_peers if not peer.retired_from and peer.node in snapshot.nodes)
-        return sorted({directory.node, *peers})
+        peers = (peer.node for peer in directory.live_peers if not peer.retired_from)
+        return sorted({directory.here, *(name for name in peers if node_of_gateway(name) in snapshot.nodes)})
 
     def _fill(self) -> None:
         """Gives each tenant's room at each model to the first of its batches that has a request to send."""
