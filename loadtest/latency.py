@@ -42,13 +42,13 @@ async def latencies_ms(targets: Mapping[str, Target], turns: int, shape: Shape =
             for name, sender in senders.items():
                 path, body = (CHAT, shape.as_chat) if shape.as_chat and name == "direct" else shape[:2]
                 content = orjson.dumps(body | {"model": targets[name].model})
-                timings = [await _one_token_ms(sender, path, content) for _ in range(REQUESTS_PER_TURN)]
+                timings = [await one_token_ms(sender, path, content) for _ in range(REQUESTS_PER_TURN)]
                 samples[name] += timings if turn else []
                 await asyncio.sleep(0.1)  # One target's deferred work must not slow the next target.
     return samples
 
 
-async def _one_token_ms(sender: LoadClient, path: str, content: bytes) -> float:
+async def one_token_ms(sender: LoadClient, path: str, content: bytes) -> float:
     began = time.perf_counter()
     async with sender.post_bytes(path, content) as answer:
         answer.raise_for_status()

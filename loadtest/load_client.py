@@ -36,6 +36,7 @@ class LoadClient:
             connector=aiohttp.TCPConnector(limit=0, **reuse),
             timeout=aiohttp.ClientTimeout(),
         )
+        self.headers = self._session.headers
         self.tokens = 0
         """The output tokens of all requests, counted as they arrive."""
         self.errors: Counter[str] = Counter()

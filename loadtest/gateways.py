@@ -1,0 +1,139 @@
+"""Measures what a request costs when it passes through two gateways, and how much work no further gateway would take.
+
+Run it with `python -m loadtest.gateways`. The two gateways are those of one `slotbook up`. They ask each other exactly
+as those of two nodes do, but on loopback, so a real network adds three round trips to a request.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+
+import orjson
+import psutil
+import uvloop
+
+from cluster.common.paths import Paths
+from loadtest.bodies import HI
+from loadtest.harness import Slotbook, Target, slotbook
+from loadtest.latency import INSTANT, PACED, REQUESTS_PER_TURN, STREAMS, TOKENS_PER_STREAM, one_token_ms
+from loadtest.load_client import LoadClient
+from loadtest.scoring import percentile
+from loadtest.tables import print_table
+from serve_app.gateway.node_share import NodeShare
+
+_PATHS = {"one gateway": False, "two gateways": True}
+_SETTLE_S = 6
+"""CPU time is read this long after the last answer, by when its usage has been shipped and recorded."""
+
+
+class Bench:
+    def __init__(self, server: Slotbook) -> None:
+        self._server, self._engines = server, server.engines()
+        self._first = NodeShare(Paths.find(server.state).run, 0, 2)
+
+    async def connect(self, stack: AsyncExitStack, model: str, *, crosses: bool) -> LoadClient:
+        """Opens a connection, finds which gateway took it, and sends it to that one's engine or to the other's."""
+        key = self._server.operator.headers["authorization"].removeprefix("Bearer ")
+        sender = await stack.enter_async_context(LoadClient(self._server.target(model, key)))
+        async with sender.post(HI.body) as answer:
+            await answer.read()
+            wants_first = ("+" not in answer.headers["x-slotbook-gateway"]) != crosses
+        engines = (one for one in self._engines if one["model"] == model)
+        (engine,) = (one["id"] for one in engines if self._first.holds(one["devices"][0]) == wants_first)
+        sender.headers["x-slotbook-replica"] = engine
+        return sender
+
+    async def latencies_ms(self, direct: Target, turns: int) -> dict[str, list[float]]:
+        samples, content = defaultdict[str, list[float]](list), orjson.dumps(HI.body | {"model": INSTANT.name})
+        for turn in range(turns + 1):  # The first only warms up.
+            for name, crosses in {"direct": None, **_PATHS}.items():
+                async with AsyncExitStack() as stack:
+                    if crosses is None:
+                        sender = await stack.enter_async_context(LoadClient(direct))
+                    else:
+                        sender = await self.connect(stack, INSTANT.name, crosses=crosses)
+                    timings = [await one_token_ms(sender, HI.path, content) for _ in range(REQUESTS_PER_TURN)]
+                samples[name] += timings if turn else []
+        return samples
+
+    async def requests(self, crosses: bool) -> int:
+        content = orjson.dumps(HI.body | {"model": INSTANT.name})
+        async with AsyncExitStack() as stack:
+            sender = await self.connect(stack, INSTANT.name, crosses=crosses)
+            return len([await one_token_ms(sender, HI.path, content) for _ in range(20 * REQUESTS_PER_TURN)])
+
+    async def tokens(self, crosses: bool) -> int:
+        async def stream(stack: AsyncExitStack) -> int:
+            sender = await self.connect(stack, PACED.name, crosses=crosses)
+            if (result := await sender.stream(HI.body | {"max_tokens": TOKENS_PER_STREAM})).error:
+                raise SystemExit(f"A stream failed: {result.error}")
+            return result.tokens
+
+        async with AsyncExitStack() as stack:
+            return sum(await asyncio.gather(*(stream(stack) for _ in range(STREAMS))))
+
+    async def costs_us(self, work: Callable[[bool], Awaitable[int]], turns: int) -> dict[str, dict[str, float]]:
+        """Returns, for each path, the CPU time for a unit of the work, less what is used when idle."""
+        spent, units = defaultdict[str, Counter[str]](Counter), Counter[str]()
+        for _ in range(turns):
+            for name, crosses in {**_PATHS, "idle": None}.items():
+                before = self._clocks_us()
+                units[name] += 0 if crosses is None else await work(crosses)
+                await asyncio.sleep(_SETTLE_S)
+                spent[name] += self._clocks_us() - before
+        idle = spent.pop("idle")
+        return {
+            name: {part: (one[part] - idle[part] * one["wall"] / idle["wall"]) / units[name] for part in one}
+            for name, one in spent.items()
+        }
+
+    def _clocks_us(self) -> Counter[str]:
+        root, engines = self._server.process, {engine["pid"] for engine in self._engines}
+        clocks = Counter({"wall": round(1e6 * time.monotonic())})
+        for process in (one for one in (root, *root.children(recursive=True)) if one.pid not in engines):
+            with suppress(psutil.NoSuchProcess):
+                is_gateway = "".join(process.cmdline()).startswith(("ray::ServeReplica", "ray::GatewayProcess"))
+                clocks["gateways" if is_gateway else "serial"] += round(1e6 * sum(process.cpu_times()[:2]))
+        return clocks
+
+
+def report(latencies: dict[str, list[float]], costs: dict[str, dict[str, dict[str, float]]]) -> None:
+    added = {name: statistics.median(latencies[name]) - statistics.median(latencies["direct"]) for name in _PATHS}
+    figures = {
+        "Added median latency, ms": added,
+        "p99 latency, ms": {name: percentile(latencies[name], 99) for name in _PATHS},
+    }
+    for unit, cost in costs.items():
+        figures[f"Gateways' CPU for a {unit}, µs"] = {name: cost[name]["gateways"] for name in _PATHS}
+    rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}"] for name, one in figures.items() for a, b in [one.values()]]
+    print_table(["through", *_PATHS, "ratio"], rows)
+    for unit, cost in costs.items():
+        serial, in_gateways = (sum(one.get(part, 0) for one in cost.values()) for part in ("serial", "gateways"))
+        print(f"The ledger, the driver and Ray take {serial / (serial + in_gateways):.1%} of the CPU for a {unit}.")
+
+
+async def measure(bench: Bench, direct: Target, options: argparse.Namespace) -> None:
+    latencies = await bench.latencies_ms(direct, options.latency_turns)
+    works = {"request": bench.requests, "token": bench.tokens}
+    report(latencies, {unit: await bench.costs_us(work, options.cpu_turns) for unit, work in works.items()})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--latency-turns", type=int, default=8)
+    parser.add_argument("--cpu-turns", type=int, default=3)
+    options = parser.parse_args()
+
+    models = [model.config() | {"min_replicas": 2} for model in (INSTANT, PACED)]
+    config = {"models": models, "gateway": {"per_node": 2}}
+    with INSTANT.alone() as direct, slotbook(config, "--simulate=2") as server:
+        server.wait_for_profiles()
+        uvloop.run(measure(Bench(server), direct, options))
+
+
+if __name__ == "__main__":
+    main()
