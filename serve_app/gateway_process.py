@@ -49,7 +49,10 @@ class GatewayProcess:
         self.gateway.is_stopping = lambda: self.is_stopping
         self.app = App(self.gateway, actors.NodeActors(), SharedStores.open(self._config.ledger, paths))
         allow_many_files()
-        self._plain, self._tls = Listener(self._serve if self._address else self.app), TlsListener(self.gateway, self.app)
+        self._plain, self._tls = (
+            Listener(self._serve if self._address else self.app),
+            TlsListener(self.gateway, self.app),
+        )
         freeze_loaded_objects()
 
     async def take_endpoint(self, name: str) -> None:
