@@ -64,7 +64,8 @@ class _Ingress(ray_internals.BuildsAppInReplica):
 
         if not (count := self._config.gateway.per_node):
             here, most = ray.get_runtime_context().get_node_id(), self._config.cluster.gpus_per_node
-            gpus = next(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
+            nodes = ray.nodes()  # type: ignore[no-untyped-call]
+            gpus = next(int(node["Resources"].get("GPU", 0)) for node in nodes if node["NodeID"] == here)
             gpus = min(gpus, most) if self._is_deployed and most is not None else gpus
             # Serve's default proxy sends all of a node's requests to one process, and is slower than that.
             is_proxied = self._is_deployed and not ray_internals.replicas_have_ports()
