@@ -39,10 +39,12 @@ class Bench:
         """Opens a connection, finds which gateway took it, and sends it to that one's engine or to the other's."""
         key = self._server.operator.headers["authorization"].removeprefix("Bearer ")
         sender = await stack.enter_async_context(LoadClient(self._server.target(model, key)))
+        engines = [one for one in self._engines if one["model"] == model]
+        sender.headers["x-slotbook-replica"] = engines[0]["id"]
         async with sender.post(HI.body) as answer:
+            answer.raise_for_status()
             await answer.read()
             wants_first = ("+" not in answer.headers["x-slotbook-gateway"]) != crosses
-        engines = (one for one in self._engines if one["model"] == model)
         (engine,) = (one["id"] for one in engines if self._first.holds(one["devices"][0]) == wants_first)
         sender.headers["x-slotbook-replica"] = engine
         return sender

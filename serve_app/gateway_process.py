@@ -17,7 +17,6 @@ from cluster.config.schema import Config
 from cluster.deploy import actors, endpoint, ray_internals, serving
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.ledger.stores import SharedStores
-from cluster.protocol.heartbeat import gateway_name
 from serve_app.api.app import App
 from serve_app.api.connections import allow_many_files
 from serve_app.api.listener import Listener
@@ -35,7 +34,7 @@ class GatewayProcess:
     def __init__(self, identity: NodeIdentity, config: Config, share: NodeShare, address: str | None) -> None:
         """Gateways on other nodes reach this one at `address`. Without one, there are no other nodes."""
         self._identity, self._config, self._share, self._address = identity, config, share, address
-        self._name = gateway_name("gateway", share.number)
+        self._name = f"gateway-{share.number}" if share.number else "gateway"
         self._lock = AsyncFileLock(identity.paths.run / f"gateway-{share.number}.lock")
         self._log: logging.Handler | None = None
         self.is_stopping = False

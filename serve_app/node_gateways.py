@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -142,11 +143,24 @@ class _Sibling:
             await asyncio.sleep(_CHECK_EVERY_S)
             async with self._turn:
                 await self._check()
-                if not (self._actor or self._is_retired or self._has_finished):
-                    self._actor = self._create()
-                    await self._call("start")
-                    if self._endpoint and not ray_internals.is_replica_stopping():
-                        await self._call("take_endpoint", self._endpoint)
+            if self._is_missing:
+                await self._replace()
+
+    @property
+    def _is_missing(self) -> bool:
+        return not (self._actor or self._is_retired or self._has_finished)
+
+    async def _replace(self) -> None:
+        """A process may be slow to load on a busy node, and killing it for that would only begin the wait anew."""
+        actor = self._create()
+        with suppress(RayError):  # The first call then fails too.
+            await actor.__ray_ready__.remote()
+        async with self._turn:
+            if self._is_missing:  # Otherwise Ray ends the actor, to which nothing refers.
+                self._actor = actor
+                await self._call("start")
+                if self._endpoint and not ray_internals.is_replica_stopping():
+                    await self._call("take_endpoint", self._endpoint)
 
     async def _check(self) -> None:
         health = await self._call("check", is_stopping=ray_internals.is_replica_stopping())
