@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import socket
+from collections import Counter
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -61,22 +62,25 @@ class Nodes:
         self.paths = {node: replace(paths, node=node) for node in NODES}
         self.ledger = Ledger(config, paths, BootInfo("boot", sha256("operator"), node="head"))
         self.clients, self.gateways, self.servers, self.urls = ActorClients(), {}, {}, {}
-        for node in with_gpus:
-            device = gpu(f"gpu-{node}", node)
-            self.clients.caches[node] = ModelCache([device], self.paths[node], CacheConfig())
-            self.clients.owners[device] = RuntimeOwner(device, self.paths[node], self.clients.caches[node])
+        for node, count in Counter(with_gpus).items():
+            devices = [gpu(f"gpu-{node}{number or ''}", node) for number in range(count)]
+            self.clients.caches[node] = ModelCache(devices, self.paths[node], CacheConfig())
+            for device in devices:
+                self.clients.owners[device] = RuntimeOwner(device, self.paths[node], self.clients.caches[node])
         self.reconciling = asyncio.create_task(Reconciler(self.ledger, self.clients).run())
         self.http = httpx.AsyncClient(timeout=PATIENCE_S, trust_env=False, limits=httpx.Limits(max_connections=None))
 
-    def start(self, node):
+    def start(self, node, share=None):
         public, peer = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
         ahead = timedelta(days=40 * (node == "two"))
-        gateway = Gateway(LedgerLink(self.ledger), self.paths[node], node, peer, lambda: utc_now() + ahead)
+        gateway = Gateway(LedgerLink(self.ledger), self.paths[node], node, peer, lambda: utc_now() + ahead, share)
         settings = uvicorn.Config(build_app(gateway, None, self.paths[node]), lifespan="off", log_level="error")
         settings.timeout_keep_alive = PATIENCE_S  # By default it closes a connection just when httpx last reuses one.
         server = uvicorn.Server(settings)
-        self.gateways[node], self.urls[node] = gateway, f"http://127.0.0.1:{public.getsockname()[1]}"
-        self.servers[node] = server, asyncio.create_task(server._serve([public]))
+        name = gateway.directory.name
+        self.gateways[name], self.urls[name] = gateway, f"http://127.0.0.1:{public.getsockname()[1]}"
+        self.servers[name] = server, asyncio.create_task(server._serve([public]))
+        return gateway
 
     async def stop(self, node):
         await self.gateways.pop(node).close()
