@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from filelock import AsyncFileLock
 from starlette.responses import PlainTextResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.common import logs
 from cluster.common.errors import SlotbookError
@@ -48,10 +48,8 @@ class GatewayProcess:
         self.gateway.is_stopping = lambda: self.is_stopping
         self.app = App(self.gateway, actors.NodeActors(), SharedStores.open(self._config.ledger, paths))
         allow_many_files()
-        self._plain, self._tls = (
-            Listener(self._serve if self._address else self.app),
-            TlsListener(self.gateway, self.app),
-        )
+        self._plain = Listener(_with_health_checks(self.app, self.gateway) if self._address else self.app)
+        self._tls = TlsListener(self.gateway, self.app)
         freeze_loaded_objects()
 
     async def take_endpoint(self, name: str) -> None:
@@ -95,13 +93,6 @@ class GatewayProcess:
             await asyncio.sleep(0.1)
         await gateway.flush_requests()
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """HAProxy checks a replica's port for its health, and may reach any gateway that accepts clients there."""
-        if scope["path"].startswith(ray_internals.SERVES_OWN_PATHS):
-            is_serving = not (self.is_stopping or self.gateway.fault)
-            return await PlainTextResponse(status_code=200 if is_serving else 503)(scope, receive, send)
-        return await self.app(scope, receive, send)
-
     def _log_to(self, name: str) -> None:
         """Two processes cannot rotate one file, so each log goes with its lock."""
         if self._log:
@@ -117,3 +108,18 @@ class GatewayProcess:
             with suppress(OSError):
                 return socket.create_server((address, port), family=family)
         raise SlotbookError(f"No port from {first} to {first + 99} is free. Change cluster.peer_port.")
+
+
+def _with_health_checks(app: App, gateway: Gateway) -> ASGIApp:
+    """HAProxy checks a replica's port for its health, and may reach any gateway that accepts clients there.
+
+    This is no method of the actor, since Ray wraps those so that uvicorn would take one for a factory.
+    """
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(ray_internals.SERVES_OWN_PATHS):
+            is_serving = not (gateway.is_stopping() or gateway.fault)
+            return await PlainTextResponse(status_code=200 if is_serving else 503)(scope, receive, send)
+        return await app(scope, receive, send)
+
+    return serve

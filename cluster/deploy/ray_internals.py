@@ -10,9 +10,8 @@ Importing this module does not import Ray, because Ray reads its environment onc
 import math
 import os
 import secrets
-from collections.abc import Callable, Mapping
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial

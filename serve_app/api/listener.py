@@ -22,7 +22,6 @@ def uvicorn_config(app: ASGIApp, **settings: Any) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         http=GatewayProtocol,
-        interface="asgi3",
         lifespan="off",
         proxy_headers=False,
         timeout_keep_alive=IDLE_WITHIN_S,
