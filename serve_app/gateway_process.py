@@ -34,7 +34,6 @@ class GatewayProcess:
     def __init__(self, identity: NodeIdentity, config: Config, share: NodeShare, address: str | None) -> None:
         """Gateways on other nodes reach this one at `address`. Without one, there are no other nodes."""
         self._identity, self._config, self._share, self._address = identity, config, share, address
-        self._name = f"gateway-{share.number}" if share.number else "gateway"
         self._lock = AsyncFileLock(identity.paths.run / f"gateway-{share.number}.lock")
         self._log: logging.Handler | None = None
         self.is_stopping = False
@@ -42,7 +41,7 @@ class GatewayProcess:
 
     async def start(self) -> None:
         await self._lock.acquire()
-        self._log_to(self._name)
+        self._log_to(self._share.log)
         node, paths = self._identity.node, self._identity.paths
         self.gateway = Gateway(actors.find(actors.LEDGER), paths, node, self._peer_listener(), share=self._share)
         self.gateway.is_stopping = lambda: self.is_stopping
@@ -70,13 +69,13 @@ class GatewayProcess:
 
     async def retire(self) -> None:
         await self.gateway.retire()
-        self._log_to(f"{self._name}-retired")
+        self._log_to(f"{self._share.log}-retired")
         await self._lock.release()
 
     async def reinstate(self) -> None:
         await self._lock.acquire()
         await self.gateway.reinstate()
-        self._log_to(self._name)
+        self._log_to(self._share.log)
 
     async def finish(self, *, has_failed: bool = False) -> None:
         """Returns once the gateway may be killed. One that has failed leaves its journal to the next."""

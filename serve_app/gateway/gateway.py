@@ -93,11 +93,11 @@ class Gateway:
         self.upstreams = Upstreams()
         self.router = Router(self.dispatcher, self.upstreams, self.directory, partial(RemoteSlotLease, self.peers))
         self._read_batcher = ReadBatcher()
-        self.journal = Journal(paths.journals)
+        self.journal = Journal(paths.journals, self._share.number, self._share.count)
         self.batch_usage = BatchUsage()
         self.metrics = RequestMetrics()
         self.tracer = Tracer(self.directory.node)
-        self.request_log = RequestLog(paths.requests, self.clock, self.tracer.add)
+        self.request_log = RequestLog(paths.requests, self.clock, self.tracer.add, self._share.count)
         self.runs_in_flight = 0
         self.tls_fault: str | None = None
 
@@ -258,8 +258,8 @@ class Gateway:
     @property
     def fault(self) -> str | None:
         """Says why the gateway must be replaced, if it must. An absent ledger is no reason."""
-        node = f" on {self.directory.node}" if self.directory.node else ""
-        return self.loops.fault and f"The gateway{node} {self.loops.fault}. Its gateway.jsonl has the cause."
+        node = f" on {self.directory.here}" if self.directory.here else ""
+        return self.loops.fault and f"The gateway{node} {self.loops.fault}. Its {self._share.log}.jsonl has the cause."
 
     @property
     def is_draining(self) -> bool:

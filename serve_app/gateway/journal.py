@@ -26,6 +26,7 @@ from cluster.common.ids import new_id
 from cluster.common.units import MIB
 from cluster.ledger import journal_file
 from cluster.protocol.callers import QuotaKey
+from cluster.protocol.heartbeat import gateway_name
 from cluster.protocol.records import UsageRecord, UsageShipped
 
 logger = logging.getLogger(__name__)
@@ -86,12 +87,11 @@ class _Segment:
 class Journal:
     """Keeps the files in one folder: the one that is being written, and those that still have runs to ship."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, number: int = 0, count: int = 1) -> None:
+        """A node's `count` gateways share the folder, and each file has the `number` of the one that wrote it."""
+        self._folder, self._number, self._count = folder, number, count
         self._segments: list[_Segment] = []
-        self._damage = {
-            path: journal_file.damage_message(path) for path in folder.glob(f"*{journal_file.DAMAGED_SUFFIX}")
-        }
+        self._damage = {path: journal_file.damage_message(path) for path in self._files(journal_file.DAMAGED_SUFFIX)}
         """What is wrong with each damaged file. It is reported until the operator takes the file away."""
         self._charges: Counter[QuotaKey] = Counter()
         self._unsummed: list[UsageRecord] = []
@@ -104,7 +104,7 @@ class Journal:
 
     def adopt_abandoned(self) -> None:
         """Takes over the files that no living gateway has."""
-        for path in sorted(set(self._folder.glob(f"*{journal_file.SUFFIX}")) - {s.path for s in self._segments}):
+        for path in sorted(self._files(journal_file.SUFFIX) - {s.path for s in self._segments}):
             self._adopt(path)
         self._discard_finished()
 
@@ -228,6 +228,11 @@ class Journal:
         for file in filter(None, (segment.file for segment in self._segments)):
             file.close()
 
+    def _files(self, suffix: str) -> set[Path]:
+        """The ledger frees a dead gateway's leases once its own successor reports, so no other may take its usage."""
+        numbers = {path: path.stem.partition("+")[2] for path in self._folder.glob(f"*{suffix}")}
+        return {path for path, n in numbers.items() if (int(n) if n.isdecimal() else 0) % self._count == self._number}
+
     def _grow(self, free_bytes: int) -> _Segment:
         """Returns the current segment, with that much free space if the disk has it."""
         segment = self._current or self._begin_segment()
@@ -255,7 +260,7 @@ class Journal:
         return new
 
     def _begin_segment(self) -> _Segment:
-        self._current = _Segment(self._folder / f"{new_id('journal')}{journal_file.SUFFIX}")
+        self._current = _Segment(self._folder / f"{gateway_name(new_id('journal'), self._number)}{journal_file.SUFFIX}")
         self._segments.append(self._current)
         return self._current
 

@@ -37,6 +37,10 @@ class NodeShare:
         return self._numbers[device] == self.number
 
     @property
+    def log(self) -> str:
+        return f"gateway-{self.number}" if self.number else "gateway"
+
+    @property
     def devices(self) -> tuple[str, ...]:
         return tuple(device for device, number in self._numbers.items() if number == self.number)
 

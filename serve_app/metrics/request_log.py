@@ -32,6 +32,8 @@ T = TypeVar("T")
 _Row = tuple[float, str, str | None, str | None, int, int, str]
 
 _WRITE_EVERY_S, _WRITE_WITHIN_S = 1, 10
+_LOCKED_WITHIN_S = 600
+"""The node's other gateways lock the file for their searches, and giving up would leave the records in memory."""
 _TRIM_EVERY_S = 600
 _TRIM_AFTER = 0.05
 """A trim leaves this share of the size free, and the next comes when that is used up."""
@@ -103,12 +105,15 @@ class RequestQuery(BaseModel):
 
 
 class RequestLog:
-    def __init__(self, path: Path, clock: Clock, on_ended: Callable[[list[RequestRecord]], None]) -> None:
+    def __init__(
+        self, path: Path, clock: Clock, on_ended: Callable[[list[RequestRecord]], None], writers: int = 1
+    ) -> None:
+        """Each of a node's gateways is one of the file's `writers`."""
         self.config: GatewayConfig | None = None
         """Nothing is written until it is known, since a default could drop what the operator wants kept."""
         self.recent: list[RequestRecord] = []
         """Each request adds its record when it arrives. It stays here until it has ended and is written."""
-        self._path, self._clock, self._on_ended = path, clock, on_ended
+        self._path, self._clock, self._on_ended, self._writers = path, clock, on_ended, writers
         self._db: sqlite3.Connection | None = None
         self._lock = asyncio.Lock()
         self._thread: asyncio.Task[str | None] | None = None
@@ -177,13 +182,13 @@ class RequestLog:
         return self._open(self._path)
 
     def _open(self, path: Path | str) -> sqlite3.Connection:
-        self._db = sqlite3.connect(path, check_same_thread=False)
+        self._db = sqlite3.connect(path, timeout=_LOCKED_WITHIN_S, check_same_thread=False)
         self._db.executescript(_SCHEMA)
         return self._db
 
     def _add(self, db: sqlite3.Connection, rows: list[_Row], oldest: float, size_bytes: int) -> None:
         _insert(db, rows)
-        self._added_bytes += sum(row[-2] for row in rows)
+        self._added_bytes += self._writers * sum(row[-2] for row in rows)
         if self._added_bytes > _TRIM_AFTER * size_bytes or time.monotonic() - self._trimmed_s > _TRIM_EVERY_S:
             db.execute("DELETE FROM requests WHERE at < ?", (oldest,))
             _trim(db, size_bytes)

@@ -8,10 +8,11 @@ from cluster.control.common.gateways import GatewayRegistry
 from cluster.protocol.heartbeat import Heartbeat, Peer, SlotCapacity
 from cluster.protocol.hosts import HostTerms
 from cluster.protocol.snapshot import Replica, Route, SnapshotVersion
+from serve_app.gateway.journal import Journal
 from serve_app.gateway.node_share import NodeShare, default_count
 from serve_app.scheduler.node_directory import NodeDirectory
 from serve_app.scheduler.request import ScheduledRequest
-from tests.support.builders import NOW
+from tests.support.builders import NOW, run
 
 
 def engine(device, node="one", **fields):
@@ -76,3 +77,16 @@ def test_a_new_ledger_leases_no_money_until_it_has_heard_each_sibling():
         gateways.record_heartbeat(Heartbeat(name, SnapshotVersion("this", 1), 1, name, peer), NOW)
         heard.append(gateways.has_heard_all(["one"]))
     assert heard == [False, True]
+
+
+@pytest.mark.parametrize(("count", "adopted"), [(3, [1, 2, 4]), (2, [5, 2]), (1, [7])])
+def test_a_dead_gateways_usage_goes_to_its_own_successor_whichever_starts_first(tmp_path, count, adopted):
+    for number in range(3):
+        journal = Journal(tmp_path, number, 3)
+        for _ in range(2**number):
+            journal.append(run())
+        journal.close()
+    successors = {number: Journal(tmp_path, number, count) for number in reversed(range(count))}
+    assert [successors[number].unshipped for number in range(count)] == adopted
+    for journal in successors.values():
+        journal.close()
