@@ -28,7 +28,8 @@ def install_next_build(environment):
         shutil.copytree(ROOT / package, source / package)
     _change(source)
     (site,) = environment.glob("lib/python*/site-packages")
-    (site / "slotbook.pth").write_text(f"{source}\nimport site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    first = f"import sys; sys.path.insert(0, {str(source)!r})"  # PYTHONPATH may name this build.
+    (site / "slotbook.pth").write_text(f"{first}\nimport site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
     script = (Path(sys.executable).parent / "slotbook").read_text().partition("\n")[2]
     (environment / "bin/slotbook").write_text(f"#!{environment}/bin/python\n{script}")
     (environment / "bin/slotbook").chmod(0o755)

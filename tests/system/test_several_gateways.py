@@ -177,7 +177,7 @@ def test_an_upgrade_behind_haproxy_from_two_gateways_to_one(tmp_path):
             file = ray.config_file("next", with_gateways(1))
             ray.spawn("upgrade", "env", f"SLOTBOOK_ENV={environment}", ROOT / "configs/keep-driver.sh", file)
             until(lambda: any(word in log.read_text() for word in ("Slotbook is ready", "Error", "failed")), 400)
-            assert "Slotbook is ready" in log.read_text()
+            assert re.search("(?s)Upgrading from.*Slotbook is ready", log.read_text())
             until(lambda: not head.processes(SIBLING))
             load.until_all_have_served(1)
 
