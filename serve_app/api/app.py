@@ -133,7 +133,7 @@ class App:
             self._body_limiter, caller.tenant, self._gateway.snapshot.config, receive, size, _encoding(headers)
         )
         try:
-            call = ClientCall(path, headers, caller, options, body, receive, send)
+            call = ClientCall(path, headers, caller, options, body, receive, send, scope.get("writer"))
             return await self._protocols[RUN_PATHS[path]].serve(call)
         finally:
             body.release()

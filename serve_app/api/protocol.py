@@ -13,7 +13,7 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
-from serve_app.common.bodies import RunBody, send_json
+from serve_app.common.bodies import BodyWriter, RunBody, send_json
 from serve_app.common.errors import error_response
 from serve_app.common.reply import ClientReply
 from serve_app.gateway.gateway import Gateway
@@ -47,6 +47,7 @@ class ClientCall(NamedTuple):
     receive: Receive
     """Once the body has been read, this returns when the client leaves."""
     send: Send
+    writer: BodyWriter | None = None
 
 
 class PoolingReply(ClientReply):

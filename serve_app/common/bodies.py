@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import orjson
 from anyio import CapacityLimiter, to_process
@@ -27,7 +27,7 @@ from cluster.common.units import MIB
 from cluster.config.schema import GatewayConfig
 from serve_app.common.compression import expand
 from serve_app.common.errors import invalid_field, invalid_json, invalid_value
-from serve_app.common.reply import ClientReply
+from serve_app.common.reply import AddTexts, ChunkOf, ClientReply
 
 SMALL_BYTES = 64 * 1024
 """A body up to this size is never refused for memory, since the limit on connections bounds those."""
@@ -45,7 +45,7 @@ _ESCAPED, _STRING = re.compile(rb'\\[\\"]'), re.compile(rb'"[^"]*"')
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 
 _WRITE_BYTES = MIB // 4
-_GAP = orjson.Fragment(b"\0")
+GAP = orjson.Fragment(b"\0")
 """A gap marks where an encoded part belongs. JSON never holds this byte."""
 PAUSED = b": paused\n\n"
 """It is a comment, which clients of server-sent events ignore."""
@@ -249,7 +249,7 @@ def dump_in_parts(value: object) -> list[bytes]:
             fillings.append([b"[", *separated, b"]"])
         else:
             raise TypeError
-        return _GAP
+        return GAP
 
     first, *rest = orjson.dumps(value, leave_gap, orjson.OPT_PASSTHROUGH_SUBCLASS | orjson.OPT_UTC_Z).split(b"\0")
     parts = [first]
@@ -269,6 +269,29 @@ async def send_json(send: Send, value: Json, headers: Mapping[str, str]) -> None
     await send_body(send, parts)
 
 
+class BodyWriter(Protocol):
+    """Writes to the body of a stream that has begun. Unlike ASGI's `send`, it can be called from outside a task."""
+
+    def has_room(self) -> bool:
+        """Says whether the client is there, and has read enough of what it was sent."""
+
+    def write(self, data: bytes) -> None: ...
+
+
+class GatheredReply(ClientReply):
+    """A reply that sends nothing until the answer is whole."""
+
+    @abstractmethod
+    def gather(self, chunks: list[Json]) -> None:
+        """Takes the next chunks of the answer."""
+
+    async def add(self, chunks: list[Json]) -> None:
+        self.gather(chunks)
+
+    def text_adder(self, chunk_of: ChunkOf) -> AddTexts:
+        return lambda texts: self.gather([chunk_of("".join(texts))])
+
+
 @dataclass
 class EventStream(ClientReply):
     """A reply of server-sent events. A protocol says what its events are, each as a list of bytes to be joined.
@@ -276,11 +299,15 @@ class EventStream(ClientReply):
     The status waits for the first chunk, so that it can still be a refusal, unless the stream must be kept alive.
     """
 
+    writer: BodyWriter | None = field(default=None, kw_only=True)
+    """Only the gateway's own server has one."""
     has_begun: bool = field(default=False, init=False)
     """The status has been sent, so a refusal can only be an event."""
     _has_ended: bool = field(default=False, init=False)
     _lock: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
     """A large event takes several writes, and a ping must not come between them."""
+    _unwritten: int = field(default=0, init=False)
+    """This many calls of `_write` are under way, and no later event may pass them."""
 
     def opening(self) -> list[bytes]:
         """Returns the events that follow the status. No chunk may have come yet."""
@@ -309,10 +336,33 @@ class EventStream(ClientReply):
         if events := self.events(chunks):
             await self._write(events)
 
+    def text_encoder(self, chunk_of: ChunkOf) -> Callable[[list[str]], list[bytes]]:
+        """Returns what gives the `events` of such a chunk for each text. A protocol may have a quicker way."""
+        return lambda texts: self.events(list(map(chunk_of, texts)))
+
+    def text_adder(self, chunk_of: ChunkOf) -> AddTexts | None:
+        if not (writer := self.writer):
+            return None
+        events_of = self.text_encoder(chunk_of)
+
+        def add(texts: list[str]) -> None:
+            if data := b"".join(events_of(texts)):
+                writer.write(data)
+                self.written_s = time.monotonic()
+
+        return add
+
+    def has_room(self) -> bool:
+        return not self._unwritten and self.writer is not None and self.writer.has_room()
+
     async def keep_alive(self) -> None:
+        async def write_ping() -> None:
+            if not self._has_ended:  # Events may be numbered, so it is made only as it takes its place among them.
+                await self._write(self.ping())
+
         if not self.has_begun:
             await self._begin()
-        await asyncio.shield(self._write(self.ping()))  # The run's end must not cut a ping in half.
+        await asyncio.shield(write_ping())  # The run's end must not cut a ping in half.
 
     async def note_pause(self) -> None:
         if self.has_begun:
@@ -336,10 +386,14 @@ class EventStream(ClientReply):
                 await send_body(self.send, opening, more=True)
 
     async def _write(self, events: list[bytes], *, more: bool = True) -> None:
-        async with self._lock:
-            if not self._has_ended:  # A ping may have waited behind the last event.
-                self._has_ended = not more
-                await send_body(self.send, events, more=more)
+        self._unwritten += 1
+        try:
+            async with self._lock:
+                if not self._has_ended:  # A ping may have waited behind the last event.
+                    self._has_ended = not more
+                    await send_body(self.send, events, more=more)
+        finally:
+            self._unwritten -= 1
         self.written_s = time.monotonic()
 
 

@@ -1,13 +1,17 @@
 """What the pipeline writes an answer to. Each protocol has its own replies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from starlette.types import Send
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
+
+ChunkOf = Callable[[object], Json]
+"""Returns a chunk that is like the last one of an answer, with this in place of its text."""
+AddTexts = Callable[[list[str]], None]
 
 
 class Reply(ABC):
@@ -23,6 +27,13 @@ class Reply(ABC):
     @abstractmethod
     async def add(self, chunks: list[Json]) -> None:
         """Takes the next chunks of the answer."""
+
+    def text_adder(self, chunk_of: ChunkOf) -> AddTexts | None:
+        """Returns what adds such a chunk for each text, at once. It may be called only while the reply `has_room`."""
+        return None
+
+    def has_room(self) -> bool:
+        return True
 
     @abstractmethod
     async def finish(self, usage: Json) -> None:

@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import orjson
 
-from cluster.common.chunks import Json
+from cluster.common.chunks import Json, sse_event
 from cluster.common.units import MIB
-from cluster.engines.dialects.adapter import RunningCounts
+from cluster.engines.dialects.adapter import DialectAdapter, RunningCounts
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from serve_app.common.errors import unsupported
 from serve_app.common.prompts import estimate_tokens
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off, read_refusal, refusal_for
-from serve_app.common.upstream_response import UpstreamResponse
+from serve_app.common.upstream_response import HasShortcut, Shortcut, UpstreamResponse
 
 LONGEST_EVENT_BYTES = 16 * MIB
 _PAYLOAD = re.compile(rb"^data:[ \t]*(\[DONE\]|\S.*)", re.MULTILINE)
@@ -38,6 +38,13 @@ _MOST_OUTPUT_TOKENS = 262_144
 """The most tokens that one choice is believed to have, unless max_tokens or a longer context says otherwise."""
 _LONGEST_TOKEN_CHARACTERS = 16
 """A chunk with more text than this is taken to hold several tokens."""
+
+_WHOLE_NUMBER = rb"(?:[1-9][0-9]{0,15}|0)"
+_NUMBERS = {int: _WHOLE_NUMBER, float: _WHOLE_NUMBER + rb"\.[0-9]+"}
+_ANSWER_ID = rb'"[ !#-\[\]-~]*"'
+_TEXT, _TOKEN_IDS = rb'(?P<text>"[^"\\]*(?:\\.[^"\\]*)*")', rb"(?P<ids>\[[0-9,]*\])"
+_COUNT_GROUPS = (b"output", b"input", b"cached")
+_CONSTANT_FIELDS = ("object", "model", "system_fingerprint")
 
 
 class TokenCount(NamedTuple):
@@ -115,6 +122,15 @@ class TokenCounter:
         if usage and isinstance(usage, dict) and any(usage.values()):
             self._usage = usage | {"prompt_tokens": usage.get("prompt_tokens") or self._usage.get("prompt_tokens")}
             self._note_cached(0, usage.get("prompt_tokens_details"))
+
+    def read_next_count(self, generated: int) -> bool:
+        """Counts a chunk that differs from the last only in its text and this running count, if that can be true."""
+        if not self.longest < generated <= self._most_generated:
+            return False
+        self._count = None
+        self._estimated_choices.discard(0)
+        self._output_by_choice[0] = self.longest = generated
+        return True
 
     @property
     def is_finished(self) -> bool:
@@ -204,13 +220,19 @@ class EventReader:
         self._usage_by: float | None = None
         self.is_done = False
         """The replica has sent [DONE]."""
+        self.last_event = b""
+        """The event that was parsed last, unless another has begun since."""
+        self.shortcut: Shortcut | None = None
+        """If this is set, `receive` gives it the bytes first, and returns only when it leaves some."""
 
     async def receive(self, *, is_finished: bool) -> bytes:
         """Returns the next bytes, or none at the end. A backlog comes in parts, with other requests' turns between."""
         if data := self._backlog:
             await asyncio.sleep(0)
+        elif is_finished or self.is_done:
+            data = await self._read_tail()
         else:
-            data = await (self._read_tail() if is_finished or self.is_done else self._answer.read())
+            data = await (self._read_past(self.shortcut) if self.shortcut else self._answer.read())
         self._backlog = data[_BYTES_PER_TURN:]
         return data[:_BYTES_PER_TURN]
 
@@ -223,6 +245,7 @@ class EventReader:
         payloads = _PAYLOAD.findall(data)
         if b"[DONE]" in payloads:
             self.is_done, payloads = True, payloads[: payloads.index(b"[DONE]")]
+        self.last_event = b"data: %b\n\n" % payloads[-1] if payloads and not self._unfinished_line else b""
         return list(map(orjson.loads, payloads))
 
     def _whole_lines(self, data: bytes) -> bytes:
@@ -234,6 +257,16 @@ class EventReader:
         if len(self._unfinished_line) > LONGEST_EVENT_BYTES:
             raise broken_off()
         return b""
+
+    async def _read_past(self, shortcut: Shortcut) -> bytes:
+        answer = self._answer if isinstance(self._answer, HasShortcut) else HasShortcut()
+        answer.shortcut = shortcut
+        try:
+            while (data := await self._answer.read()) and not (data := shortcut(data)):
+                pass
+        finally:
+            answer.shortcut = None
+        return data
 
     async def _read_tail(self) -> bytes:
         """Reads what follows the last token. The answer is whole by then, so a failure only ends the stream."""
@@ -248,8 +281,49 @@ class EventReader:
         return b""
 
 
+def text_pattern(event: bytes, adapter: DialectAdapter, *, is_chat: bool) -> tuple[re.Pattern[bytes], str] | None:
+    """If the event only adds text to one choice, returns a pattern for the events like it, and the field of that text.
+
+    The pattern is the event's own JSON, with gaps for the values that change. So whatever the order of its keys, what
+    matches would parse to the same chunk but for those values. Its groups are `text`, `ids` and the `_COUNT_GROUPS`,
+    which are empty where the event has no such value. Many answers share one pattern, so `re` compiles few.
+    """
+    chunk, (counts_field, *count_fields) = orjson.loads(event.removeprefix(b"data:")), adapter.running_count_fields
+    match chunk.get("choices"), chunk.get(counts_field):
+        case [dict(choice)], dict(counts) if choice.get("index") == 0 and counts.get(count_fields[0]):
+            said = choice.get("delta") or {} if is_chat else choice
+        case _:
+            return None
+    names = ("content", "reasoning", "reasoning_content") if is_chat else ("text",)
+    if not (name := next(filter(said.get, names), None)):
+        return None
+    gaps = [(said, name, _TEXT), (choice, "token_ids", _TOKEN_IDS), (chunk, "id", _ANSWER_ID)]
+    gaps += [(chunk, "created", _WHOLE_NUMBER)]
+    gaps += [(counts, field, _NUMBERS[type(value)]) for field, value in counts.items() if type(value) in _NUMBERS]
+    gaps += [
+        (counts, field, b"(?P<%b>%b)" % (group, _WHOLE_NUMBER))
+        for field, group in zip(count_fields, _COUNT_GROUPS, strict=False)
+    ]
+    for holder, field, gap in gaps:
+        if holder.get(field) is not None:
+            holder[field] = orjson.Fragment(b"\0%b\0" % gap)
+    known = (
+        (chunk, ("choices", counts_field, *_CONSTANT_FIELDS)),
+        (choice, ("index", "delta" * is_chat)),
+        (counts, ()),
+    )
+    for holder, fields in (*known, *[(said, ())] * is_chat):
+        if not all(value is None or type(value) is orjson.Fragment or key in fields for key, value in holder.items()):
+            return None
+    parts = sse_event(chunk).split(b"\0")
+    parts[::2] = map(re.escape, parts[::2])
+    pattern = b"".join(parts)
+    lacking = [b"(?P<%b>)" % group for group in (b"ids", *_COUNT_GROUPS) if b"(?P<%b>" % group not in pattern]
+    return re.compile(b"".join([pattern, *lacking])), name
+
+
 async def read_chunks(
-    answer: UpstreamResponse, replica: Replica, counter: TokenCounter
+    answer: UpstreamResponse, replica: Replica, counter: TokenCounter, events: EventReader | None = None
 ) -> AsyncGenerator[list[Json], None]:
     """Yields together the chunks that arrived together, so that they cost the client one write.
 
@@ -257,7 +331,7 @@ async def read_chunks(
     """
     if answer.status != 200:
         raise await read_refusal(answer, replica)
-    events = EventReader(answer)
+    events = events or EventReader(answer)
     while data := await events.receive(is_finished=counter.is_finished):
         for number, chunk in enumerate(chunks := events.parse(data)):
             if error := chunk.get("error"):  # A stream that has begun has the status 200, whatever happens next.

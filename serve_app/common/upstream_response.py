@@ -1,7 +1,7 @@
 """What a gateway needs of an HTTP response, whether it comes from an engine, a provider or another gateway."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Protocol
 
@@ -34,6 +34,16 @@ class UpstreamResponse(Protocol):
 
 PendingResponse = AbstractAsyncContextManager[UpstreamResponse]
 """Entering this sends a request and waits for its status."""
+
+Shortcut = Callable[[bytes], bytes]
+"""Handles what it can of the start of a body's next bytes, without waiting, and returns the rest."""
+
+
+class HasShortcut:
+    """An `UpstreamResponse` that can hand bytes over as they arrive, which spares waking the task that reads it."""
+
+    shortcut: Shortcut | None = None
+    """While `read` waits, this gets the bytes first. `read` returns only what it leaves, and raises what it raises."""
 
 
 class AiohttpResponse:

@@ -7,10 +7,13 @@ and text are passed on as they come, and `continuation` asks for their rest. Too
 
 import asyncio
 import math
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
+
+import orjson
 
 from cluster.common.chunks import FINISH_REASONS, Json, mend_choice
 from cluster.common.errors import Invalid, ReplicaFailed
@@ -22,8 +25,8 @@ from serve_app.common.bodies import dump, parse_aside
 from serve_app.common.host_counts import HostTokenCounter
 from serve_app.common.prompts import PromptCount, fixed_estimate
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off
-from serve_app.common.reply import Reply
-from serve_app.common.streams import TokenCount, TokenCounter, read_chunks
+from serve_app.common.reply import AddTexts, Reply
+from serve_app.common.streams import EventReader, TokenCount, TokenCounter, read_chunks, text_pattern
 from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.gateway.gateway import Gateway
 from serve_app.health.hidden_checks import Answered
@@ -223,9 +226,10 @@ class GenerationHandler:
     async def _read_stream(
         self, answer: UpstreamResponse, attempt: Attempt, counter: TokenCounter, write: WriteChunks
     ) -> None:
-        """Passes the chunks on and tells the scheduler of their progress. This loop runs for every token."""
-        scheduled, transcript = attempt.request, self._transcript
-        async with aclosing(read_chunks(answer, scheduled.granted_replica, counter)) as batches:
+        """Passes the chunks on and tells the scheduler of their progress. Most take the `TextShortcut` instead."""
+        scheduled, transcript, events = attempt.request, self._transcript, EventReader(answer)
+        shortcut: TextShortcut | None = None
+        async with aclosing(read_chunks(answer, scheduled.granted_replica, counter, events)) as batches:
             async for chunks in batches:
                 for_client: list[Json] = []
                 for chunk in chunks:
@@ -248,6 +252,20 @@ class GenerationHandler:
                 if transcript and transcript.has_met_stop and not counter.is_finished:
                     return  # The replica lacks the stop string, or its start, so it would go on.
                 scheduled.stall_detector.expect_output(scheduled, time.monotonic())
+                events.shortcut = None
+                if for_client and not counter.is_finished and self._passes_text_on(attempt):
+                    shortcut = shortcut or TextShortcut(
+                        attempt, counter, transcript, self.reply, is_chat=self._request.endpoint != "completions"
+                    )
+                    events.shortcut = shortcut.take if shortcut.follow(events.last_event, for_client[-1]) else None
+
+    def _passes_text_on(self, attempt: Attempt) -> bool:
+        """Says whether the next text would go to the reply as it is, and be counted as the replica counts it."""
+        replica = attempt.request.granted_replica
+        if self._request.sequences > 1 or replica.is_untrusted or (attempt.is_paced and attempt.request.seat):
+            return False
+        has_counts = bool(DIALECT_ADAPTERS[replica.dialect].running_count_fields)
+        return has_counts and (not self._transcript or self._transcript.passes_text_on)
 
     def _warn_scheduler(self, attempt: Attempt) -> None:
         """Keeps answers from borrowing on a replica that has shown that it may be unable to continue them."""
@@ -280,6 +298,75 @@ class GenerationHandler:
         attempt.after_write()
 
 
+class TextShortcut:
+    """Does the work of `_read_stream` for the usual event, which differs from the last only in its text and its count.
+
+    It parses no more than those, and never waits, so it can run in the callback of the replica's socket. It leaves
+    whatever else comes to `_read_stream`, which then shows it the next event to `follow`.
+    """
+
+    _field: str
+    _add_texts: AddTexts
+    _prompt_counts: tuple[bytes, ...]
+
+    def __init__(
+        self, attempt: Attempt, counter: TokenCounter, transcript: "Transcript | None", reply: Reply, *, is_chat: bool
+    ) -> None:
+        self._is_chat = is_chat
+        self._request, self._after_write = attempt.request, attempt.after_write
+        self._counter, self._transcript, self._reply = counter, transcript, reply
+        self._pattern: re.Pattern[bytes] | None = None
+        self._misses = 0
+
+    def follow(self, event: bytes, chunk: Json) -> bool:
+        """Says whether it can take events like this one, which was the last, and went to the reply as `chunk`."""
+        if not (match := self._pattern and self._pattern.fullmatch(event)):
+            self._misses += 1  # A replica whose events never fit is to cost little, so it tries ever more rarely.
+            if not (event and self._misses.bit_count() == 1 and (match := self._learn(event, chunk))):
+                return False
+        self._prompt_counts = match.group("input", "cached")
+        return True
+
+    def take(self, data: bytes) -> bytes:
+        """Passes on the events at the start of `data` that fit, and returns the rest."""
+        if not (self._pattern and self._reply.has_room()):
+            return data
+        texts, end = [], 0
+        while (match := self._pattern.match(data, end)) and match.group("input", "cached") == self._prompt_counts:
+            try:
+                text, ids = orjson.loads(match["text"]), orjson.loads(match["ids"] or b"[]")
+            except orjson.JSONDecodeError:
+                break
+            if not (text and self._counter.read_next_count(tokens := int(match["output"]))):
+                break
+            if self._transcript:
+                self._transcript.add_text(self._field, text, ids, tokens)
+            texts.append(text)
+            end = match.end()
+        if texts:
+            request, now_s, self._misses = self._request, time.monotonic(), 0
+            request.note_output(self._counter.longest, now_s)
+            self._add_texts(texts)
+            self._after_write()
+            request.stall_detector.expect_output(request, now_s)
+        return data[end:]
+
+    def _learn(self, event: bytes, chunk: Json) -> re.Match[bytes] | None:
+        choice, adapter = chunk["choices"][0], DIALECT_ADAPTERS[self._request.granted_replica.dialect]
+        pattern, name = text_pattern(event, adapter, is_chat=self._is_chat) or (None, "")
+        if not (pattern and (match := pattern.fullmatch(event))) or (match["ids"] and not self._transcript):
+            return None
+        field = REASONING if name.startswith("reasoning") else CONTENT
+
+        def chunk_of(text: object) -> Json:
+            return chunk | {"choices": [choice | ({"delta": {field: text}} if self._is_chat else {"text": text})]}
+
+        if not (add_texts := self._reply.text_adder(chunk_of)):
+            return None
+        self._pattern, self._field, self._add_texts = pattern, field, add_texts
+        return match
+
+
 class Transcript:
     """Keeps what an answer has said so far, holds back what could not be continued, and joins its attempts' chunks.
 
@@ -305,6 +392,11 @@ class Transcript:
     @property
     def repeated(self) -> int:
         return self._continuation.repeated if self._continuation else 0
+
+    @property
+    def passes_text_on(self) -> bool:
+        """Text that comes now is neither changed nor held back."""
+        return not (self._stops or self._continuation or self._held or self.is_finished or self._request.is_constrained)
 
     def is_whole(self, most_tokens: float) -> bool:
         return self.is_finished or self.so_far.tokens >= most_tokens
@@ -361,6 +453,12 @@ class Transcript:
         self.is_finished |= bool(choice.get("finish_reason"))
         return self._chunks([delta, *calls], choice) if held or continuation else [chunk]
 
+    def add_text(self, name: str, text: str, ids: Sequence[int], attempt_tokens: int) -> None:
+        """Does what `read` would for a chunk of nothing but text, while the transcript `passes_text_on`."""
+        self._ids += ids
+        self.so_far.pieces.append((name, text))
+        self._advance_with_text(len(ids), attempt_tokens, self._earlier_tokens + attempt_tokens)
+
     def release_text(self, counter: TokenCounter) -> list[Json]:
         """Returns the text that was held back, for an answer that ends here. Calls are left out, being unfinished."""
         held, self._held = self._held, None
@@ -378,7 +476,6 @@ class Transcript:
     def _take_in(self, delta: Json, chunk_tokens: int, attempt_tokens: int) -> None:
         """Adds the delta's text to the answer so far, and leaves in the delta what the client has not yet seen."""
         so_far, continuation, has_text = self.so_far, self._continuation, False
-        before = so_far.tokens
         if not _CONTINUED_FIELDS.issuperset(delta) and any(delta[name] for name in delta.keys() - _CONTINUED_FIELDS):
             self.can_go_on = so_far.is_safe_to_preempt = False
         for name in _FIELDS_OF_TEXT:
@@ -387,9 +484,17 @@ class Transcript:
                 so_far.pieces.append((name, text))
                 if continuation:
                     delta[name] = continuation.unseen(name, text)
-        if has_text or not self.can_go_on:
-            so_far.tokens = self._earlier_tokens + attempt_tokens - (continuation.repeated if continuation else 0)
-        if not (has_text and self._prompt_length):
+        tokens = self._earlier_tokens + attempt_tokens - self.repeated
+        if has_text:
+            self._advance_with_text(chunk_tokens, attempt_tokens, tokens)
+        elif not self.can_go_on:
+            so_far.tokens = tokens
+
+    def _advance_with_text(self, chunk_tokens: int, attempt_tokens: int, tokens: int) -> None:
+        """Notes that the answer has this many `tokens` with its last piece, and whether their ids say just the same."""
+        so_far = self.so_far
+        before, so_far.tokens = so_far.tokens, tokens
+        if not self._prompt_length:
             return
         # The last of several tokens may be part of the next character. The token that begins a call may come with
         # white space of its own, or with text that the parser had kept back.

@@ -23,7 +23,7 @@ from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
-from serve_app.common.upstream_response import PendingResponse, UpstreamResponse
+from serve_app.common.upstream_response import HasShortcut, PendingResponse, UpstreamResponse
 from serve_app.routing.host_engines import HostEngines
 from serve_app.routing.providers import CONNECT_WITHIN_S, KEEP_ALIVE_S, ProviderClient
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
@@ -204,7 +204,7 @@ class PendingEngineResponse:
         return (await asyncio.get_running_loop().create_unix_connection(EngineConnection, sock=client))[1]
 
 
-class EngineConnection(asyncio.Protocol):
+class EngineConnection(asyncio.Protocol, HasShortcut):
     """A connection to an engine's socket, which is also the `UpstreamResponse` to the last request on it.
 
     An engine needs no TLS, proxy, redirect or compression, and a full client would take a fifth of a request's time.
@@ -274,10 +274,19 @@ class EngineConnection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.transport.abort()
+        if self.shortcut and self._arrival and not self._arrival.done():
+            try:
+                rest = self.shortcut(self._take_unread())
+            except Exception as error:
+                return self._arrival.set_exception(error)
+            if rest:
+                self._unread.append(rest)
+            elif not self.is_whole:
+                return None
         self._unread_bytes += len(data)
         if self._unread_bytes > _MOST_UNREAD_BYTES and self._unread and not self.transport.is_closing():
             self.transport.pause_reading()
-        self._wake_reader()
+        return self._wake_reader()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._parser = None

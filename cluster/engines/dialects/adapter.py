@@ -68,6 +68,8 @@ class DialectAdapter:
     # These say how a replica is called, and how tenants are kept apart on it.
 
     headers: Mapping[str, str] = {}
+    running_count_fields: tuple[str, ...] = ()
+    """The object in a chunk that `take_running_counts` reads, and then its fields for output, input and cache."""
     has_cache_salt = False
     """The replica keeps tenants' caches apart by the salt in `metering_fields`, whoever started it."""
     prompt_caches: type[PromptCaches] | None = None

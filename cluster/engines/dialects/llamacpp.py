@@ -85,6 +85,7 @@ class LlamaCppDialect(DialectAdapter):
     hides_met_stop = True
     rounds_context_up = True  # Each slot gets a multiple of 256 tokens.
     headers = {"connection": "close"}  # It closes the connection after a stream, without saying so.
+    running_count_fields = ("timings", "predicted_n", "prompt_n", "cache_n")
     prompt_caches = PromptCaches
     endless_fields = {"ignore_eos": True}
     has_kv_metrics = False  # Its metrics say nothing of the cache, in which each slot has its own part anyway.

@@ -51,6 +51,7 @@ class VllmDialect(DialectAdapter):
         "padding": ("do_not_pad",),
     }
     reasoning_name = "reasoning"  # Some of its releases drop the older name.
+    running_count_fields = ("usage", "completion_tokens", "prompt_tokens")
     has_cache_salt = True
     endless_fields = {"ignore_eos": True}
     can_continue = streams_token_ids = trims_continued_message = True

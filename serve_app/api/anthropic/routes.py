@@ -16,7 +16,7 @@ from serve_app.api.anthropic import errors, shapes
 from serve_app.api.anthropic.output import MessageBuilder, ThinkingDisplay, encode_events
 from serve_app.api.anthropic.translation import MessageRequest, TokenCountRequest, translate
 from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
-from serve_app.common.bodies import EventStream, send_json
+from serve_app.common.bodies import EventStream, GatheredReply, send_json
 from serve_app.common.reply import ClientReply
 from serve_app.pipeline.generation import GenerationHandler
 from serve_app.pipeline.request import GenerationRequest, request_of, require_task
@@ -58,7 +58,9 @@ class AnthropicProtocol(ApiProtocol):
         builder = MessageBuilder(request.model, thinking, request.max_tokens or 0, route.context)
         reply: ClientReply = WholeMessage(call.send, builder)
         if request.stream:
-            reply = StreamedMessage(call.send, builder, request, route.context, bool(route.fallbacks))
+            reply = StreamedMessage(
+                call.send, builder, request, route.context, bool(route.fallbacks), writer=call.writer
+            )
         reply.own_headers = headers
         handler = GenerationHandler(request, self.gateway.cache_salt(call.caller), reply)
         try:
@@ -117,12 +119,12 @@ class StreamedMessage(EventStream):
 
 
 @dataclass
-class WholeMessage(ClientReply):
+class WholeMessage(GatheredReply):
     """Sends the Message once it is whole."""
 
     builder: MessageBuilder
 
-    async def add(self, chunks: list[Json]) -> None:
+    def gather(self, chunks: list[Json]) -> None:
         self.builder.add(chunks)
 
     async def finish(self, usage: Json) -> None:

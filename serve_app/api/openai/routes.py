@@ -1,6 +1,7 @@
 """Serves /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from secrets import token_hex
@@ -15,9 +16,9 @@ from cluster.protocol.callers import Caller
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
 from serve_app.api.openai import shapes
 from serve_app.api.protocol import ApiProtocol, ClientCall, PoolingReply, RunRoute
-from serve_app.common.bodies import EncodedList, EventStream, send_json
+from serve_app.common.bodies import GAP, EncodedList, EventStream, GatheredReply, send_json
 from serve_app.common.errors import error_body, status_of
-from serve_app.common.reply import ClientReply
+from serve_app.common.reply import ChunkOf
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import require_tenant
 from serve_app.pipeline.embedding import EmbeddingHandler, parse_embedding
@@ -70,7 +71,11 @@ class OpenAiProtocol(ApiProtocol):
         parser = partial(parse_request, endpoint, media_hosts=self.gateway.snapshot.config.media_hosts)
         request = await call.body.parse(parser, await call.body.read())
         form = OpenAiForm(request)
-        reply = StreamedReply(call.send, form, request.wants_usage) if request.stream else WholeReply(call.send, form)
+        reply = (
+            StreamedReply(call.send, form, request.wants_usage, writer=call.writer)
+            if request.stream
+            else WholeReply(call.send, form)
+        )
         return GenerationHandler(request, self.gateway.cache_salt(call.caller), reply)
 
 
@@ -134,6 +139,10 @@ class StreamedReply(EventStream):
     def events(self, chunks: list[Json]) -> list[bytes]:
         return [b"data: %b\n\n" % orjson.dumps(self.form.apply(chunk)) for chunk in chunks]
 
+    def text_encoder(self, chunk_of: ChunkOf) -> Callable[[list[str]], list[bytes]]:
+        around = self.events([chunk_of(GAP)])[0].split(b"\0")
+        return lambda texts: [orjson.dumps(text).join(around) for text in texts]
+
     def ping(self) -> list[bytes]:
         """It is an empty chunk, since a comment never reaches the timer of a program that reads through an SDK."""
         return self.events([{"choices": [{}]}])
@@ -149,13 +158,13 @@ class StreamedReply(EventStream):
 
 
 @dataclass
-class WholeReply(ClientReply):
+class WholeReply(GatheredReply):
     """Joins the chunks into one answer, and sends that at the end."""
 
     form: OpenAiForm
     _assembler: ChunkAssembler = field(default_factory=ChunkAssembler)
 
-    async def add(self, chunks: list[Json]) -> None:
+    def gather(self, chunks: list[Json]) -> None:
         for chunk in map(self.form.apply, chunks):
             # Log probabilities are a hundred times the text, so they are encoded as they come and not at the end.
             for logprobs in filter(None, (choice["logprobs"] for choice in chunk["choices"])):

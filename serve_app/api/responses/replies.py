@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from serve_app.api.responses.output import ResponseBuilder, encode_events
-from serve_app.common.bodies import EventStream, send_json
-from serve_app.common.reply import ClientReply
+from serve_app.common.bodies import EventStream, GatheredReply, send_json
 
 Keep = Callable[[Json], Awaitable[None]]
 """Begins to store a Response. If that fails, it sets the Response's `store` to false."""
@@ -65,13 +64,13 @@ class StreamedResponse(EventStream):
 
 
 @dataclass
-class WholeResponse(ClientReply):
+class WholeResponse(GatheredReply):
     """Sends the Response once it is whole."""
 
     builder: ResponseBuilder
     keep: Keep | None
 
-    async def add(self, chunks: list[Json]) -> None:
+    def gather(self, chunks: list[Json]) -> None:
         self.builder.add(chunks)
 
     async def finish(self, usage: Json) -> None:

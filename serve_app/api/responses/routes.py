@@ -62,9 +62,10 @@ class ResponsesProtocol(ApiProtocol):
         reply: StreamedResponse | WholeResponse
         if parsed.standing is not None:
             reply = CompactedReply(call.send, builder, keep, parsed.standing)
+        elif parsed.request.stream:
+            reply = StreamedResponse(call.send, builder, keep, own_headers=parsed.headers, writer=call.writer)
         else:
-            kind = StreamedResponse if parsed.request.stream else WholeResponse
-            reply = kind(call.send, builder, keep, own_headers=parsed.headers)
+            reply = WholeResponse(call.send, builder, keep, own_headers=parsed.headers)
         handler = GenerationHandler(parsed.request, self.gateway.cache_salt(call.caller), reply)
         try:
             await Run(self.gateway, call.caller, handler, call.options).serve(call.receive)

@@ -55,6 +55,30 @@ async def whole(answer):
     return b"".join(parts)
 
 
+async def test_a_waiting_reader_gets_only_what_its_shortcut_leaves_or_raises(paths):
+    def shortcut(data):
+        offered.append(data)
+        if data == b"!":
+            raise KeyError
+        return data.lstrip(b"b")
+
+    async with engine_that_says(paths, STREAM) as engine, engine.post() as answer:
+        assert await answer.read() == b"a"
+        offered, answer.shortcut = [], shortcut
+        reading = asyncio.ensure_future(answer.read())
+        await asyncio.sleep(0)
+        engine.writers[0].write(b"1\r\nb\r\n")
+        await eventually(lambda: offered)
+        engine.writers[0].write(b"2\r\nbc\r\n")
+        assert await reading == b"c"
+        engine.writers[0].write(b"1\r\n!\r\n")
+        with pytest.raises(KeyError):
+            await answer.read()
+        engine.writers[0].write(b"1\r\nb\r\n0\r\n\r\n")
+        assert await answer.read() == b""
+        assert offered == [b"b", b"bc", b"!", b"b"]
+
+
 async def test_a_reader_hears_of_an_engines_death_after_its_last_bytes_even_if_a_snapshot_told_of_it_first(paths):
     async with engine_that_says(paths, STREAM) as engine, engine.post() as answer:
         await engine.upstreams.keep_only([])
