@@ -36,7 +36,15 @@ from serve_app.api.protocol import ClientCall
 from serve_app.api.proxied_files import FILES_PATH
 from serve_app.api.registry import PROTOCOLS, RUN_PATHS
 from serve_app.api.sign_in import routes as sign_in
-from serve_app.common.bodies import SMALL_BYTES, BodyLimiter, RunBody, read_body, require_within_limits, send_body
+from serve_app.common.bodies import (
+    SMALL_BYTES,
+    BodyLimiter,
+    BodyWriter,
+    RunBody,
+    read_body,
+    require_within_limits,
+    send_body,
+)
 from serve_app.common.errors import error_response, invalid_value, status_of, unexpected
 from serve_app.common.labels import LABEL_HEADERS, as_label, labels_in_headers
 from serve_app.common.request_record import USABLE_ID, RequestRecord, request_id_for
@@ -133,7 +141,8 @@ class App:
             self._body_limiter, caller.tenant, self._gateway.snapshot.config, receive, size, _encoding(headers)
         )
         try:
-            call = ClientCall(path, headers, caller, options, body, receive, send, scope.get("writer"))
+            writer = BodyWriter(*scope["connection"]) if "connection" in scope else None
+            call = ClientCall(path, headers, caller, options, body, receive, send, writer)
             return await self._protocols[RUN_PATHS[path]].serve(call)
         finally:
             body.release()

@@ -8,7 +8,7 @@ import re
 import resource
 from uuid import uuid4
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cluster.deploy.proxy_limits import CONNECTIONS_PER_FILE, HEADERS_WITHIN_S, MOST_HEADER_BYTES, OPEN_FILES
 
@@ -80,23 +80,10 @@ class BoundedProtocol(HttpToolsProtocol):
             self._header_timer = None
 
 
-class ChunkWriter:
-    """The `BodyWriter` of one of uvicorn's answers, which is chunked since it has no length."""
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._transport, self._flow = cycle.transport, cycle.flow
-
-    def has_room(self) -> bool:
-        return not (self._flow.write_paused or self._transport.is_closing())
-
-    def write(self, data: bytes) -> None:
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-
-
 class GatewayProtocol(BoundedProtocol):
     """Gives each request an `x-request-id` unless it has one, and repeats that in the answer, as Serve's proxies do.
 
-    Middleware could do it too, but would be called for every token.
+    Middleware could do it too, but would be called for every token. The scope also gets what a `BodyWriter` needs.
     """
 
     def on_headers_complete(self) -> None:
@@ -106,4 +93,4 @@ class GatewayProtocol(BoundedProtocol):
         super().on_headers_complete()
         if self.cycle is not earlier:  # A WebSocket has none.
             self.cycle.default_headers = [*self.cycle.default_headers, (b"x-request-id", request_id)]
-            self.scope["writer"] = ChunkWriter(self.cycle)  # type: ignore[typeddict-unknown-key]
+            self.scope["connection"] = self.transport, self.flow  # type: ignore[typeddict-unknown-key]

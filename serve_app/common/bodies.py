@@ -13,13 +13,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import orjson
 from anyio import CapacityLimiter, to_process
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, Refusal, TooLarge
@@ -269,13 +270,18 @@ async def send_json(send: Send, value: Json, headers: Mapping[str, str]) -> None
     await send_body(send, parts)
 
 
-class BodyWriter(Protocol):
-    """Writes to the body of a stream that has begun. Unlike ASGI's `send`, it can be called from outside a task."""
+class BodyWriter(NamedTuple):
+    """Writes to a stream that has begun, and whose body uvicorn sends in chunks. Unlike `send`, it needs no task."""
+
+    transport: asyncio.Transport
+    flow: FlowControl
 
     def has_room(self) -> bool:
         """Says whether the client is there, and has read enough of what it was sent."""
+        return not (self.flow.write_paused or self.transport.is_closing())
 
-    def write(self, data: bytes) -> None: ...
+    def write(self, data: bytes) -> None:
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
 class GatheredReply(ClientReply):

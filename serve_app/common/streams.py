@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import orjson
 
-from cluster.common.chunks import Json, sse_event
+from cluster.common.chunks import Json
 from cluster.common.units import MIB
 from cluster.engines.dialects.adapter import DialectAdapter, RunningCounts
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
@@ -315,7 +315,7 @@ def text_pattern(event: bytes, adapter: DialectAdapter, *, is_chat: bool) -> tup
     for holder, fields in (*known, *[(said, ())] * is_chat):
         if not all(value is None or type(value) is orjson.Fragment or key in fields for key, value in holder.items()):
             return None
-    parts = sse_event(chunk).split(b"\0")
+    parts = (b"data: %b\n\n" % orjson.dumps(chunk)).split(b"\0")
     parts[::2] = map(re.escape, parts[::2])
     pattern = b"".join(parts)
     lacking = [b"(?P<%b>)" % group for group in (b"ids", *_COUNT_GROUPS) if b"(?P<%b>" % group not in pattern]

@@ -253,7 +253,7 @@ class GenerationHandler:
                     return  # The replica lacks the stop string, or its start, so it would go on.
                 scheduled.stall_detector.expect_output(scheduled, time.monotonic())
                 events.shortcut = None
-                if for_client and not counter.is_finished and self._passes_text_on(attempt):
+                if for_client and counter.longest > 1 and not counter.is_finished and self._passes_text_on(attempt):
                     shortcut = shortcut or TextShortcut(
                         attempt, counter, transcript, self.reply, is_chat=self._request.endpoint != "completions"
                     )
