@@ -24,8 +24,8 @@ from cluster.ledger.log import Log
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.heartbeat import LEASE_S
-from cluster.protocol.records import UsageShipped
-from tests.simulation.loop import now_s, require
+from cluster.protocol.records import HostCheckFailed, UsageShipped
+from tests.simulation.loop import Broken, now_s, require
 from tests.simulation.replicas import INPUT_TOKENS
 from tests.support.builders import NOW
 
@@ -48,34 +48,34 @@ class Audit:
         self._d = deployment
         self._made, self._ended = {}, {}
         self._runs, self._unbooked, self._billed = {}, {}, set()
-        """These hold, by id, each run as it was journalled, the node of each unbilled run, and the billed runs."""
+        """These hold, by id, each run as it was journalled, the entry of each unbilled run, and the billed runs."""
         self.batch_runs, self._batch_charges = {}, defaultdict(list)
         """These hold, by id, each batch's answer as it was billed, and what gateways have paid for it."""
-        self._due_s = dict.fromkeys(deployment.nodes, LEASE_S)
-        """At these times the ledger may give each node's leases to others, unless it hears from the node."""
+        self._due_s = dict.fromkeys(deployment.entries, LEASE_S)
+        """At these times the ledger may give each gateway's leases to others, unless it hears from the gateway."""
         self._unheard = set()
-        """The present ledger has not heard from these nodes. It waits for none that Ray has given up."""
+        """The present ledger has not heard from these gateways. It waits for none whose node Ray has given up."""
         self._at_stake = Counter()
         self._forgiven = self._forgivable = 0
 
     # What clients and gateways did
 
-    def watch_journal(self, node):
-        def append(run, append=node.gateway.journal.append):
+    def watch_journal(self, entry):
+        def append(run, append=entry.gateway.journal.append):
             require(run.id not in self._runs, f"charged twice: {run.id} was journalled again")
             require(run.tier != "batch" or not run.nanos, f"mischarged: a batch has no answer for {run}")
             longest = self._d.config.gateway.run_timeout + timedelta(minutes=1)
             require(timedelta(seconds=-1) < ledger_time() - run.at < longest, f"misdated: {run}")
             require(run.replica or not (run.nanos or run.output_tokens), f"mischarged: nobody answered {run}")
             require(not (run.overflow and (run.booking or run.missed_ms)), f"miscounted: {run} overflowed")
-            self._runs[run.id], self._unbooked[run.id] = run, node
+            self._runs[run.id], self._unbooked[run.id] = run, entry
             append(run)
 
-        def add(run, add=node.gateway.batch_usage.add):
+        def add(run, add=entry.gateway.batch_usage.add):
             self._batch_charges[run.id].append(run.nanos)
             add(run)
 
-        node.gateway.journal.append, node.gateway.batch_usage.add = append, add
+        entry.gateway.journal.append, entry.gateway.batch_usage.add = append, add
 
     def note_prompt(self, replica, prompt):
         """A tenant's prompt is its name."""
@@ -93,7 +93,7 @@ class Audit:
 
     def input_of(self, run):
         """Returns the input tokens to be paid for, which the gateway estimates for an untrusted host."""
-        if self._d.setup.is_host_trusted or not self._d.hosts or run.tenant == PREPAID:
+        if not self._d.setup.has_untrusted_host or run.tenant == PREPAID:
             return INPUT_TOKENS
         require(run.input_tokens < 4 * INPUT_TOKENS, f"mischarged: a host was believed in {run}")
         return run.input_tokens
@@ -125,7 +125,7 @@ class Audit:
 
     def note_lost(self, node):
         """Usage is forgiven only with its disk."""
-        for run in [self._runs[name] for name, at in self._unbooked.items() if at is node]:
+        for run in [self._runs[name] for name, at in self._unbooked.items() if at.node is node]:
             del self._unbooked[run.id]
             self._forgivable += run.nanos * (run.tenant == PREPAID)  # A heartbeat in flight may yet bring it.
 
@@ -139,14 +139,14 @@ class Audit:
         require(booking in self._ended, f"lost: the cancellation of {booking} was acknowledged")
 
     def note_heartbeat(self, report):
-        if report.gateway == self._d.nodes[report.node].gateway.id:
+        if report.gateway == self._d.entries[report.node].gateway.id:
             self._due_s[report.node] = now_s() + LEASE_S
             self._unheard.discard(report.node)
             self._forgivable += self._at_stake.pop(report.node, 0)
 
     def note_new_ledger(self):
-        self._unheard = set(self._d.nodes)
-        self._due_s = {node: min(due_s, now_s() + _NEW_LEDGER_WAITS_S) for node, due_s in self._due_s.items()}
+        self._unheard = set(self._d.entries)
+        self._due_s = {name: min(due_s, now_s() + _NEW_LEDGER_WAITS_S) for name, due_s in self._due_s.items()}
 
     # At every moment
 
@@ -162,14 +162,14 @@ class Audit:
         """The ledger forgives what a balance does not cover, so only here would too much leased show."""
         self.read_on()
         promised = Counter()
-        for name, node in self._unbooked.items():
-            promised[node.name] += self._runs[name].nanos * (self._runs[name].tenant == PREPAID)
-        for node in self._d.nodes.values():
-            if not node.serving.is_dead:
-                unbilled = (run for run in node.gateway.batch_usage.runs.values() if run.id not in self.batch_runs)
-                promised[node.name] += (node.gateway.lease_pool.unspent() + debits_of_runs(unbilled))[BALANCE]
-            if now_s() > self._due_s[node.name] or (node.name in self._unheard and not node.is_listed):
-                self._at_stake[node.name] = max(self._at_stake[node.name], promised[node.name])
+        for name, entry in self._unbooked.items():
+            promised[entry.name] += self._runs[name].nanos * (self._runs[name].tenant == PREPAID)
+        for name, entry in self._d.entries.items():
+            if entry.is_running:
+                unbilled = (run for run in entry.gateway.batch_usage.runs.values() if run.id not in self.batch_runs)
+                promised[name] += (entry.gateway.lease_pool.unspent() + debits_of_runs(unbilled))[BALANCE]
+            if now_s() > self._due_s[name] or (name in self._unheard and not entry.node.is_listed):
+                self._at_stake[name] = max(self._at_stake[name], promised[name])
         excess = promised.total() + self._forgiven - account_nanos(self.state, PREPAID, "available")
         allowed = self._forgivable + self._at_stake.total()
         require(excess <= allowed, f"overdrawn: gateways hold or have spent {excess - allowed} nanos too many")
@@ -188,6 +188,8 @@ class Audit:
             case BookingMade():
                 require(event.end - event.start not in self._made.values(), f"charged twice: {event}")
                 self._made[event.booking] = event.end - event.start
+            case HostCheckFailed():
+                raise Broken(f"misjudged: the host's answers were right, and yet {event}")
             case BookingEnded():
                 self._ended[event.booking] = self.state[ENDED_BOOKINGS][event.booking].value
             case UsageShipped() if event.journal in self.state[BATCHES]:
@@ -210,9 +212,9 @@ class Audit:
 
     def unresolved(self):
         yield from self._of_the_ledger()
-        running = {node.gateway.id for node in self._d.nodes.values()}
-        for node in self._d.nodes.values():
-            yield from (f"{what} at {node.name}" for what in _of_gateway(node.gateway, running))
+        running = {entry.gateway.id for entry in self._d.entries.values()}
+        for name, entry in self._d.entries.items():
+            yield from (f"{what} at {name}" for what in _of_gateway(entry.gateway, running))
         yield from self._of_engines()
         if len(self._d.live_drivers) != 1:
             yield f"{len(self._d.live_drivers)} drivers run"
@@ -235,7 +237,7 @@ class Audit:
         }
         if away := {device.id for node in self._d.machines for device in node.devices} - in_service:
             yield f"not back in service: {sorted(away)}"
-        held = sum(node.gateway.lease_pool.unspent()[BALANCE] for node in self._d.nodes.values())
+        held = sum(entry.gateway.lease_pool.unspent()[BALANCE] for entry in self._d.entries.values())
         if (leased := ledger.plane.gateways.leased(BALANCE)) != held:
             yield f"leaked: the ledger has leased {leased} nanos, and the gateways hold {held}"
         for booking in self.state[LIVE_BOOKINGS].values():
@@ -246,7 +248,7 @@ class Audit:
         engines = [e for n in self._d.machines for owner in n.owners.values() for e in owner.engines.values()]
         engines = [engine for engine in engines if engine.state != "sleeping"]
         booked = {device for b in self.state[Calendar].due(ledger_time()) for device in b.devices}
-        trusted = self._d.machines if self._d.setup.is_host_trusted else self._d.nodes.values()
+        trusted = self._d.nodes.values() if self._d.setup.has_untrusted_host else self._d.machines
         for_everyone = {device.id for node in trusted for device in node.devices}
         free = len(for_everyone - booked)
         for model in (model for model in self._d.config.models if model.runs_engines):

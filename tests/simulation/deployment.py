@@ -45,7 +45,19 @@ class Node:
         self.is_listed = False
         """Ray lists the node. It takes a while to notice that one has gone."""
         self.owners = {}
-        self.actors = self.cache = self.serving = self.gateway = self.app = None
+        self.actors = self.cache = None
+
+
+class Entry:
+    """A place on a node at which requests enter. One gateway after another runs there, under the same name."""
+
+    def __init__(self, node):
+        self.node, self.name = node, node.name
+        self.process = self.gateway = self.app = None
+
+    @property
+    def is_running(self):
+        return self.process and not self.process.is_dead
 
 
 class _Ledger(Ledger):
@@ -69,14 +81,14 @@ class Deployment:
         self.setup, self.config, self.rng = setup, setup.config, rng
         self.network = Network(rng)
         self.nodes = {name: Node(name, folder) for name in GPUS}
+        self.entries = {name: Entry(node) for name, node in self.nodes.items()}
         self.hosts = [Host(self, folder)] * setup.has_host
         if self.hosts:
-            self.nodes["one"].devices = []
-            self.nodes[HEAD].devices = [] if setup.is_host_trusted else self.nodes[HEAD].devices
+            self.nodes[HEAD].devices = self.nodes["one"].devices = []
         self.store = Store(rng, lambda: self.audit.read_on())
         self.files = FilesBucket(rng, self.store)
         self.audit = Audit(self)
-        self.replicas = Replicas(self.nodes, self.hosts, self.audit, rng, reasons=not setup.is_continuable)
+        self.replicas = Replicas(self.entries, self.hosts, self.audit, rng, reasons=not setup.is_continuable)
         self.boot = BootInfo("boot", node=HEAD, secret=b"secret")
         self.ports, self.drivers = {}, []
         self.ledger = self.ledger_process = None
@@ -121,25 +133,22 @@ class Deployment:
         node.is_up = node.is_listed = True
         node.actors, node.cache = Process(node.name), Cache(node.paths)
         node.owners = {d: Owner(d, node.paths, node.generations, self.remote_ledger()) for d in node.devices}
-        self.start_gateway(node)
+        self.start_gateway(self.entries[node.name])
 
     def kill_node(self, node):
         node.is_up, node.owners = False, {}
         node.actors.kill()
-        self.kill_gateway(node)
+        self.kill_gateway(self.entries[node.name])
 
-    def start_gateway(self, node):
-        if node.is_up and not (node.serving and not node.serving.is_dead):
-            node.serving = Process(node.name)
-            node.gateway = node.serving.call(
-                Gateway, self.remote_ledger(), node.paths, node.name, self.ports.__setitem__
-            )
-            node.app = node.serving.call(App, node.gateway, None, SharedStores(None, self.files))
-            self.audit.watch_journal(node)
+    def start_gateway(self, entry):
+        if (node := entry.node).is_up and not entry.is_running:
+            process = entry.process = Process(node.name, entry.name)
+            entry.gateway = process.call(Gateway, self.remote_ledger(), node.paths, node.name, self.ports.__setitem__)
+            entry.app = process.call(App, entry.gateway, None, SharedStores(None, self.files))
+            self.audit.watch_journal(entry)
 
-    def kill_gateway(self, node):
-        if not node.serving.is_dead:
-            node.serving.kill()
+    def kill_gateway(self, entry):
+        entry.process.kill()
 
     def start_driver(self):
         self.drivers = [*self.live_drivers, process := Process(HEAD)]

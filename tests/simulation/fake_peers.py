@@ -18,7 +18,7 @@ class Server:
 
     def __init__(self, listener, password, relay, topics, peer_methods):
         self.process = PROCESS.get()
-        self.url = f"peer://{self.process.node}"
+        self.url = f"peer://{self.process.name}"
         self._password, self._relay_body, self._topics, self._methods = password, relay, topics, peer_methods
         listener(self.url, self)
 

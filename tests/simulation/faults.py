@@ -19,9 +19,9 @@ async def ledger_restart(d, node, duration_s):
 
 
 async def gateway_crash(d, node, duration_s):
-    d.kill_gateway(node)
+    d.kill_gateway(entry := _entry_of(d, node))
     await pause(duration_s)
-    d.start_gateway(node)
+    d.start_gateway(entry)
 
 
 async def engine_crash(d, node, duration_s):
@@ -52,7 +52,7 @@ async def takeover(d, node, duration_s):
 
 
 async def gateway_pause(d, node, duration_s):
-    await _pause_all([node.serving], duration_s)
+    await _pause_all([_entry_of(d, node).process], duration_s)
 
 
 async def ledger_pause(d, node, duration_s):
@@ -154,7 +154,7 @@ def draw(d, within_s):
     """Draws a seed's faults. Each is a time, a fault, a node and a duration."""
     drawn, rng, weights = [], d.rng, WEIGHTS | {provider_outage: 3 * d.setup.has_providers}
     weights |= dict.fromkeys([host_cut, host_restart], 4 * d.setup.has_host)
-    weights[opt_out] = 4 * (d.setup.has_host and not d.setup.is_host_trusted)
+    weights[opt_out] = 4 * d.setup.has_untrusted_host
     for fault in rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 8)):
         node = rng.choice([name for name in d.nodes if name != HEAD or fault not in _OF_WORKERS])
         drawn.append((round(rng.uniform(0, within_s), 2), fault, node, rng.choice([0.1, 0.5, 2, 5, 12, 20])))
@@ -164,6 +164,10 @@ def draw(d, within_s):
 def _with_devices(node):
     """Returns the node's name, or that of the host which has taken its place."""
     return node.name if node.devices else hosts.NAME
+
+
+def _entry_of(d, node):
+    return d.rng.choice([entry for entry in d.entries.values() if entry.node is node])
 
 
 def _others(d, node):

@@ -28,7 +28,7 @@ class Host:
         self._process, self._serving = Process("head"), None
 
     async def join(self):
-        trusted = self._d.setup.is_host_trusted
+        trusted = not self._d.setup.has_untrusted_host
         await self._d.ledger_process.spawn(
             self._d.ledger.plane.commit("test", lambda state, now: add_host(state, NAME, _TOKEN, trusted=trusted))
         )
@@ -57,9 +57,9 @@ class Host:
             silent_s = silent_s + 1 if self.gateway and self.gateway.is_paused else 0
             if silent_s > _NOTICES_WITHIN_S or (self.gateway and self._serving.done()):
                 self.cut()
-            node = self._d.rng.choice(list(self._d.nodes.values()))
-            if not (self.gateway or self.is_cut_off or node.serving.is_paused):
-                self.gateway, self._serving = node.serving, node.serving.spawn(self._serve(node.gateway))
+            entry = self._d.rng.choice(list(self._d.entries.values()))
+            if not (self.gateway or self.is_cut_off or entry.process.is_paused):
+                self.gateway, self._serving = entry.process, entry.process.spawn(self._serve(entry.gateway))
 
     async def _serve(self, gateway):
         admit, answers = partial(gateway.ledger.tunnels.admit, _TOKEN, "machine", gateway.id), {}

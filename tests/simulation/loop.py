@@ -39,8 +39,8 @@ def later(delay_s, callback, *arguments):
 class Process:
     """A process that is killed never runs again, not even its `finally` blocks."""
 
-    def __init__(self, node):
-        self.node = node
+    def __init__(self, node, name=None):
+        self.node, self.name = node, name
         self.is_dead = self.is_paused = False
         self.parked = []
         self.on_death = {}

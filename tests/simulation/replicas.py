@@ -29,10 +29,10 @@ _CERTAIN = {"token": TOKEN, "logprob": 0}
 class Replicas:
     """Stands in for every gateway's Upstreams, so that it sees all that is asked of a replica."""
 
-    def __init__(self, nodes, hosts, audit, rng, *, reasons):
+    def __init__(self, entries, hosts, audit, rng, *, reasons):
         self._hosts, self.hosts = hosts, HostEngines()
         self.hosts.tunnels = {NAME: SimpleNamespace(silent_s=0)}
-        self._nodes, self._audit, self._rng, self._reasons = nodes, audit, rng, reasons
+        self._entries, self._audit, self._rng, self._reasons = entries, audit, rng, reasons
         self.abort_share = 0
         """This share of the steps of agents' answers is aborted, since few faults would fall inside a call."""
         self.streams, self.refusals = [], {}
@@ -70,7 +70,7 @@ class Replicas:
         self._audit.note_prompt(replica, prompt)
         if replica.is_untrusted:
             read *= _LIE
-            self._audit.note_untrusted_prompt(prompt, self._nodes[process.node].gateway.last_snapshot)
+            self._audit.note_untrusted_prompt(prompt, self._entries[process.name].gateway.last_snapshot)
         self.streams.append(stream := (_address(replica), process, object()))
         later(0, self._require_within_slots, replica)  # Whatever was cancelled in this instant lets go first.
         try:
@@ -106,7 +106,7 @@ class Replicas:
             return not self.outages[replica.url]
         if replica.host:
             return any(host.gateway is PROCESS.get() and host.runs(replica) for host in self._hosts)
-        owners = self._nodes[PROCESS.get().node].owners.values()  # A socket is reached only from its own node.
+        owners = self._entries[PROCESS.get().name].node.owners.values()  # Only its own node reaches a socket.
         return any(e.socket and e.socket == replica.socket for owner in owners for e in owner.engines.values())
 
 

@@ -79,7 +79,7 @@ async def _watched(deployment, loop, tell):
         await (tenants := Tenants(deployment)).enrol()
         for host in deployment.hosts:
             await host.join()
-        await _until_none(lambda: [name for name, node in deployment.nodes.items() if not node.gateway.is_ready])
+        await _until_none(lambda: [name for name, one in deployment.entries.items() if not one.gateway.is_ready])
         return await tell(deployment, tenants)
 
     deployment.start()
@@ -114,10 +114,10 @@ async def _story(d, tenants, drawn):
         return [*own, *workspaces.unresolved(d), *tenants.waitlist.unresolved()]
 
     await _until_none(unresolved, tenants.answered_within_s + _RECOVERS_WITHIN_S)
-    for node in d.nodes.values():
+    for entry in d.entries.values():
         is_full = len({device for b in d.audit.state[LIVE_BOOKINGS].values() for device in b.devices}) > 2
-        answer = await tenants.ask(node, "acme", "m")
-        require(answer.ending == "completed" or is_full, f"after the faults, {node.name} answers {answer}")
+        answer = await tenants.ask(entry, "acme", "m")
+        require(answer.ending == "completed" or is_full, f"after the faults, {entry.name} answers {answer}")
     batch = await d.operator.spawn(tenants.batches.send("acme", "m", may_stop=False))
     await _until_none(unresolved)
     require(batch and (tenants.batches.is_completed(batch) or is_full), "after the faults, a batch is not answered")

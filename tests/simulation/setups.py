@@ -42,8 +42,8 @@ class Setup(NamedTuple):
     """The two models fall back to each other."""
     has_host: bool = False
     """A host has three of the four GPUs, and the node `two` has the other."""
-    is_host_trusted: bool = True
-    """Otherwise the head keeps its GPU too, and only the tenant `acme` opts in to the host."""
+    has_untrusted_host: bool = False
+    """That host is untrusted. Only the tenant `acme` opts in to it, and sends most of the requests."""
 
     @classmethod
     def of(cls, seed):
@@ -51,13 +51,15 @@ class Setup(NamedTuple):
         rounds, place = divmod(seed, ROUND)
         dialect, *choices = _COMBINATIONS[place]
         has_providers = dialect == "openai" or (rounds + sum(choices)) % 2 == 1
+        turn = rounds + place
+        has_host = not has_providers and turn % 4 < 3
         return cls(
             dialect,
             *choices,
             has_providers,
-            (rounds + place) % 3 == 0,
-            has_host=not has_providers and (rounds + place) % 4 < 3,
-            is_host_trusted=(rounds + place) % 4 < 2,
+            has_fallbacks=turn % 3 == 0,
+            has_host=has_host,
+            has_untrusted_host=has_host and turn % 8 > 3,
         )
 
     @property

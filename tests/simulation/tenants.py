@@ -53,16 +53,16 @@ class Tenants:
             await self._d.change("tenants.create", name, credit)
             self._keys[name] = (await self._d.change("keys.create", name, None, **limits)).key
         self._audit.credits.append(_CREDIT)
-        if self._d.hosts and not self._d.setup.is_host_trusted:
+        if self._d.setup.has_untrusted_host:
             await self._d.change("tenants.change", "acme", untrusted_hosts=True)
 
     async def chat_at_once(self):
         """Nothing has gone wrong yet, so every chat is answered. This also shows that the setup is what it says."""
-        setup, nodes = self._d.setup, list(self._d.nodes.values())
+        setup, entries = self._d.setup, list(self._d.entries.values())
         if setup.has_seats:
             await self.start_booking(BookingRequest("acme", "m", timedelta(seconds=45), None, SEAT))
         tenants = ["acme", PREPAID] * 3 + ["acme"] if setup.is_above_capacity else ["acme", PREPAID]
-        asks = (self.ask(self._rng.choice(nodes), tenant, "m", max_tokens=16) for tenant in tenants)
+        asks = (self.ask(self._rng.choice(entries), tenant, "m", max_tokens=16) for tenant in tenants)
         replies = await asyncio.gather(*map(self._d.operator.spawn, asks))
         require(all(one.ending == "completed" for one in replies), f"unanswered, with no fault: {replies}")
         require(any(one.tier == "seat" for one in replies) == setup.has_seats, f"not as set up: {replies}")
@@ -89,9 +89,10 @@ class Tenants:
 
     async def keep_busy(self):
         at_once = [1, 1, 1, 2, 6] if self._d.setup.is_above_capacity else [1]
+        tenants = [PREPAID, "acme" if self._d.setup.has_untrusted_host else PREPAID, "acme"]
         while True:
             await pause(self._rng.expovariate(0.4))
-            tenant, model = self._rng.choice([PREPAID, PREPAID, "acme"]), self._rng.choice(["m"] * 4 + ["other"])
+            tenant, model = self._rng.choice(tenants), self._rng.choice(["m"] * 4 + ["other"])
             if self._rng.random() < 0.3:
                 action = self._rng.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
                 self._begin(self._d.operator, action(tenant, model))
@@ -99,11 +100,11 @@ class Tenants:
                 self._begin(self._d.operator, self._wait(self._rng.choice([tenant, "acme", "acme"]), model))
             if self._rng.random() < 0.15:
                 self._begin(self._d.operator, self.batches.send(self._rng.choice([tenant, "acme"]), model))
-            for node in self._rng.choices(list(self._d.nodes.values()), k=self._rng.choice(at_once)):
-                self._begin(self._d.operator, self.ask(node, tenant, model, may_leave=True))
+            for entry in self._rng.choices(list(self._d.entries.values()), k=self._rng.choice(at_once)):
+                self._begin(self._d.operator, self.ask(entry, tenant, model, may_leave=True))
 
-    async def ask(self, node, tenant, model, *, may_leave=False, max_tokens=None, may_stream=True):
-        process, rng, run_id = node.serving, self._rng, str(uuid.UUID(int=self._rng.getrandbits(128)))
+    async def ask(self, entry, tenant, model, *, may_leave=False, max_tokens=None, may_stream=True):
+        process, rng, run_id = entry.process, self._rng, str(uuid.UUID(int=self._rng.getrandbits(128)))
         if process.is_dead:
             return Reply("gateway died")
         body = {"model": model, "messages": [{"role": "user", "content": tenant}]}
@@ -126,11 +127,11 @@ class Tenants:
 
         headers = [(b"authorization", f"Bearer {self._keys[tenant]}".encode()), (b"x-request-id", run_id.encode())]
         scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": headers}
-        answering, waited_s = process.spawn(node.app(scope, receive, send)), 0
+        answering, waited_s = process.spawn(entry.app(scope, receive, send)), 0
         while not answering.done() and not process.is_dead:
             await asyncio.wait([answering], timeout=1)
             waited_s += not process.is_paused
-            require(waited_s < self.answered_within_s, f"hanging: the request {run_id} at {node.name}")
+            require(waited_s < self.answered_within_s, f"hanging: the request {run_id} at {entry.name}")
         if answering.done():
             answering.result()
         reply = self._read(run_id, body, sent) if answering.done() else Reply("gateway died")

@@ -43,7 +43,7 @@ def played_on(setup):
 async def ask(d, tenants, model="m", *, at=HEAD, tenant="acme", max_tokens=8):
     """Returns the reply, and how many seconds it took."""
     asked_s = now_s()
-    reply = await tenants.ask(d.nodes[at], tenant, model, max_tokens=max_tokens)
+    reply = await tenants.ask(d.entries[at], tenant, model, max_tokens=max_tokens)
     return reply, now_s() - asked_s
 
 
@@ -160,7 +160,7 @@ async def test_a_request_outlasts_the_loss_of_its_bookings_node(d, tenants):
     await tenants.start_booking(BookingRequest("acme", "other", HOUR, None, None))
     d.kill_node(lost := node_of(d, "other"))
     # A stream's headers would go out before it has a tier.
-    asking = asyncio.create_task(tenants.ask(d.nodes[HEAD], "acme", "other", max_tokens=8, may_stream=False))
+    asking = asyncio.create_task(tenants.ask(d.entries[HEAD], "acme", "other", max_tokens=8, may_stream=False))
     await pause(30)
     lost.is_listed = False
     assert (await asking)[:3] == ("completed", "gpu", "unavailable")
@@ -168,22 +168,22 @@ async def test_a_request_outlasts_the_loss_of_its_bookings_node(d, tenants):
 
 @played_on(ENGINES)
 async def test_a_replica_whose_gateway_does_not_answer_is_not_called_loading(d, tenants):
-    d.kill_gateway(silent := node_of(d, "m"))
+    d.kill_gateway(silent := d.entries[node_of(d, "m").name])
     await assert_told(d, tenants, "node that serves", at=other_than(d, silent), within_s=63)
 
 
 @played_on(PROVIDER)
 async def test_a_provider_is_not_blamed_when_its_gateway_does_not_answer(d, tenants):
-    d.kill_gateway(d.nodes[HEAD])
+    d.kill_gateway(d.entries[HEAD])
     await assert_told(d, tenants, "The node that serves the providers of m does not answer", at="one")
 
 
-async def replace_gateway(d, node):
+async def replace_gateway(d, entry):
     """Returns once the new one is ready, which is when a load balancer would send it requests."""
-    d.kill_gateway(node)
-    d.start_gateway(node)
+    d.kill_gateway(entry)
+    d.start_gateway(entry)
     for _ in range(30_000):
-        if node.gateway.is_ready:
+        if entry.gateway.is_ready:
             return
         await pause(0.001)
     pytest.fail("It is never ready.")
@@ -192,20 +192,20 @@ async def replace_gateway(d, node):
 @pytest.mark.parametrize("silent", [HEAD, "two"], ids=["the head's gateway starts last", "another node is silent"])
 @played_on(PROVIDER)
 async def test_a_gateway_that_is_ready_reaches_providers(d, tenants, silent):
-    d.nodes[silent].serving.is_paused = True
+    d.entries[silent].process.is_paused = True
     d.ledger_process.kill()
     d.start_ledger()
-    later(5, d.nodes[HEAD].serving.resume)
-    await replace_gateway(d, d.nodes["one"])
+    later(5, d.entries[HEAD].process.resume)
+    await replace_gateway(d, d.entries["one"])
     assert (await ask(d, tenants, at="one"))[0].ending == "completed"
 
 
 @played_on(ENGINES)
 async def test_a_gateway_becomes_ready_although_the_head_has_none(d, tenants):
-    d.kill_gateway(d.nodes[HEAD])
+    d.kill_gateway(d.entries[HEAD])
     d.ledger_process.kill()
     d.start_ledger()
-    await replace_gateway(d, d.nodes["one"])
+    await replace_gateway(d, d.entries["one"])
 
 
 @played_on(PROVIDER)

@@ -1,5 +1,6 @@
 """SLOTBOOK_TEST_SEEDS is how many seeds to run, or which, as in 17-17."""
 
+import asyncio
 import itertools
 import os
 import subprocess
@@ -12,13 +13,16 @@ import pytest
 
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.plane import actor
+from serve_app.health import hidden_checks
 from serve_app.pipeline.generation import Transcript
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.router import Router
 from serve_app.scheduler.queues import FairQueue
 from serve_app.scheduler.replica_state import ReplicaState
-from tests.simulation.loop import Broken
-from tests.simulation.seed import run
+from tests.simulation.audit import ledger_time
+from tests.simulation.hosts import NAME
+from tests.simulation.loop import Broken, pause
+from tests.simulation.seed import play, run
 from tests.simulation.setups import ROUND, Setup
 
 _BY_DEFAULT = range(ROUND)
@@ -96,8 +100,25 @@ def test_a_scheduler_that_forgets_who_has_opted_in_is_caught(monkeypatch):
     monkeypatch.setattr(Dispatcher, "_recheck_waiting", lambda *_: None)
     with pytest.raises(Broken, match=r"^disclosed"):
         for seed in range(4 * ROUND):
-            if (setup := Setup.of(seed)).has_host and not setup.is_host_trusted:
+            if Setup.of(seed).has_untrusted_host:
                 run(seed)
+
+
+def test_the_checks_of_an_untrusted_host_compare_its_answers(monkeypatch):
+    """The seeds show that no honest host is failed, which says something only if the checks come to a verdict."""
+
+    async def story(d, tenants):
+        await pause(30)
+        for _ in range(10):
+            await asyncio.gather(*(d.operator.spawn(tenants.ask(one, "acme", "m")) for one in d.entries.values()))
+        loads = d.ledger.plane.gateways.loads(ledger_time())
+        assert [load.checks.model_check for name, load in loads.items() if NAME in name] == ["passed"]
+
+    setup = Setup("vllm", True, False, False, False, False, has_host=True, has_untrusted_host=True)
+    play(setup, story)
+    monkeypatch.setattr(hidden_checks, "evidence_of", lambda answer, reference, *_, **__: 100 * len(reference))
+    with pytest.raises(Broken, match=r"^misjudged"):
+        play(setup, story)
 
 
 def test_a_queue_that_looks_for_a_request_under_a_changed_key_is_caught(monkeypatch):
