@@ -6,14 +6,17 @@ encoded as bytes from then on, and a large answer is written in parts with other
 
 import asyncio
 import codecs
+import gc
 import re
 import time
+import types
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from io import BytesIO
 from itertools import accumulate
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import orjson
 from anyio import CapacityLimiter, to_process
@@ -63,6 +66,38 @@ class StrictModel(BaseModel):
 
 Validated = TypeVar("Validated", bound=StrictModel)
 Parsed = TypeVar("Parsed")
+Result = TypeVar("Result")
+
+# Waiting for a client
+
+
+async def within_if_waiting(seconds: float, work: Coroutine[Any, Any, Result]) -> Result:
+    """Awaits `work`, or raises TimeoutError after `seconds`.
+
+    Most bodies come and go without a wait, and a timer would cost more than they do. So it is set only at the first.
+    """
+    try:
+        awaited = work.send(None)
+    except StopIteration as ended:
+        return cast(Result, ended.value)
+    async with asyncio.timeout(seconds):
+        return await _rest_of(work, awaited)
+
+
+@types.coroutine
+def _rest_of(work: Coroutine[Any, Any, Result], awaited: object) -> Generator[object, None, Result]:
+    """Does what `await` does, for a coroutine that has already begun."""
+    try:
+        while True:
+            try:
+                yield awaited
+            except BaseException as error:
+                awaited = work.throw(error)
+            else:
+                awaited = work.send(None)
+    except StopIteration as ended:
+        return cast(Result, ended.value)
+
 
 # Reading
 
@@ -71,25 +106,27 @@ async def read_body(
     receive: Receive, encoding: str, limit_bytes: int, on_growth: Callable[[int], None] = lambda size: None
 ) -> bytes:
     """Returns the body, expanded if it has a Content-Encoding. The limit applies both before that and after it."""
-    body, has_more = bytearray(), True
+    return await within_if_waiting(_READ_WITHIN_S, _read_body(receive, encoding, limit_bytes, on_growth))
 
+
+async def _read_body(receive: Receive, encoding: str, limit_bytes: int, on_growth: Callable[[int], None]) -> bytes:
     def add(piece: bytes) -> None:
-        body.extend(piece)
-        if len(body) > limit_bytes:
+        body.write(piece)
+        if body.tell() > limit_bytes:
             raise TooLarge("body_too_large", f"The body is larger than the limit of {limit_bytes} bytes.")
-        on_growth(len(body))
+        on_growth(body.tell())
 
-    async with asyncio.timeout(_READ_WITHIN_S):
-        while has_more:
-            if (message := await receive())["type"] == "http.disconnect":
-                raise ClientDisconnect
-            add(message.get("body", b""))
-            has_more = message.get("more_body", False)
-        if body and encoding not in ("", "identity"):
-            compressed, body = bytes(body), bytearray()
-            async for piece in expand(compressed, encoding):
-                add(piece)
-    return bytes(body)
+    body, has_more = BytesIO(), True  # Unlike a bytearray, it gives its bytes without copying them.
+    while has_more:
+        if (message := await receive())["type"] == "http.disconnect":
+            raise ClientDisconnect
+        add(message.get("body", b""))
+        has_more = message.get("more_body", False)
+    if encoding not in ("", "identity") and (compressed := body.getvalue()):
+        body = BytesIO()
+        async for piece in expand(compressed, encoding):
+            add(piece)
+    return body.getvalue()
 
 
 class BodyLimiter:
@@ -178,14 +215,24 @@ def _is_small(content: bytes) -> bool:
 
 
 def parse_object(content: bytes) -> Json:
-    require_within_limits(content)
+    if len(content) > 2 * _MOST_CONTAINERS:  # A smaller one cannot have too many values, and is quick to parse.
+        require_within_limits(content)
     try:
         body = orjson.loads(content.removeprefix(codecs.BOM_UTF8))  # PowerShell and .NET may write one.
     except orjson.JSONDecodeError as error:
+        require_within_limits(content)
         raise invalid_json(error) from None
     if not isinstance(body, dict):
         raise Invalid("invalid_json", "The body must be a JSON object.")
+    if len(content) > 2 * _MOST_DEPTH and _may_be_too_deep(body):
+        require_within_limits(content)
     return body
+
+
+def _may_be_too_deep(body: Json) -> bool:
+    """Goes down a level at a time. The garbage collector lists what containers hold far quicker than a loop could."""
+    level: list[object] = [body]
+    return all(level := gc.get_referents(*level) for _ in range(_MOST_DEPTH))
 
 
 def validate(value: object, model: type[Validated], *at: str) -> Validated:

@@ -79,13 +79,15 @@ _MOST_CHARACTERS_PER_TOKEN = 6
 def _count_characters(text: bytes) -> list[int]:
     """Returns the values for `_TEXT_PRIORS`."""
     kinds = text.translate(_TO_KIND, _WITHIN_A_CHARACTER)
+    if len(kinds) < BLOCK_BYTES:  # NumPy counts ten times as fast, but is slow to begin.
+        number, words = int.from_bytes(kinds), len(text.split())
+        alike = (number ^ number << 8).to_bytes(len(kinds) + 1).count(0)  # Neighbours of one kind cancel out.
+        return [words, len(kinds) + 1 - alike - 2 * words, *map(kinds.count, range(len(_KINDS)))]
     numbers = np.frombuffer(b"\0%b\0" % kinds, np.uint8)
-    is_space = numbers == 0
+    is_space, inner = numbers == 0, numbers[1:-1]
     words = int(np.count_nonzero(is_space[:-1] > is_space[1:]))
     changes = int(np.count_nonzero(numbers[:-1] != numbers[1:])) - 2 * words
-    if len(kinds) < BLOCK_BYTES:  # NumPy counts ten times as fast, but is slow to begin.
-        return [words, changes, *map(kinds.count, range(len(_KINDS)))]
-    return [words, changes, *(int(np.count_nonzero(numbers[1:-1] == kind)) for kind in range(len(_KINDS)))]
+    return [words, changes, *[int(np.count_nonzero(inner == kind)) for kind in range(len(_KINDS))]]
 
 
 def estimate_tokens(text: bytes) -> int:
@@ -125,10 +127,12 @@ class Prompt(NamedTuple):
     @classmethod
     def of(cls, text: bytes, parts: PromptParts, settings: bytes, layout: bytes) -> "Prompt":
         """`layout` is the text with marks for its roles and media, and `settings` are what changes all of it."""
-        chain, hashes = hashlib.sha256(settings), []
-        for end in range(BLOCK_BYTES, len(layout) + 1 if len(layout) <= _LONGEST_TEXT_BYTES else 0, BLOCK_BYTES):
-            chain.update(layout[end - BLOCK_BYTES : end])
-            hashes.append(int.from_bytes(chain.digest()[:8]))
+        hashes = []
+        if BLOCK_BYTES <= len(layout) <= _LONGEST_TEXT_BYTES:
+            chain = hashlib.sha256(settings)
+            for end in range(BLOCK_BYTES, len(layout) + 1, BLOCK_BYTES):
+                chain.update(layout[end - BLOCK_BYTES : end])
+                hashes.append(int.from_bytes(chain.digest()[:8]))
         is_tokenized = BLOCK_BYTES <= len(text) <= _LONGEST_TEXT_BYTES
         return cls(text if is_tokenized else b"", _count_characters(text), parts, hashes)
 
@@ -140,7 +144,8 @@ class Prompt(NamedTuple):
 
     def features(self, tokens: int = 0, share: float = 0) -> list[float]:
         """Lists the values for all priors, given that a tokenizer found `tokens` in the first `share` of the text."""
-        return [*[count * (1 - share) for count in self.characters], tokens + self.parts.token_ids, *self.parts[1:]]
+        uncounted = [count * (1 - share) for count in self.characters] if share else self.characters
+        return [*uncounted, tokens + self.parts.token_ids, *self.parts[1:]]
 
 
 class PromptCount(NamedTuple):

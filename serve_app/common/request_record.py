@@ -38,7 +38,7 @@ class AttemptRecord:
     preempted_for: str | None
 
 
-@dataclass
+@dataclass(slots=True)
 class RequestRecord:
     """The fields are filled in as the request goes on. `RequestView` describes them.
 

@@ -1,8 +1,8 @@
 """What a gateway needs of an HTTP response, whether it comes from an engine, a provider or another gateway."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 import aiohttp
@@ -53,12 +53,6 @@ class AiohttpResponse:
         self._response, self._content = response, response.content
         self.status = response.status
         self.headers: Mapping[str, str] = response.headers
-
-    @classmethod
-    @asynccontextmanager
-    async def of(cls, request: AbstractAsyncContextManager[aiohttp.ClientResponse]) -> AsyncIterator[UpstreamResponse]:
-        async with request as response:
-            yield cls(response)
 
     @property
     def is_whole(self) -> bool:

@@ -19,15 +19,18 @@ from io import FileIO
 from itertools import islice
 from pathlib import Path
 
+import orjson
+
 from cluster.booking.usage import debits_of_runs
 from cluster.common import files
+from cluster.common.chunks import Json
 from cluster.common.errors import explain
 from cluster.common.ids import new_id
 from cluster.common.units import MIB
 from cluster.ledger import journal_file
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.heartbeat import gateway_name
-from cluster.protocol.records import UsageRecord, UsageShipped
+from cluster.protocol.records import TermsRecord, UsageRecord, UsageShipped
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +43,18 @@ _BYTES_PER_RUN = 2048
 _SPARE_BYTES = MIB
 """Bookings are paid for by time, so on a full disk their requests go on until they have used this much."""
 _GROW_BY_BYTES = 64 * 1024
+_DEFAULTS = {name: declared.default for name, declared in UsageRecord.model_fields.items()}
 
 
-def encode_line(position: int, run: UsageRecord) -> bytes:
-    """Encodes a run in the format that `cluster.ledger.journal_file` describes and reads."""
-    fields = b'%b,"position":%d' % (run.model_dump_json(exclude_defaults=True).encode()[:-1], position)
+def encode_line(position: int, run: Json) -> bytes:
+    """Encodes the fields of a `UsageRecord`, id first, in the format that `cluster.ledger.journal_file` reads."""
+    given = {name: value for name, value in run.items() if value != _DEFAULTS[name]}
+    fields = b'%b,"position":%d' % (orjson.dumps(given, _fields_of, orjson.OPT_UTC_Z)[:-1], position)
     return b'%b,"crc32":%d}\n' % (fields, zlib.crc32(fields))
+
+
+def _fields_of(terms: TermsRecord) -> Json:
+    return terms.model_dump(exclude_defaults=True)
 
 
 @dataclass
@@ -54,8 +63,8 @@ class _Segment:
 
     path: Path
     file: FileIO | None = None
-    unshipped: dict[int, UsageRecord] = field(default_factory=dict)
-    """The runs are keyed by their lines' positions. Damage leaves gaps between these."""
+    unshipped: dict[int, Json] = field(default_factory=dict)
+    """The runs' fields are keyed by their lines' positions. Damage leaves gaps between these."""
     lines: int = 0
     used_bytes: int = 0
     size_bytes: int = 0
@@ -94,8 +103,8 @@ class Journal:
         self._damage = {path: journal_file.damage_message(path) for path in self._files(journal_file.DAMAGED_SUFFIX)}
         """What is wrong with each damaged file. It is reported until the operator takes the file away."""
         self._charges: Counter[QuotaKey] = Counter()
-        self._unsummed: list[UsageRecord] = []
-        """These runs are not yet among the charges. Adding them up together takes that work off each request."""
+        self._unsummed: list[Json] = []
+        """These runs are not yet among the charges. Checking and adding them together takes that off each request."""
         self._tallies: dict[tuple[object, ...], UsageRecord] = {}
         self._current: _Segment | None = None
         self._unsynced: set[Path] = set()
@@ -110,7 +119,7 @@ class Journal:
 
     @property
     def unshipped(self) -> int:
-        return len(self._tallies) + sum(len(segment.unshipped) for segment in self._segments)
+        return len(self._tallies) + sum([len(segment.unshipped) for segment in self._segments])
 
     @property
     def waited_s(self) -> float:
@@ -150,17 +159,16 @@ class Journal:
         if self.is_full or not self.is_on_disk:
             return False
         needed_bytes = runs * _BYTES_PER_RUN
-        segment = self._grow(needed_bytes + _SPARE_BYTES)
-        return segment.free_bytes >= needed_bytes + (0 if booked else _SPARE_BYTES)
+        return self._grow(needed_bytes + _SPARE_BYTES).free_bytes >= needed_bytes + (0 if booked else _SPARE_BYTES)
 
     def charges(self) -> Counter[QuotaKey]:
         """Returns what the runs that the ledger has not yet recorded have spent of each balance and budget."""
-        self._charges += debits_of_runs(self._unsummed)
+        self._charges += debits_of_runs(map(UsageRecord.model_validate, self._unsummed))
         self._unsummed.clear()
         return self._charges.copy()
 
-    def append(self, run: UsageRecord) -> None:
-        """Adds a run, and never raises. If the disk fails in spite of the reserved space, the run is kept in memory."""
+    def append(self, run: Json) -> None:
+        """Adds the fields of a `UsageRecord`. If the disk fails in spite of the reserved space, they stay in memory."""
         segment = self._current or self._begin_segment()
         if not segment.unshipped:
             segment.since_s = time.monotonic()
@@ -190,13 +198,13 @@ class Journal:
     def next_batch(self) -> UsageShipped | None:
         """Returns the oldest unshipped runs that have consecutive positions. They stay until `acknowledge`."""
         while self._tallies:
-            self.append(self._tallies.popitem()[1])
+            self.append(dict(self._tallies.popitem()[1]))
         for segment in self._segments:
             if (first := next(iter(segment.unshipped), None)) is not None:
                 numbered = enumerate(islice(segment.unshipped.items(), _RUNS_PER_BATCH), first)
                 runs = tuple(run for expected, (position, run) in numbered if position == expected)
                 segment.rest_since_s = time.monotonic() if len(runs) == len(segment.unshipped) else segment.since_s
-                return UsageShipped(journal=segment.path.stem, first=first, runs=runs)
+                return UsageShipped.model_validate({"journal": segment.path.stem, "first": first, "runs": runs})
         return None
 
     def acknowledge(self, batch: UsageShipped) -> None:
@@ -274,8 +282,9 @@ class Journal:
         except OSError as error:
             self._damage[path] = journal_file.unreadable_message(error)
             return
-        self._segments.append(_Segment(path, file, runs, adopted=True))
-        self._unsummed += runs.values()
+        unshipped = {position: dict(run) for position, run in runs.items()}
+        self._segments.append(_Segment(path, file, unshipped, adopted=True))
+        self._unsummed += unshipped.values()
         if is_damaged:
             logger.error("%s", message := journal_file.damage_message(path))
             self._damage |= dict.fromkeys((path, path.with_suffix(journal_file.DAMAGED_SUFFIX)), message)

@@ -82,8 +82,9 @@ class LeasePool:
 
     def reserve(self, bounds: Sequence[QuotaKey], nanos: int, spare: int = 0) -> BalanceHold | None:
         """Sets the amount aside from every bound, or returns None if one of their leases would not keep `spare`."""
-        if any(nanos + spare > self._free[bound] for bound in bounds):
-            return None
+        for bound in bounds:
+            if nanos + spare > self._free[bound]:
+                return None
         for bound in bounds:
             self._free[bound] -= nanos
             self._reserved[bound] += nanos

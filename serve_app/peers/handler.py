@@ -134,7 +134,7 @@ async def _admit(
     request = lease.request
     try:
         is_accepted = await lease.enter(interrupt, on_booking_end, in_background=in_background)
-        channel.send(messages.SlotsQueued(is_accepted=is_accepted, **vars(request)))
+        channel.send(messages.SlotsQueued(is_accepted=is_accepted, **request.as_dict()))
         if is_accepted:
             await lease.wait_for_slots()
             replica = replace(request.granted_replica, profile=None, verification=None, bookings=())

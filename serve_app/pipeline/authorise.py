@@ -28,10 +28,9 @@ def authorise(gateway: Gateway, caller: Caller, handler: Handler, options: RunOp
     if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
         message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
         raise NotFound("replica_not_found", message, param="x-slotbook-replica")
-    usable = (
+    if options.booking and options.booking not in (
         booking.id for booking in route.bookings if booking.active and booking.is_for(caller.tenant or "", caller.key)
-    )
-    if options.booking and options.booking not in usable:
+    ):
         message = f"That is not a booking of {route.model} that is active now and that this key may use."
         raise Conflict("booking_not_active", message, param="x-slotbook-booking")
     if caller.keep_in_cluster:
@@ -81,7 +80,10 @@ def authenticate(
     if not keys:
         raise Unauthenticated("missing_api_key", "Send your key as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
     snapshot = gateway.last_snapshot if even_cut_off else gateway.snapshot
-    return caller_with(gateway, snapshot, next((key for key in keys[:-1] if sha256(key) in snapshot.callers), keys[-1]))
+    for key in keys[:-1]:
+        if sha256(key) in snapshot.callers:
+            return caller_with(gateway, snapshot, key)
+    return caller_with(gateway, snapshot, keys[-1])
 
 
 def caller_with(gateway: Gateway, snapshot: Snapshot, key: str) -> Caller:

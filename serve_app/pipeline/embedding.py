@@ -43,13 +43,17 @@ def parse_embedding(content: bytes) -> ParsedEmbedding:
     is_text = all(isinstance(one, str) for one in inputs)
     if not (is_text or fields.own_token_ids):
         raise invalid_value("input", _FOREIGN_IDS)
+    encoded = {"input": encode(fields.input)}
+    texts = [one for one in inputs if isinstance(one, str)]
+    input_tokens = sum([len(one) for one in inputs if isinstance(one, list)])
+    input_tokens += max(len(texts), estimate_tokens(" ".join(texts).encode())) if texts else 0
     return ParsedEmbedding(
         fields.model,
-        DialectFields("embeddings", body),
+        DialectFields("embeddings", body, encoded=encoded),
         identity=hashlib.sha256(content).digest(),
         inputs=len(inputs),
-        input_bytes=len(orjson.dumps(fields.input)),
-        input_tokens=sum(estimate_tokens(one.encode()) if isinstance(one, str) else len(one) for one in inputs),
+        input_bytes=len(encoded["input"]),
+        input_tokens=input_tokens,
         is_text=is_text,
         dimensions=fields.dimensions,
         in_base64=fields.encoding_format == "base64",

@@ -52,8 +52,7 @@ class GenerationHandler:
     _route: Route
 
     def __init__(self, request: GenerationRequest, cache_salt: str, reply: Reply) -> None:
-        self.model, self.identity, self.reply = request.model, request.identity, reply
-        self.labels = request.fields.labels
+        self.model, self.labels, self.reply = request.model, request.fields.labels, reply
         self._request = request
         self._cache_salt = cache_salt
         self._context = 0
@@ -70,6 +69,10 @@ class GenerationHandler:
         self._demand: Demand | None = None
         self._learn: Callable[[int], None] | None = None
         """This is called once, with the replica's count of the prompt."""
+
+    @property
+    def identity(self) -> bytes:
+        return self._request.identity
 
     def demand(self, route: Route) -> Demand:
         self._context = route.context
@@ -207,6 +210,7 @@ class GenerationHandler:
                 await write([transcript.last_chunk()])
         finally:
             self._warn_scheduler(attempt)
+            self._learn_soon(counter)
         scheduled.stall_detector.note_output(scheduled, time.monotonic())
         if isinstance(counter, HostTokenCounter):
             await self._verify(scheduled.granted_replica, counter)
@@ -246,9 +250,8 @@ class GenerationHandler:
                     await write(for_client)
                 elif counter.longest:
                     attempt.after_write()  # Tokens that are held back end a pause too.
-                if self._learn and not self._earlier and (input_tokens := counter.whole_input):
-                    asyncio.get_running_loop().call_soon(self._learn, input_tokens)  # A short answer ends first.
-                    self._learn = None
+                if counter.longest > 1 and not counter.is_finished:
+                    self._learn_soon(counter)
                 if transcript and transcript.has_met_stop and not counter.is_finished:
                     return  # The replica lacks the stop string, or its start, so it would go on.
                 scheduled.stall_detector.expect_output(scheduled, time.monotonic())
@@ -266,6 +269,12 @@ class GenerationHandler:
             return False
         has_counts = bool(DIALECT_ADAPTERS[replica.dialect].running_count_fields)
         return has_counts and (not self._transcript or self._transcript.passes_text_on)
+
+    def _learn_soon(self, counter: TokenCounter) -> None:
+        """Has the replica's count of the prompt learned, once the client has been sent what there is."""
+        if self._learn and not self._earlier and (input_tokens := counter.whole_input):
+            asyncio.get_running_loop().call_soon(self._learn, input_tokens)
+            self._learn = None
 
     def _warn_scheduler(self, attempt: Attempt) -> None:
         """Keeps answers from borrowing on a replica that has shown that it may be unable to continue them."""

@@ -56,10 +56,12 @@ class Handler(Protocol):
     """Knows what to send to a replica for one kind of request, and how to read and count the answer."""
 
     model: str
-    identity: bytes
-    """A digest of the request, which is the same whenever it is sent again."""
     labels: Labels
     reply: Reply
+
+    @property
+    def identity(self) -> bytes:
+        """A digest of the request, which is the same whenever it is sent again."""
 
     def demand(self, route: Route) -> Demand:
         """Returns what the request needs, or refuses it if this model cannot take it."""

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import orjson
@@ -56,9 +57,10 @@ _MOST_ECHOED_LOGPROBS = 50_000
 _PROMPT_MARGIN = 128
 """A prompt seldom has more than this many tokens, and a quarter, above its estimate."""
 _OPENING_BYTES = 256
+_PLAIN_CONTENT = str | None
 _GRAMMARS = ("grammar", "structured_outputs", "guided_grammar", "guided_choice")
 _WITH_TOKEN_IDS = ("logit_bias", "allowed_token_ids", "stop_token_ids")
-_CONSTRAINTS = (*_GRAMMARS, "response_format", "json_schema", "guided_json", "guided_regex", "structural_tag")
+_CONSTRAINTS = {*_GRAMMARS, "response_format", "json_schema", "guided_json", "guided_regex", "structural_tag"}
 _STATELESS = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty", "logit_bias"),
     *("allowed_token_ids", "ignore_eos", "stop_token_ids", "skip_special_tokens", "chat_template_kwargs"),
@@ -97,6 +99,7 @@ class DialectFields:
         """No dialect is sent these fields."""
         given = {name: value for name, value in body.items() if name in DEFINED_FIELDS[endpoint] and value is not None}
         encoded = {name: encoded.get(name) or _encoded(value) for name, value in given.items()}
+        self.given = encoded
         self._offers_tools = bool(given.get("tools")) and given.get("tool_choice") != "none"
         self._echoes = bool(given.get("echo"))
         self._fields: dict[Dialect, Json] = {}
@@ -143,8 +146,6 @@ class GenerationRequest:
 
     endpoint: Endpoint
     fields: DialectFields
-    identity: bytes
-    """A digest of the body."""
     opening: bytes
     """A digest of what every later turn repeats: the messages before the first answer, or the start of a prompt."""
     cache_key: bytes | None
@@ -185,6 +186,11 @@ class GenerationRequest:
     """The client is to learn which stop string ended its answer."""
     fills_context = False
     """The client's max_tokens was more than the context, and was cut to it. It is then as good as no limit."""
+
+    @cached_property
+    def identity(self) -> bytes:
+        """A digest of what is asked for, which few requests need."""
+        return hashlib.sha256(dump([self.model, self.asked_max_tokens, self.fields.given])).digest()
 
     @property
     def sequences(self) -> int:
@@ -271,26 +277,26 @@ def request_of(
     """Checks a body in OpenAI's form. Another protocol calls this with its translation of what its client sent."""
     if body.get("max_tokens") == -1:  # Programs that were written for llama.cpp or LM Studio send this for no limit.
         del body["max_tokens"]
-    fields = validate(body, ChatRequest) if endpoint == "chat/completions" else validate(body, CompletionRequest)
+    is_chat = endpoint == "chat/completions"
+    fields = validate(body, ChatRequest if is_chat else CompletionRequest)
     stops, max_tokens = _list_stops(fields.stop), fields.max_completion_tokens or fields.max_tokens
-    contents = [message.content for message in fields.messages] if isinstance(fields, ChatRequest) else []
-    in_parts = [content for content in contents if not isinstance(content, str | None)]
-    media = checked_media(in_parts, media_hosts) if in_parts else []
-    if isinstance(fields, ChatRequest):
+    if is_chat:
+        in_parts = [one["content"] for one in body["messages"] if not isinstance(one.get("content"), _PLAIN_CONTENT)]
+        media = checked_media(in_parts, media_hosts) if in_parts else []
         _simplify_chat(body)
     else:
-        inputs = list_inputs(fields.prompt, "prompt")
+        inputs, media = list_inputs(body["prompt"], "prompt"), []
         body["prompt"] = inputs if len(inputs) > 1 else inputs[0]
     # These fields are nearly all of a body, so they are encoded only here.
     encoded = {name: encode(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name)}
     in_media = orjson.dumps(media) if media else b""
     settings = orjson.dumps([endpoint, *map(body.get, _SHAPES_THE_PROMPT)])
-    if isinstance(fields, ChatRequest):
+    if is_chat:
         prompts, opening, prompt = 1, _opening_of(body["messages"]), _chat_prompt(body, encoded, settings)
     else:
-        if body.get("echo") and fields.logprobs is not None:
+        if body.get("echo") and (logprobs := body.get("logprobs")) is not None:
             longest = max(estimate_tokens(one.encode()) if isinstance(one, str) else len(one) for one in inputs)
-            if longest * (fields.logprobs + 1) > _MOST_ECHOED_LOGPROBS:
+            if longest * (logprobs + 1) > _MOST_ECHOED_LOGPROBS:
                 cure = f"with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
                 raise invalid_value("logprobs", cure)
         prompts, opening = len(inputs), encoded["prompt"][:_OPENING_BYTES]
@@ -300,7 +306,6 @@ def request_of(
     return GenerationRequest(
         endpoint=endpoint,
         fields=DialectFields(endpoint, body, substitutes, encoded),
-        identity=hashlib.sha256(dump(body | encoded)).digest(),
         opening=hashlib.sha256(opening).digest(),
         cache_key=hashlib.sha256(fields.prompt_cache_key.encode()).digest() if fields.prompt_cache_key else None,
         input_bytes=sum(map(len, encoded.values())) - len(in_media),
@@ -314,12 +319,12 @@ def request_of(
         wants_usage=bool(fields.stream_options and fields.stream_options.include_usage),
         max_tokens=max_tokens,
         asked_max_tokens=max_tokens,
-        uses_max_completion_tokens=isinstance(fields, ChatRequest) and bool(fields.max_completion_tokens),
+        uses_max_completion_tokens=is_chat and bool(fields.max_completion_tokens),
         n=fields.n or 1,
         prompts=prompts,
         can_continue=is_continuable,
         has_tools=bool(body.get("tools")) and body.get("tool_choice") != "none",
-        call_ids=_call_ids(body["messages"]) if isinstance(fields, ChatRequest) else [],
+        call_ids=_call_ids(body["messages"]) if is_chat else [],
         has_token_ids=isinstance(body.get("prompt"), list),
         names_tokens=bool(prompt.parts.token_ids) or any(map(body.get, _WITH_TOKEN_IDS)),
         has_grammar=any(map(body.get, _GRAMMARS)),
@@ -387,9 +392,9 @@ def _as_text(value: object) -> bytes:
 
 def _can_continue(endpoint: Endpoint, body: Json, stops: list[str]) -> bool:
     """Says whether a request for one sequence can be continued without changing its answer."""
-    others = (body.keys() & DEFINED_FIELDS[endpoint]) - _STATELESS
+    others = DEFINED_FIELDS[endpoint].intersection(body) - _STATELESS
     return not (
-        any(body[name] is not None and not is_neutral(name, body[name]) for name in others)
+        (others and any(body[name] is not None and not is_neutral(name, body[name]) for name in others))
         # The random state that follows from a seed would be lost.
         or (body.get("seed") is not None and body.get("temperature") != 0)
         # Log probabilities would differ at the seam.
@@ -401,10 +406,10 @@ def _can_continue(endpoint: Endpoint, body: Json, stops: list[str]) -> bool:
 
 
 def _is_constrained(body: Json) -> bool:
-    forces_call = body.get("tools") and body.get("tool_choice") not in (None, "none", "auto")
-    return bool(forces_call) or any(
-        body[name] not in (None, "", {"type": "text"}) for name in body.keys() & _CONSTRAINTS
-    )
+    if body.get("tools") and body.get("tool_choice") not in (None, "none", "auto"):
+        return True
+    given = _CONSTRAINTS.intersection(body)
+    return bool(given) and any(body[name] not in (None, "", {"type": "text"}) for name in given)
 
 
 def _can_match(stops: list[str], body: Json) -> bool:
@@ -419,7 +424,9 @@ def _encoded(value: object) -> object:
 
 
 def _list_stops(stop: Any) -> list[str]:
-    stops = stop if isinstance(stop, list) else [] if stop in (None, "") else [stop]
+    if stop in (None, ""):
+        return []
+    stops = stop if isinstance(stop, list) else [stop]
     if not all(isinstance(one, str) for one in stops):
         raise invalid_value("stop", "give text or a list of texts.")
     return stops

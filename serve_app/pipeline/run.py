@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from cluster.common.errors import Abandoned, Refusal, Unavailable
 from cluster.protocol.callers import Caller
+from serve_app.common.bodies import within_if_waiting
 from serve_app.common.errors import status_of, unexpected
 from serve_app.common.streams import TokenCount
 from serve_app.gateway.gateway import Gateway
@@ -17,7 +18,7 @@ from serve_app.pipeline.handler import Handler
 from serve_app.pipeline.relay import Relay, RetryBudget
 from serve_app.pipeline.reserve import Reservation
 from serve_app.pipeline.schedule import RunScheduler
-from serve_app.pipeline.settle import Meter, overflow_header, settle
+from serve_app.pipeline.settle import Meter, overflow_header, record_ending, settle
 
 KEEP_ALIVE_S = 15
 """The longest silence of a stream. Proxies hang up after 30 s or more, and most refusals come well before."""
@@ -34,12 +35,18 @@ class Run:
 
     _context: RunContext | None = None
     _deadline: asyncio.Timeout | None = None
+    _keeping_alive: asyncio.Handle | asyncio.Task[None] | None = None
+    _wait_for_disconnect: Callable[[], Awaitable[object]] | None = None
+    _disconnect: asyncio.Future[object] | None = None
     _interruption: Refusal | None = None
     refusal: Refusal | None = None
     """The refusal says why the answer is not whole, if it is not."""
 
     async def execute(
-        self, on_queued: Callable[[], None] = lambda: None, before_settling: Callable[[], Awaitable[None]] | None = None
+        self,
+        on_queued: Callable[[], None] | None = None,
+        before_settling: Callable[[], Awaitable[None]] | None = None,
+        after_settling: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Takes the run through all of its steps, and writes all of the answer but its end to the handler's reply.
 
@@ -53,7 +60,27 @@ class Run:
         relay = Relay(run, reservation, scheduler, meter, RetryBudget(is_batch=scheduler.request.is_batch))
         self._gateway.runs_in_flight += 1
         try:
-            async with self._answering(run, scheduler, relay):
+            try:
+                # 2 to 4. Reserve, schedule and relay.
+                await self._answer(run, reservation, scheduler, relay)
+                if before_settling:
+                    await before_settling()
+            finally:
+                # 5. Meter: add up the tokens, and set aside those that a booking covered.
+                meter.add_attempt(scheduler.request, self._billable(run))
+
+                # 6. Settle: charge for the rest, and write the usage down.
+                await settle(run, reservation, meter, scheduler.request)
+            if after_settling:
+                await after_settling()
+        finally:
+            record_ending(run, meter, scheduler.request)  # No client waits for this.
+
+    async def _answer(self, run: RunContext, reservation: Reservation, scheduler: RunScheduler, relay: Relay) -> None:
+        """Gets the answer within the deadline, takes any error for the run's failure, and frees the slots."""
+        self._keeping_alive = asyncio.get_running_loop().call_soon(self._watch, run, relay)
+        try:
+            async with asyncio.timeout(0 if self._interruption else None) as self._deadline:
                 # 2. Reserve: count the prompt, take a share of the key's rate limits, and hold what the run could cost.
                 await scheduler.count_prompt()
                 await reservation.reserve(is_booked=scheduler.is_booked)
@@ -68,34 +95,32 @@ class Run:
                             run.outcome = "completed"
                     except Refusal as refusal:  # Another model may yet answer in this one's place.
                         await relay.fall_back(refusal)
-            if before_settling:
-                await before_settling()
+        except TimeoutError:
+            self.fail(self._interruption or self._time_limit(run)[1]())
+        except Exception as error:
+            self.fail(error)
         finally:
-            # 5. Meter: add up the tokens, and set aside those that a booking covered.
-            meter.add_attempt(scheduler.request, self._billable(run))
-
-            # 6. Settle: charge for the rest, and record the run.
-            await settle(run, reservation, meter, scheduler.request)
+            self._keeping_alive.cancel()
+            self._deadline = self._keeping_alive = None
+            relay.end_pause()
+            await scheduler.release()
+        self.refusal = self.refusal and self.refusal.with_headers(overflow_header(run, scheduler.request))
+        if relay.retries.is_poison and not scheduler.request.is_batch:
+            await self._gateway.add_to_poison_list(poison_list_key(run.caller, run.handler))
 
     async def serve(self, wait_for_disconnect: Callable[[], Awaitable[object]]) -> None:
-        """Executes the run for a client that waits for it, and then ends the answer.
+        """Executes the run for a client that waits for it, and ends the answer.
 
         The end is sent only once the run is settled, so that no whole answer goes unrecorded.
         """
         # Serve notices a disconnect too, but any client can switch that off with a header.
-        disconnect = asyncio.ensure_future(wait_for_disconnect())
-        disconnect.add_done_callback(self._note_disconnect)
+        self._wait_for_disconnect = wait_for_disconnect
         try:
-            await self.execute()
+            await self.execute(after_settling=self._end_answer)
         finally:
-            disconnect.remove_done_callback(self._note_disconnect)
-            disconnect.cancel()
-        reply = self._handler.reply
-        with suppress(TimeoutError):  # The client may not be reading.
-            async with asyncio.timeout(self._gateway.dispatcher.config.slow_reader_timeout.total_seconds()):
-                await (reply.fail(self.refusal) if self.refusal else reply.finish(self._handler.usage()))
-        if self.refusal and not reply.has_delivered:  # Only a keep-alive kept it from being the status.
-            self._gateway.metrics.errors[status_of(self.refusal)] += 1
+            if self._disconnect:
+                self._disconnect.remove_done_callback(self._note_disconnect)
+                self._disconnect.cancel()
 
     def authorise(self) -> RunContext:
         """Takes the first step, once. A background run takes it ahead of the others, before it stores anything."""
@@ -114,33 +139,28 @@ class Run:
         run.outcome, run.error = "abandoned" if isinstance(error, Abandoned) else "failed", error
         self.refusal = error.with_headers(run.limit_headers) if isinstance(error, Refusal) else unexpected()
 
-    @asynccontextmanager
-    async def _answering(self, run: RunContext, scheduler: RunScheduler, relay: Relay) -> AsyncIterator[None]:
-        """Gives the block its deadline, takes any error in it for the run's failure, and frees the slots after it."""
-        limit_s, late = self._time_limit(run)
-        keeping_alive: asyncio.TimerHandle | asyncio.Task[None]
+    def _watch(self, run: RunContext, relay: Relay) -> None:
+        """Sets the deadline and watches the client. It runs once the run first waits, and so delays nothing."""
 
         def begin_keeping_alive() -> None:
-            nonlocal keeping_alive
-            keeping_alive = asyncio.create_task(self._keep_alive(relay))
+            self._keeping_alive = loop.create_task(self._keep_alive(relay))
 
+        loop = asyncio.get_running_loop()
         # Most runs end before they need it, and a timer costs much less than a task.
-        keeping_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, begin_keeping_alive)
-        try:
-            async with asyncio.timeout(0 if self._interruption else limit_s) as self._deadline:
-                yield
-        except TimeoutError:
-            self.fail(self._interruption or late())
-        except Exception as error:
-            self.fail(error)
-        finally:
-            self._deadline = None
-            keeping_alive.cancel()
-            relay.end_pause()
-            await scheduler.release()
-        self.refusal = self.refusal and self.refusal.with_headers(overflow_header(run, scheduler.request))
-        if relay.retries.is_poison and not scheduler.request.is_batch:
-            await self._gateway.add_to_poison_list(poison_list_key(run.caller, run.handler))
+        self._keeping_alive = loop.call_later(KEEP_ALIVE_S, begin_keeping_alive)
+        if self._deadline and not self._interruption:
+            self._deadline.reschedule(loop.time() + self._time_limit(run)[0])
+        if self._wait_for_disconnect:
+            self._disconnect = asyncio.ensure_future(self._wait_for_disconnect())
+            self._disconnect.add_done_callback(self._note_disconnect)
+
+    async def _end_answer(self) -> None:
+        reply, within_s = self._handler.reply, self._gateway.dispatcher.config.slow_reader_timeout.total_seconds()
+        ending = reply.fail(self.refusal) if self.refusal else reply.finish(self._handler.usage())
+        with suppress(TimeoutError):  # The client may not be reading.
+            await within_if_waiting(within_s, ending)
+        if self.refusal and not reply.has_delivered:  # Only a keep-alive kept it from being the status.
+            self._gateway.metrics.errors[status_of(self.refusal)] += 1
 
     def _time_limit(self, run: RunContext) -> tuple[float, Callable[[], Refusal]]:
         """Returns how long the run may take, and what makes its refusal if it takes longer."""

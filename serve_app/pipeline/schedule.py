@@ -38,7 +38,7 @@ class RunScheduler:
     _reservation: Reservation
     _meter: Meter
     _interrupt: Interrupt
-    _on_queued: Callable[[], None]
+    _on_queued: Callable[[], None] | None
 
     _lease: SlotLease | None = None
     _prompt = PromptCount(0, 1)
@@ -58,7 +58,7 @@ class RunScheduler:
 
     def _first_request(self, arrived_s: float) -> ScheduledRequest:
         caller, demand, options = self._run.caller, self._run.demand, self._run.options
-        deadline = options.batch_deadline
+        deadline, latest = options.batch_deadline, self._run.gateway.dispatcher.latest(caller)
         return ScheduledRequest(
             caller.tenant or OPERATOR_TENANT,
             demand.slots,
@@ -76,7 +76,7 @@ class RunScheduler:
             avoid=frozenset() if options.replica else demand.unsuitable,
             can_continue=demand.can_continue and options.may_continue and not options.replica,
             lora=lora.key if (lora := self._run.route.lora) else None,
-            keep_in_cluster=self._keeps_in_cluster,
+            keep_in_cluster=latest.keep_in_cluster,
             untrusted_hosts=self._run.gateway.dispatcher.has_opted_in(caller.key),
             deadline_s=arrived_s + (deadline - self._run.admitted_at).total_seconds() if deadline else None,
         )
@@ -99,10 +99,6 @@ class RunScheduler:
     def has_changed_replica(self) -> bool:
         """A replica has failed the run, which was then sent to another."""
         return bool(self.request.avoid - self._run.demand.unsuitable)
-
-    @property
-    def _keeps_in_cluster(self) -> bool:
-        return self._run.gateway.dispatcher.latest(self._run.caller).keep_in_cluster
 
     async def count_prompt(self) -> None:
         """Counts the prompt's tokens. The request has already arrived, so any wait for that counts as its own."""
@@ -196,7 +192,7 @@ class RunScheduler:
         self.request.used = self.request.used_so_far
         if releasing := self._close_lease():
             await asyncio.wait([releasing])
-        self.request.keep_in_cluster = self._keeps_in_cluster
+        self.request.keep_in_cluster = self._run.gateway.dispatcher.latest(self._run.caller).keep_in_cluster
         self.request.untrusted_hosts = self._run.gateway.dispatcher.has_opted_in(self.request.key)
 
     async def release(self) -> None:
@@ -227,7 +223,8 @@ class RunScheduler:
             withdrawing = None
             try:
                 lease = await self._enter_a_queue()
-                self._on_queued()
+                if self._on_queued:
+                    self._on_queued()
                 if self.fallbacks and not self.request.is_decided:
                     withdrawing = asyncio.create_task(self.fallbacks.withdraw_for_room(lease))
                 await lease.wait_for_slots()

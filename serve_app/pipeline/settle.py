@@ -8,8 +8,8 @@ tenant's booking: whether it overflowed, and whether it missed a seat's promise.
 import logging
 import math
 import time
-from typing import Any
 
+from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Refusal
 from cluster.protocol.records import MissReason, TermsRecord, UsageRecord
 from cluster.protocol.snapshot import PublishedBooking, Replica, TokenPrices
@@ -130,28 +130,26 @@ async def settle(run: RunContext, reservation: Reservation, meter: Meter, last_r
     try:
         await reservation.hold_shortfall(owed)
     finally:
-        charged = reservation.charge(owed)
+        charged = run.options.record.charged_nanos = reservation.charge(owed)
         gateway.runs_in_flight -= 1
-        if run.caller.tenant and (record := _usage_record(run, meter, request, charged, ended_s)):
-            is_quick_refusal = not record.replica and record.terms and record.terms.stream_ms < _AT_ONCE_MS
+        if run.caller.tenant and (usage := _usage_of(run, meter, request, charged, ended_s)):
+            replica, terms = usage["replica"], usage["terms"]
             if request.is_batch and run.outcome == "completed":  # It is billed only if its answer is kept.
-                gateway.batch_usage.add(record)
-            elif is_quick_refusal and not record.cost_nanos:
-                gateway.journal.tally(record)
+                gateway.batch_usage.add(UsageRecord(**usage))
+            elif not replica and terms and terms.stream_ms < _AT_ONCE_MS and not meter.cost_nanos:
+                gateway.journal.tally(UsageRecord(**usage))
             else:
-                gateway.journal.append(record)
-            if record.terms and record.terms.overflow:
-                gateway.metrics.note_overflow(run.route.model, record.terms.overflow)
-            elif record.tier == "seat" and not meter.outlived_bookings and (record.replica or record.missed_ms):
-                gateway.metrics.note_seat(record.model, missed=record.missed_ms > 0)
-        _complete_record(run, meter, last_request, charged)
-        note_ending(run, meter.count, request)
+                gateway.journal.append(usage)
+            if terms and terms.overflow:
+                gateway.metrics.note_overflow(run.route.model, terms.overflow)
+            elif usage["tier"] == "seat" and not meter.outlived_bookings and (replica or usage["missed_ms"]):
+                gateway.metrics.note_seat(usage["model"], missed=usage["missed_ms"] > 0)
 
 
-def _complete_record(run: RunContext, meter: Meter, last: ScheduledRequest, nanos: int) -> None:
-    """Notes what the run came to in its request's record, which has its attempts already."""
+def record_ending(run: RunContext, meter: Meter, last: ScheduledRequest) -> None:
+    """Notes what the run came to in its request's record, which has its attempts already, and in the metrics."""
     record, first, ending, error = run.options.record, meter.first_request or last, _ending_of(run), run.error
-    record.model, record.max_tokens, record.charged_nanos = run.route.model, run.demand.max_tokens or None, nanos
+    record.model, record.max_tokens = run.route.model, run.demand.max_tokens or None
     record.outcome = "refused" if ending == "busy" else ending
     record.overflow = run.overflow.reason if run.overflow and not last.booking else None
     if run.fell_back_from:
@@ -169,6 +167,7 @@ def _complete_record(run: RunContext, meter: Meter, last: ScheduledRequest, nano
         record.first_token_s = first.progress.first_s - record._arrived_s if first.progress.first_s else None
         record.tokens_per_s = last.progress.tokens_per_s or first.progress.tokens_per_s
         record.paused_s, record.slow_reader_s = meter.paused_s, last.progress.held_s
+    note_ending(run, count, first)
 
 
 def note_ending(run: RunContext, count: TokenCount | None, request: ScheduledRequest) -> None:
@@ -197,15 +196,16 @@ def _log_failure(run: RunContext) -> None:
     logger.log(level, "A run failed", exc_info=unexpected, extra={"fields": {**fields, "code": code}})
 
 
-def _usage_record(
-    run: RunContext, meter: Meter, request: ScheduledRequest, nanos: int, now_s: float
-) -> UsageRecord | None:
-    """A run that no replica answered is recorded only if a booking's statement counts it, or if it had a cost."""
+def _usage_of(run: RunContext, meter: Meter, request: ScheduledRequest, nanos: int, now_s: float) -> Json | None:
+    """Returns the fields of the run's `UsageRecord`.
+
+    A run that no replica answered is recorded only if a booking's statement counts it, or if it had a cost.
+    """
     count, (terms, credit_s) = meter.count, _terms_record(run, meter, request, now_s)
     booking = _booking_for(run, request) if terms and not terms.overflow else None
     if request.is_batch and request.booking and not request.booking.seat:  # A seat's statement is of its promises.
         booking = request.booking
-    record: dict[str, Any] = {
+    usage = {
         "id": run.options.run_id,
         "at": run.admitted_at,
         "tenant": request.tenant,
@@ -222,26 +222,25 @@ def _usage_record(
     if not count:
         # The space that is left in a full journal is for runs that are served.
         is_recorded = (terms or meter.cost_nanos) and run.gateway.journal.is_writable
-        return UsageRecord(**record, replica="", input_tokens=0, output_tokens=0) if is_recorded else None
+        return usage | {"replica": "", "input_tokens": 0, "output_tokens": 0} if is_recorded else None
     speed, replica = request.progress.tokens_per_s if request.seat else None, request.granted_replica
-    return UsageRecord(
-        **record,
-        replica=replica.id,
-        input_tokens=count.input_tokens,
-        cached_input_tokens=count.billed_cached_tokens or 0,
-        output_tokens=count.output_tokens,
-        estimated=count.estimated,
-        busy_ms=round(1000 * meter.busy_s),
-        devices=tuple(sorted(replica.devices)) if replica.is_provider or len(replica.devices) > 1 else (),
-        moved_nanos=meter.moved_nanos(run.route.prices, nanos, replica),
-        wait_ms=round(1000 * (request.granted_s - request.arrived_s)),
-        tokens_per_s=speed and round(speed, 2),
-        paused_ms=math.ceil(1000 * meter.paused_s),
-        result_sha256=run.result_sha256,
-        member=run.caller.member,
-        user=run.options.record.user,
-        tags=run.options.record.tags,
-    )
+    return usage | {
+        "replica": replica.id,
+        "input_tokens": count.input_tokens,
+        "cached_input_tokens": count.billed_cached_tokens or 0,
+        "output_tokens": count.output_tokens,
+        "estimated": count.estimated,
+        "busy_ms": round(1000 * meter.busy_s),
+        "devices": tuple(sorted(replica.devices)) if replica.is_provider or len(replica.devices) > 1 else (),
+        "moved_nanos": meter.moved_nanos(run.route.prices, nanos, replica),
+        "wait_ms": round(1000 * (request.granted_s - request.arrived_s)),
+        "tokens_per_s": speed and round(speed, 2),
+        "paused_ms": math.ceil(1000 * meter.paused_s),
+        "result_sha256": run.result_sha256,
+        "member": run.caller.member,
+        "user": run.options.record.user,
+        "tags": run.options.record.tags,
+    }
 
 
 def _terms_record(
@@ -275,8 +274,13 @@ def _booking_for(run: RunContext, request: ScheduledRequest) -> PublishedBooking
     """Returns the booking that gave the request its slots, or else the one that was active for it when it came."""
     if request.is_batch:  # No booking promises it anything, so it is neither a miss nor an overflow.
         return None
-    own = (b for b in run.route.bookings if b.tenant == request.tenant and b.is_for(request.tenant, request.key))
-    return request.booking or next((b for b in own if b.active and request.only_booking in (None, b.id)), None)
+    if request.booking:
+        return request.booking
+    for booking in run.route.bookings:
+        is_own = booking.tenant == request.tenant and booking.is_for(request.tenant, request.key)
+        if is_own and booking.active and request.only_booking in (None, booking.id):
+            return booking
+    return None
 
 
 def _overflow_of(run: RunContext, request: ScheduledRequest) -> SeatOverflow | None:

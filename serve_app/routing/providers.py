@@ -1,6 +1,8 @@
 """Sends requests to providers, which takes a full HTTP client: they may need TLS, a proxy and a key."""
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import cache
 from io import BytesIO
 
@@ -10,7 +12,7 @@ from cluster.common.proxies import proxy_for
 from cluster.common.units import MIB
 from cluster.config.models import AZURE_DEPLOYMENTS
 from cluster.protocol.snapshot import Replica
-from serve_app.common.upstream_response import AiohttpResponse, PendingResponse
+from serve_app.common.upstream_response import AiohttpResponse, UpstreamResponse
 
 KEEP_ALIVE_S = 2
 """An idle connection is used again only well within the 5 s after which vLLM would close it."""
@@ -25,9 +27,10 @@ class ProviderClient:
         self.proxy_for = cache(proxy_for)
         self._session: aiohttp.ClientSession | None = None
 
-    def request(
+    @asynccontextmanager
+    async def request(
         self, provider: Replica, method: str, url: str, headers: dict[str, str], body: bytes
-    ) -> PendingResponse:
+    ) -> AsyncIterator[UpstreamResponse]:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_WITHIN_S),
@@ -43,7 +46,8 @@ class ProviderClient:
             proxy=self.proxy_for(provider.url),
             allow_redirects=False,
         )
-        return AiohttpResponse.of(request)
+        async with request as response:
+            yield AiohttpResponse(response)
 
     async def close(self) -> None:
         if session := self._session:

@@ -7,12 +7,13 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Hashable, Iterable
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
-from typing import cast
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
+from typing import Any, cast
 
 import httptools
 import orjson
 
+from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
 from cluster.common.logs import TRACEPARENT
 from cluster.common.units import MIB
@@ -52,22 +53,17 @@ class Upstreams:
         self.refusals: dict[tuple[str, str], dict[str, Invalid]] = {}
         """For each replica's `address`, the fields that it is known to refuse, and how it does. The latest is last."""
 
-    @asynccontextmanager
-    async def post(
+    def post(
         self, replica: Replica, path: str, body: bytes, request: ScheduledRequest | None = None
-    ) -> AsyncIterator[UpstreamResponse]:
+    ) -> PendingResponse:
         """Sends a JSON body to the replica. Without a `request`, it is one of Slotbook's own."""
-        headers = {"content-type": "application/json", **DIALECT_ADAPTERS[replica.dialect].headers}
-        if (traceparent := TRACEPARENT.get()) and not replica.is_outside:
-            headers["traceparent"] = traceparent
-        with self._place(replica, request) as placement:
-            has_priority = replica.has_priorities and (request or replica.host)
-            priority = {"priority": engine_priority(request)} if has_priority else {}
-            if fields := {**placement.fields, **priority}:
-                body = b",".join((memoryview(body)[:-1], orjson.dumps(fields)[1:]))
-            async with self._request(replica, "POST", f"{replica.url}/{path}", headers, body) as answer:
-                placement.is_answered = answer.status == 200
-                yield answer
+        has_priority = replica.has_priorities and (request or replica.host)
+        fields: Json = {"priority": engine_priority(request)} if has_priority else {}
+        # Others may use a provider's slots, so nothing is known of what those hold.
+        if not replica.is_provider and (make_caches := DIALECT_ADAPTERS[replica.dialect].prompt_caches):
+            caches = self._prompt_caches.setdefault(_engine_of(replica), make_caches(replica.slots))
+            return self._post_to_slot(replica, path, body, fields, _place(caches, request))
+        return self._post(replica, path, body, fields)
 
     def note_refusal(self, replica: Replica, field: str, refusal: Invalid) -> None:
         """Remembers that the replica refuses the field, so that only one request has to be sent twice."""
@@ -128,19 +124,22 @@ class Upstreams:
         await self.keep_only(())
         await self._providers.close()
 
-    def _place(self, replica: Replica, request: ScheduledRequest | None) -> AbstractContextManager[SlotPlacement]:
-        """Picks the engine's own slot, for a dialect that keeps tenants' prompt caches apart in that way.
+    @asynccontextmanager
+    async def _post_to_slot(
+        self, replica: Replica, path: str, body: bytes, fields: Json, placing: AbstractContextManager[SlotPlacement]
+    ) -> AsyncIterator[UpstreamResponse]:
+        with placing as placement:
+            async with self._post(replica, path, body, placement.fields | fields) as answer:
+                placement.is_answered = answer.status == 200
+                yield answer
 
-        Others may use a provider's slots, so nothing is known of what those hold.
-        """
-        if replica.is_provider or not (make_caches := DIALECT_ADAPTERS[replica.dialect].prompt_caches):
-            return nullcontext(SlotPlacement({}))
-        caches = self._prompt_caches.setdefault(_engine_of(replica), make_caches(replica.slots))
-        if request:
-            # llama.cpp would reuse for the base model a prompt that it had read with an adapter.
-            owner = f"{request.tenant} {request.lora}" if request.lora else request.tenant
-            return caches.place(owner, request.conversation, request.slots)
-        return caches.place(INTERNAL_TENANT, None, 1)
+    def _post(self, replica: Replica, path: str, body: bytes, fields: Json) -> PendingResponse:
+        headers = {"content-type": "application/json", **DIALECT_ADAPTERS[replica.dialect].headers}
+        if (traceparent := TRACEPARENT.get()) and not replica.is_outside:
+            headers["traceparent"] = traceparent
+        if fields:
+            body = b",".join((memoryview(body)[:-1], orjson.dumps(fields)[1:]))
+        return self._request(replica, "POST", f"{replica.url}/{path}", headers, body)
 
     async def _get(
         self, replica: Replica, url: str, within_s: float, most_bytes: int = _MOST_READ_BYTES
@@ -319,6 +318,15 @@ def engine_priority(request: ScheduledRequest | None) -> int:
     return 3 if request.is_batch else 0 if request.booking else 1 if request.overflow else 2
 
 
+def _place(caches: PromptCaches, request: ScheduledRequest | None) -> AbstractContextManager[SlotPlacement]:
+    """Picks the engine's own slot, for a dialect that keeps tenants' prompt caches apart in that way."""
+    if not request:
+        return caches.place(INTERNAL_TENANT, None, 1)
+    # llama.cpp would reuse for the base model a prompt that it had read with an adapter.
+    owner = f"{request.tenant} {request.lora}" if request.lora else request.tenant
+    return caches.place(owner, request.conversation, request.slots)
+
+
 def _engine_of(replica: Replica) -> Hashable:
     """Names one generation of an engine. The gateway knows no socket of a host's."""
     return (replica.id, replica.generation) if replica.host else replica.socket
@@ -339,25 +347,33 @@ class CancelHandle:
     It closes the connection instead of cancelling the reading task, which may be in the middle of writing to a client.
     """
 
+    _posting: PendingResponse
+
     def __init__(self) -> None:
         self._is_aborted = False
         self._opening: asyncio.Timeout | None = None
         self._answer: UpstreamResponse | None = None
 
-    @asynccontextmanager
-    async def attach(self, posting: PendingResponse) -> AsyncIterator[UpstreamResponse]:
-        """Enters `posting` in such a way that `abort` can end it."""
+    def attach(self, posting: PendingResponse) -> PendingResponse:
+        """Returns what enters `posting` in such a way that `abort` can end it."""
+        self._posting = posting
+        return self
+
+    async def __aenter__(self) -> UpstreamResponse:
         if self._is_aborted:  # Its slots may be a booking's by now, and sending begins before any timeout could fire.
             raise ConnectionAbortedError
         try:
-            async with asyncio.timeout(None) as self._opening, posting as self._answer:
-                opening, self._opening = self._opening, None
-                if self._is_aborted:  # The status came before the timeout could fire, which now it must not.
-                    opening.reschedule(None)
-                    self.abort()
-                yield self._answer
+            async with asyncio.timeout(None) as self._opening:
+                self._answer = await self._posting.__aenter__()
         finally:
-            self._opening = self._answer = None  # The connection may be another request's next.
+            self._opening = None
+        if self._is_aborted:  # The status came before the timeout could fire.
+            self.abort()
+        return self._answer
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        self._answer = None  # The connection may be another request's next.
+        return await self._posting.__aexit__(*error)
 
     def abort(self) -> None:
         """Gives the reader a connection error, unless the whole answer has already come."""

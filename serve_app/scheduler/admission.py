@@ -57,7 +57,7 @@ class SpotCapacity:
 
     def obstacle(self, request: ScheduledRequest) -> Obstacle | None:
         """Checks the long-context class, the slots, the KV memory and the seats' speed, in that order."""
-        replica, ignored_slots = self._replica, sum(other.slots for other in self._ignored)
+        replica, ignored_slots = self._replica, sum(other.slots for other in self._ignored) if self._ignored else 0
         if request.is_long and self._is_long_class_full(request):
             return Obstacle("long_context", False)
         if request.slots > replica.spot_slots_free(self._lent) + ignored_slots:

@@ -328,9 +328,14 @@ class Pool:
 
     def _start_as_spot(self, request: ScheduledRequest, blocked: _Blocked, now_s: float) -> bool:
         """Grants the request spot slots if it can. Otherwise it adds to `blocked` where others may not pass it."""
-        replicas = (r for r in self.replicas.open_to(SPOT_QUEUE, request) if (r, r.can_preempt(request)) not in blocked)
-        obstacles = {replica: spot_obstacle(request, replica, self.route, now_s) for replica in replicas}
-        free = [replica for replica, obstacle in obstacles.items() if not obstacle]
+        free, obstacles = [], {}
+        for replica in self.replicas.open_to(SPOT_QUEUE, request):
+            if blocked and (replica, replica.can_preempt(request)) in blocked:
+                continue
+            if obstacle := spot_obstacle(request, replica, self.route, now_s):
+                obstacles[replica] = obstacle
+            else:
+                free.append(replica)
         if free and (awaited := self._still_awaited(request, free, now_s)):
             self._has_passed_up |= awaited not in free
             free = [awaited] if awaited in free else []
@@ -341,7 +346,7 @@ class Pool:
             request.overflow and self._booked.start_on_own_stream(request, self.bookings.booked_queue(request), now_s)
         ):
             for replica, obstacle in obstacles.items():
-                if obstacle and obstacle.blocks_others:
+                if obstacle.blocks_others:
                     blocked.update([(replica, False), (replica, not obstacle.lets_borrowers_pass)])
             return False
         self._spot.note_start(request)

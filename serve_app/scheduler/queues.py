@@ -39,9 +39,11 @@ def is_open_to(replica: Replica, queue_id: QueueId, request: ScheduledRequest | 
     is_batch = request is not None and request.is_batch
     if not replica.takes_batches if is_batch else replica.is_batch_only:
         return False
+    if replica.spot_slots != 0:
+        return True
     may_borrow = request is not None and (is_batch or request.can_continue) and replica.weights_id is not None
     shares = (booking.seat or (may_borrow and booking.lends and booking.active) for booking in replica.bookings)
-    return replica.spot_slots != 0 or (bool(replica.bookings) and all(shares))
+    return bool(replica.bookings) and all(shares)
 
 
 def batch_capacity_name(model: str) -> str:
@@ -82,7 +84,7 @@ class BookingIndex:
     def queues_for(self, request: ScheduledRequest) -> list[QueueId]:
         """Returns one queue, or two: a request beyond its seat's terms waits for the seat and a spot slot at once."""
         queue_id = self.booked_queue(request)
-        if not (request.pays_per_token and overflows_to_spot(queue_id)):
+        if not (queue_id and request.pays_per_token and overflows_to_spot(queue_id)):
             return [queue_id]
         return [queue_id, SPOT_QUEUE] if request.slots <= max(seat_streams(queue_id)) else [SPOT_QUEUE]
 

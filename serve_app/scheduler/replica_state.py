@@ -146,7 +146,7 @@ class ReplicaState:
 
     @property
     def spot_slots_used(self) -> int:
-        return self._slots_by_booking.total() - sum(self.used_under(booking) for booking in self._active.values())
+        return self._slots_by_booking.total() - sum(map(self.used_under, self._active.values()))
 
     def spot_slots_free(self, lent: Collection[str] = ()) -> int:
         return min(self._unclaimed_slots(lent), self.spot_slots(lent) - self.spot_slots_used)
@@ -270,9 +270,11 @@ class ReplicaState:
 
     def _unclaimed_slots(self, lent: Collection[str]) -> int:
         """Returns the slots that are neither in use nor kept for a seat's idle streams."""
-        bookings = (booking for booking in self._active.values() if booking.id not in lent)
-        kept = sum(booking.seat.streams - self.used_under(booking) for booking in bookings if booking.seat)
-        return self.info.slots - self.used_slots - kept
+        unclaimed = self.info.slots - self.used_slots
+        for booking in self._active.values():
+            if booking.seat and booking.id not in lent:
+                unclaimed -= booking.seat.streams - self.used_under(booking)
+        return unclaimed
 
     def _of_ended_bookings(self) -> list[ScheduledRequest]:
         return [request for request in self.running if request.booking and not self._is_active(request.booking)]
@@ -324,8 +326,12 @@ class ReplicaSet:
     def open_to(self, queue_id: QueueId, request: ScheduledRequest | None = None) -> list[ReplicaState]:
         """Returns the healthy replicas that serve the queue. The operator may also look into a rejected one."""
         is_operators = request is not None and request.tenant == OPERATOR_TENANT
-        usable = (replica for replica in self if replica.can_answer and (is_operators or not replica.is_rejected))
-        return [r for r in usable if r.serves(queue_id, request) and (request is None or request.may_use(r.info))]
+        return [
+            replica
+            for replica in self._by_id.values()
+            if replica.can_answer and (is_operators or not replica.is_rejected)
+            if is_open_to(replica.info, queue_id, request) and (request is None or request.may_use(replica.info))
+        ]
 
     def apart(self) -> tuple["ReplicaSet", "ReplicaSet"]:
         """Returns the replicas that any tenant may use, and those of untrusted hosts."""

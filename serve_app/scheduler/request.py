@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
 from cluster.common.errors import Refusal
@@ -155,7 +156,7 @@ class TokenObserver(Protocol):
     def note_output(self, request: "ScheduledRequest", tokens: int, now_s: float) -> None: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ScheduledRequest:
     """One request's claim on a pool's slots, from when it enters the pool until it leaves.
 
@@ -315,6 +316,9 @@ class ScheduledRequest:
         has_begun = self.progress.tokens or self.preempted_for
         return (self.counted_input, self.slots * self.progress.tokens) if has_begun else (0, 0)
 
+    def as_dict(self) -> dict[str, Any]:
+        return dict(zip(self.__slots__, _ALL_FIELDS(self), strict=True))
+
     def fresh_copy(self, **changes: Any) -> "ScheduledRequest":
         """Returns a request that asks for the same as this one, and has not entered a pool."""
         return ScheduledRequest(**{name: getattr(self, name) for name in _COPIED_FIELDS} | changes)
@@ -349,6 +353,9 @@ class ScheduledRequest:
             if self.latency_estimator:
                 self.latency_estimator.note_output(self, tokens, now_s)
             self.progress.advance(tokens, now_s)
+
+
+_ALL_FIELDS = attrgetter(*ScheduledRequest.__slots__)
 
 
 class isolated:

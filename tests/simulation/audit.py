@@ -24,7 +24,7 @@ from cluster.ledger.log import Log
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.heartbeat import LEASE_S
-from cluster.protocol.records import HostCheckFailed, UsageShipped
+from cluster.protocol.records import HostCheckFailed, UsageRecord, UsageShipped
 from tests.simulation.loop import Broken, now_s, require
 from tests.simulation.replicas import INPUT_TOKENS
 from tests.support.builders import NOW
@@ -61,7 +61,8 @@ class Audit:
     # What clients and gateways did
 
     def watch_journal(self, entry):
-        def append(run, append=entry.gateway.journal.append):
+        def append(fields, append=entry.gateway.journal.append):
+            run = UsageRecord(**fields)
             require(run.id not in self._runs, f"charged twice: {run.id} was journalled again")
             require(run.tier != "batch" or not run.nanos, f"mischarged: a batch has no answer for {run}")
             longest = self._d.config.gateway.run_timeout + timedelta(minutes=1)
@@ -69,7 +70,7 @@ class Audit:
             require(run.replica or not (run.nanos or run.output_tokens), f"mischarged: nobody answered {run}")
             require(not (run.overflow and (run.booking or run.missed_ms)), f"miscounted: {run} overflowed")
             self._runs[run.id], self._unbooked[run.id] = run, entry
-            append(run)
+            append(fields)
 
         def add(run, add=entry.gateway.batch_usage.add):
             self._batch_charges[run.id].append(run.nanos)

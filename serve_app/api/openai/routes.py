@@ -1,10 +1,10 @@
 """Serves /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from secrets import token_hex
 
 import orjson
 from fastapi import APIRouter, Depends
@@ -85,7 +85,7 @@ class OpenAiForm:
     def __init__(self, request: GenerationRequest) -> None:
         self._is_chat = request.endpoint == "chat/completions"
         prefix, kind = ("chatcmpl", "chat.completion.chunk") if self._is_chat else ("cmpl", "text_completion")
-        answer_id = f"{prefix}-{token_hex(16)}"
+        answer_id = f"{prefix}-{os.urandom(16).hex()}"
         self._head = {"id": answer_id, "object": kind, "created": int(time.time()), "model": request.model}
         self._begun: set[int] = set()
 

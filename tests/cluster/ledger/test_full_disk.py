@@ -57,7 +57,7 @@ def test_on_a_full_disk_bookings_outlast_spot_requests_and_all_that_was_admitted
         while journal.reserve(20, booked=booked):
             admitted[booked] += 20
             for _ in range(20):
-                journal.append(run())
+                journal.append(dict(run()))
     assert (admitted[True] > 2000, journal.is_on_disk, journal.is_writable) == (True, True, False)
 
     (small_disk / "filler").unlink()

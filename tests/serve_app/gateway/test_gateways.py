@@ -38,7 +38,8 @@ async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_
             while True:
                 hold = await gateway.hold_balance(BALANCE, 100, 300)
                 await asyncio.sleep(rng.random() / 200)
-                gateway.journal.append(run("paid", gateway.lease_pool.settle(hold, rng.randint(20, 300)), at=utc_now()))
+                charged = gateway.lease_pool.settle(hold, rng.randint(20, 300))
+                gateway.journal.append(dict(run("paid", charged, at=utc_now())))
 
     async with gateways(w, 3) as racing:
         await asyncio.gather(*(spend(gateway) for gateway in racing * 8))

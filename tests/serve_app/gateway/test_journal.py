@@ -18,8 +18,8 @@ RUNS = [run(id=f"run-{n}", nanos=100 + n) for n in range(6)]
 def test_a_dead_gateways_journal_is_taken_over(tmp_path):
     living = Journal(tmp_path)
     assert living.reserve(2, booked=False)
-    living.append(run(nanos=1))
-    living.append(run(nanos=2))
+    living.append(dict(run(nanos=1)))
+    living.append(dict(run(nanos=2)))
     assert Journal(tmp_path).next_batch() is None
 
     expected = living.next_batch()
@@ -46,7 +46,7 @@ def lines_of_the_first_release():
 
 
 def lines_of_today():
-    return [encode_line(position, one) for position, one in enumerate(RUNS)]
+    return [encode_line(position, dict(one)) for position, one in enumerate(RUNS)]
 
 
 def billed_from(folder, already):
@@ -114,15 +114,15 @@ def test_a_long_journal_goes_on_in_a_new_file(tmp_path, monkeypatch):
     journal = Journal(tmp_path)
     for one in RUNS:
         assert journal.reserve(1, booked=False)
-        journal.append(one)
+        journal.append(dict(one))
     assert sorted(len(journal_file.decode(path.read_bytes()).runs) for path in tmp_path.iterdir()) == [2, 4]
 
 
 def test_later_batches_carry_their_position(tmp_path):
     journal = Journal(tmp_path)
-    journal.append(run())
+    journal.append(dict(run()))
     batch = journal.next_batch()
-    journal.append(run(nanos=7))
+    journal.append(dict(run(nanos=7)))
     journal.acknowledge(batch)
     assert (journal.next_batch().first, journal.charges()[BALANCE]) == (1, 7)
 
@@ -130,7 +130,7 @@ def test_later_batches_carry_their_position(tmp_path):
 def test_usage_that_cannot_be_written_is_kept_and_stops_admission_until_it_is_booked(tmp_path):
     (tmp_path / "journals").touch()
     journal = Journal(tmp_path / "journals")
-    journal.append(run())
+    journal.append(dict(run()))
     assert not journal.is_on_disk
     journal.acknowledge(journal.next_batch())
     assert journal.is_on_disk

@@ -84,7 +84,7 @@ def test_a_dead_gateways_usage_goes_to_its_own_successor_whichever_starts_first(
     for number in range(3):
         journal = Journal(tmp_path, number, 3)
         for _ in range(2**number):
-            journal.append(run())
+            journal.append(dict(run()))
         journal.close()
     successors = {number: Journal(tmp_path, number, count) for number in reversed(range(count))}
     assert [successors[number].unshipped for number in range(count)] == adopted

@@ -34,7 +34,7 @@ class AskingPeer:
 @pytest.mark.parametrize("peer_says", [True, False, None], ids=["opted in", "not opted in", "0.4.0"])
 @pytest.mark.parametrize("opted_in", [True, False])
 async def test_a_peers_request_gets_slots_only_if_both_gateways_know_of_the_opt_in(peer_says, opted_in):
-    opening = vars(ScheduledRequest("acme", 1, 0, "key", pays_per_token=True, untrusted_hosts=peer_says))
+    opening = ScheduledRequest("acme", 1, 0, "key", pays_per_token=True, untrusted_hosts=peer_says).as_dict()
     if peer_says is None:
         del opening["untrusted_hosts"]
     dispatcher, peer = follow(Dispatcher("gateway", lambda: None), opted_in=opted_in), AskingPeer()

@@ -6,11 +6,12 @@ import pytest
 
 from cluster.common.errors import Abandoned, Busy, Invalid, OutOfFunds, RateLimited, ReplicaFailed, Unavailable
 from cluster.protocol.booking import Seat
+from cluster.protocol.records import UsageRecord
 from cluster.protocol.snapshot import PublishedBooking, Route, RouteOutage
 from serve_app.common.request_record import RequestRecord
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.context import RunOptions
-from serve_app.pipeline.settle import Meter, _usage_record, overflow_header
+from serve_app.pipeline.settle import Meter, _usage_of, overflow_header
 from serve_app.scheduler.request import ScheduledRequest, SeatOverflow
 from tests.support.builders import NOW
 from tests.support.pools import replica
@@ -37,7 +38,7 @@ def recorded(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", 
         **{"route": route, "admitted_at": NOW, "error": error, "result_sha256": None, "overflow": told},
         fell_back_from=[],
     )
-    return _usage_record(run, meter, request, 0, ended_s)
+    return (usage := _usage_of(run, meter, request, 0, ended_s)) and UsageRecord(**usage)
 
 
 def judged(**how):

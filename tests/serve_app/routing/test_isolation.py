@@ -75,9 +75,8 @@ def plant(monkeypatch, owner, name, *, afterwards=False):
 def test_a_request_leaves_the_fair_queue_whatever_has_changed_in_it():
     queue, request = FairQueue(), ScheduledRequest("acme", 1, 0)
     queue.add(request)
-    vars(request).update(
-        tenant="x", is_long=True, only_replica="a", avoid={"b"}, is_resumed=True, may_borrow=True, weights_id="w"
-    )
+    request.tenant, request.only_replica, request.avoid, request.weights_id = "x", "a", {"b"}, "w"
+    request.is_long = request.is_resumed = request.may_borrow = True
     queue.remove(request)
     assert (list(queue), queue.refuse_excess(ScheduledRequest("acme", 1, 0), 0, 0, "m")) == ([], None)
 
