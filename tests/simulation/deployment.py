@@ -16,10 +16,12 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
+from cluster.protocol.heartbeat import gateway_name
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from serve_app.api.app import App
 from serve_app.gateway.gateway import Gateway
+from serve_app.gateway.node_share import NodeShare
 from tests.simulation.audit import Audit
 from tests.simulation.batches import FilesBucket
 from tests.simulation.disks import Store
@@ -35,7 +37,7 @@ GPUS = {HEAD: 1, "one": 2, "two": 1}
 
 
 class Node:
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, gateways):
         self.name, self.paths = name, Paths(folder, folder, name)
         self.devices = [gpu(f"{name}-{number}", name) for number in range(GPUS[name])]
         self.generations = itertools.count(1)
@@ -46,13 +48,14 @@ class Node:
         """Ray lists the node. It takes a while to notice that one has gone."""
         self.owners = {}
         self.actors = self.cache = None
+        self.entries = [Entry(self, number) for number in range(gateways)]
 
 
 class Entry:
     """A place on a node at which requests enter. One gateway after another runs there, under the same name."""
 
-    def __init__(self, node):
-        self.node, self.name = node, node.name
+    def __init__(self, node, number):
+        self.node, self.number, self.name = node, number, gateway_name(node.name, number)
         self.process = self.gateway = self.app = None
 
     @property
@@ -80,8 +83,8 @@ class Deployment:
     def __init__(self, setup, rng, folder):
         self.setup, self.config, self.rng = setup, setup.config, rng
         self.network = Network(rng)
-        self.nodes = {name: Node(name, folder) for name in GPUS}
-        self.entries = {name: Entry(node) for name, node in self.nodes.items()}
+        self.nodes = {name: Node(name, folder, 1 + (name == setup.with_sibling)) for name in GPUS}
+        self.entries = {entry.name: entry for node in self.nodes.values() for entry in node.entries}
         self.hosts = [Host(self, folder)] * setup.has_host
         if self.hosts:
             self.nodes[HEAD].devices = self.nodes["one"].devices = []
@@ -133,22 +136,32 @@ class Deployment:
         node.is_up = node.is_listed = True
         node.actors, node.cache = Process(node.name), Cache(node.paths)
         node.owners = {d: Owner(d, node.paths, node.generations, self.remote_ledger()) for d in node.devices}
-        self.start_gateway(self.entries[node.name])
+        node.paths.run.mkdir(exist_ok=True)
+        for device in reversed(node.devices):  # So a sibling is dealt the device that the planner uses first.
+            NodeShare(node.paths.run, count=len(node.entries)).holds(device.id)
+        self.start_gateway(node.entries[0])
 
     def kill_node(self, node):
         node.is_up, node.owners = False, {}
         node.actors.kill()
-        self.kill_gateway(self.entries[node.name])
+        self.kill_gateway(node.entries[0])
 
     def start_gateway(self, entry):
-        if (node := entry.node).is_up and not entry.is_running:
+        """A node's first gateway starts its sibling, and replaces it."""
+        node, first = entry.node, entry.node.entries[0]
+        if node.is_up and not entry.is_running and (entry is first or first.is_running):
             process = entry.process = Process(node.name, entry.name)
-            entry.gateway = process.call(Gateway, self.remote_ledger(), node.paths, node.name, self.ports.__setitem__)
+            build = partial(Gateway, share=NodeShare(node.paths.run, entry.number, len(node.entries)))
+            entry.gateway = process.call(build, self.remote_ledger(), node.paths, node.name, self.ports.__setitem__)
             entry.app = process.call(App, entry.gateway, None, SharedStores(None, self.files))
             self.audit.watch_journal(entry)
+            for sibling in node.entries[1:]:
+                self.start_gateway(sibling)
 
     def kill_gateway(self, entry):
-        entry.process.kill()
+        """A sibling dies with its node's first gateway."""
+        for dying in [entry] if entry.number else entry.node.entries:
+            dying.process.kill()
 
     def start_driver(self):
         self.drivers = [*self.live_drivers, process := Process(HEAD)]

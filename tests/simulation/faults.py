@@ -19,7 +19,7 @@ async def ledger_restart(d, node, duration_s):
 
 
 async def gateway_crash(d, node, duration_s):
-    d.kill_gateway(entry := _entry_of(d, node))
+    d.kill_gateway(entry := d.rng.choice(node.entries))
     await pause(duration_s)
     d.start_gateway(entry)
 
@@ -52,7 +52,7 @@ async def takeover(d, node, duration_s):
 
 
 async def gateway_pause(d, node, duration_s):
-    await _pause_all([_entry_of(d, node).process], duration_s)
+    await _pause_all([d.rng.choice(node.entries).process], duration_s)
 
 
 async def ledger_pause(d, node, duration_s):
@@ -164,10 +164,6 @@ def draw(d, within_s):
 def _with_devices(node):
     """Returns the node's name, or that of the host which has taken its place."""
     return node.name if node.devices else hosts.NAME
-
-
-def _entry_of(d, node):
-    return d.rng.choice([entry for entry in d.entries.values() if entry.node is node])
 
 
 def _others(d, node):

@@ -44,6 +44,8 @@ class Setup(NamedTuple):
     """A host has three of the four GPUs, and the node `two` has the other."""
     has_untrusted_host: bool = False
     """That host is untrusted. Only the tenant `acme` opts in to it, and sends most of the requests."""
+    with_sibling: str | None = None
+    """This node has two gateways. The head's serve the providers, and those of `one` have a GPU each."""
 
     @classmethod
     def of(cls, seed):
@@ -53,6 +55,7 @@ class Setup(NamedTuple):
         has_providers = dialect == "openai" or (rounds + sum(choices)) % 2 == 1
         turn = rounds + place
         has_host = not has_providers and turn % 4 < 3
+        has_sibling = turn % 5 < 2 or not (has_providers or has_host)
         return cls(
             dialect,
             *choices,
@@ -60,6 +63,7 @@ class Setup(NamedTuple):
             has_fallbacks=turn % 3 == 0,
             has_host=has_host,
             has_untrusted_host=has_host and turn % 8 > 3,
+            with_sibling=("head" if has_providers else "one") if has_sibling else None,
         )
 
     @property

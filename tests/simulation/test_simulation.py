@@ -13,10 +13,12 @@ import pytest
 
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.plane import actor
+from serve_app.gateway.node_share import NodeShare
 from serve_app.health import hidden_checks
 from serve_app.pipeline.generation import Transcript
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.router import Router
+from serve_app.scheduler.node_directory import NodeDirectory
 from serve_app.scheduler.queues import FairQueue
 from serve_app.scheduler.replica_state import ReplicaState
 from tests.simulation.audit import ledger_time
@@ -71,6 +73,10 @@ def book_every_batch(state, batch):
     yield batch
 
 
+def own_if_on_its_node(directory, replica):
+    return directory.here if replica.node == directory.node else replica.node
+
+
 def keep_held(transcript, *arguments, begin_attempt=Transcript.begin_attempt):
     held, endpoint = transcript._held, begin_attempt(transcript, *arguments)
     transcript._held = held
@@ -101,6 +107,15 @@ def test_a_scheduler_that_forgets_who_has_opted_in_is_caught(monkeypatch):
     with pytest.raises(Broken, match=r"^disclosed"):
         for seed in range(4 * ROUND):
             if Setup.of(seed).has_untrusted_host:
+                run(seed)
+
+
+def test_gateways_of_a_node_that_schedule_the_same_engine_are_caught(monkeypatch):
+    monkeypatch.setattr(NodeShare, "holds", lambda *_: True)
+    monkeypatch.setattr(NodeDirectory, "_node_of", own_if_on_its_node)
+    with pytest.raises(Broken, match=r"^oversold"):
+        for seed in range(4 * ROUND):
+            if (setup := Setup.of(seed)).with_sibling == "one" and setup.is_above_capacity and not setup.has_host:
                 run(seed)
 
 
