@@ -196,11 +196,15 @@ class Gateway:
             raise
 
     def batch_reads(self, request: ScheduledRequest, answer: UpstreamResponse) -> None:
-        """Pauses an answer, unless its tokens are promised or timed, or it is short and would only hold its slot."""
-        is_long = request.progress.last_s - request.progress.first_s > _LONG_ANSWER_S
-        is_busy = self.runs_in_flight + len(self._peer_handler.leases) >= _BUSY_RUNS
-        if is_busy and is_long and not (request.booking or request.latency_estimator):
-            self._read_batcher.pause(answer, self.dispatcher.config.stream_interval.total_seconds())
+        """Pauses an answer, unless its tokens are promised or timed, or it is short and would only hold its slot.
+
+        Nor is one paused whose tokens come too slowly for two to be read together.
+        """
+        progress, interval_s = request.progress, self.dispatcher.config.stream_interval.total_seconds()
+        if _LONG_ANSWER_S < progress.last_s - progress.first_s < progress.tokens * interval_s:
+            is_busy = self.runs_in_flight + len(self._peer_handler.leases) >= _BUSY_RUNS
+            if is_busy and not (request.booking or request.latency_estimator):
+                self._read_batcher.pause(answer, interval_s)
 
     def cache_salt(self, caller: Caller) -> str:
         """Returns the salt that keeps a tenant from learning another's prompts by the speed of a prefix cache."""

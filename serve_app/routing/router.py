@@ -223,8 +223,8 @@ class Router:
         await asyncio.sleep(_REBALANCE_EVERY_S)
         now_s, limit_s = time.monotonic(), self._dispatcher.config.slow_reader_timeout.total_seconds()
         for lease, (_, _, interrupt) in self._leases.items():
-            with isolated(interrupt):
-                if lease.request.progress.held_up_s(now_s) > limit_s:
+            if lease.request.progress.held_up_s(now_s) > limit_s:
+                with isolated(interrupt):
                     interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
         if self._directory.peers:
             self._move_waiting(now_s)

@@ -34,6 +34,7 @@ _PROBE_WITHIN_S = 5
 _METRICS_WITHIN_S = 2
 _KEY_REFUSED = (401, 403)
 _MOST_UNREAD_BYTES = MIB // 4
+_POLLED_BYTES = 64 * 1024
 _MOST_READ_BYTES = 4 * MIB
 _MOST_PROBED_BYTES = 64 * 1024
 """A probe needs only the status, and some providers list hundreds of models."""
@@ -241,6 +242,15 @@ class EngineConnection(asyncio.Protocol, HasShortcut):
             await self._next_arrival()
         return self._take_unread()
 
+    def poll(self) -> None:
+        """Takes in what has come while the transport was paused. The transport itself finds an end or an error."""
+        try:
+            data = b"" if self.transport.is_closing() else os.read(self._descriptor, _POLLED_BYTES)
+        except OSError:
+            return
+        if data:
+            self.data_received(data)
+
     def abort(self) -> None:
         self.transport.abort()
         self._unread.clear()  # A request that has lost its slots is given no more tokens.
@@ -266,6 +276,7 @@ class EngineConnection(asyncio.Protocol, HasShortcut):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._descriptor: int = transport.get_extra_info("socket").fileno()
 
     def data_received(self, data: bytes) -> None:
         assert self._parser is not None
@@ -388,19 +399,31 @@ class ReadBatcher:
     """Lets a busy gateway read streams a few tokens at a time, since a token mostly costs its own read and write."""
 
     def __init__(self) -> None:
-        self._paused: list[asyncio.Transport] = []
+        self._paused: list[tuple[UpstreamResponse, asyncio.Transport]] = []
+        self._polled: asyncio.Transport | None = None
+        """This one is being read while it is paused. It is resumed afterwards, unless it is paused again meanwhile."""
 
     def pause(self, answer: UpstreamResponse, at_most_s: float) -> None:
-        """Stops reading the answer until one timer resumes all the paused streams together."""
-        transport = None if answer.is_whole else answer.transport
-        if transport and transport.is_reading():  # Otherwise it has been paused for a client that reads slowly.
-            if not self._paused:
-                asyncio.get_running_loop().call_later(at_most_s, self._resume)
+        """Stops reading the answer until one timer reads all the paused streams together."""
+        if not (transport := None if answer.is_whole else answer.transport):
+            return
+        if transport is self._polled:
+            self._polled = None
+        elif transport.is_reading():
             transport.pause_reading()
-            self._paused.append(transport)
+        else:  # It has been paused for a client that reads slowly.
+            return
+        if not self._paused:
+            asyncio.get_running_loop().call_later(at_most_s, self._read)
+        self._paused.append((answer, transport))
 
-    def _resume(self) -> None:
+    def _read(self) -> None:
+        """Polls where it can, since resuming a connection and pausing it again costs more than reading it."""
         paused, self._paused = self._paused, []
-        for transport in paused:
-            if not transport.is_closing():
+        for answer, transport in paused:
+            self._polled = transport
+            if isinstance(answer, EngineConnection):
+                answer.poll()
+            if self._polled and not transport.is_closing():
                 transport.resume_reading()
+        self._polled = None

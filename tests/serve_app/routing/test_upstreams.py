@@ -1,6 +1,6 @@
 import asyncio
 import re
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 
 import pytest
@@ -140,6 +140,27 @@ async def test_large_bodies_pass_whole_and_an_answer_that_is_not_read_stays_with
         await eventually(lambda: not answer.transport.is_reading())
         assert engine.writers[0].transport.get_write_buffer_size() > len(large) // 2
         assert (await whole(answer), engine.bodies) == (large, [large])
+
+
+@pytest.mark.parametrize("ending", [b"0\r\n\r\n", b""])
+async def test_an_answer_that_is_read_in_batches_stays_paused_while_it_flows_and_reaches_its_end(paths, ending):
+    def shortcut(data):
+        taken.append((data, answer.transport.is_reading()))
+        if len(taken) < 4:
+            engine.writers[0].write(b"1\r\nb\r\n1\r\nc\r\n")
+        else:
+            engine.writers[0].write(ending)
+            engine.writers[0].close()
+        batcher.pause(answer, 0.001)
+        return b""
+
+    async with engine_that_says(paths, STREAM) as engine, engine.post() as answer:
+        assert await answer.read() == b"a"
+        taken, batcher, answer.shortcut = [], ReadBatcher(), shortcut
+        engine.writers[0].write(b"1\r\nb\r\n")
+        with nullcontext() if ending else pytest.raises(CONNECTION_ERRORS):
+            assert await answer.read() == b""
+        assert taken[:4] == [(b"b", True), *[(b"bc", False)] * 3]
 
 
 async def test_an_abort_closes_its_own_request_even_while_paused_and_never_a_later_one(paths):
