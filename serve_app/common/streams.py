@@ -40,11 +40,12 @@ _LONGEST_TOKEN_CHARACTERS = 16
 """A chunk with more text than this is taken to hold several tokens."""
 
 _WHOLE_NUMBER = rb"(?:[1-9][0-9]{0,15}|0)"
-_NUMBERS = {int: _WHOLE_NUMBER, float: _WHOLE_NUMBER + rb"\.[0-9]+"}
-_ANSWER_ID = rb'"[ !#-\[\]-~]*"'
+_NUMBER = _WHOLE_NUMBER + rb"(?:\.[0-9]{1,30}|)"
 _TEXT, _TOKEN_IDS = rb'(?P<text>"[^"\\]*(?:\\.[^"\\]*)*")', rb"(?P<ids>\[[0-9,]*\])"
 _COUNT_GROUPS = (b"output", b"input", b"cached")
-_CONSTANT_FIELDS = ("object", "model", "system_fingerprint")
+_SAME, _NO_MATCH = b"", b"(?!)"
+_ENVELOPE = {"id": rb'"[ !#-\[\]-~]*"', "created": _WHOLE_NUMBER}
+_ENVELOPE |= dict.fromkeys(("object", "model", "system_fingerprint"), _SAME)
 
 
 class TokenCount(NamedTuple):
@@ -281,45 +282,46 @@ class EventReader:
         return b""
 
 
-def text_pattern(event: bytes, adapter: DialectAdapter, *, is_chat: bool) -> tuple[re.Pattern[bytes], str] | None:
-    """If the event only adds text to one choice, returns a pattern for the events like it, and the field of that text.
+def match_text_event(event: bytes, adapter: DialectAdapter, *, is_chat: bool) -> re.Match[bytes] | None:
+    """If the event only adds text to one choice and counts it, returns its match with a pattern for all such events.
 
-    The pattern is the event's own JSON, with gaps for the values that change. So whatever the order of its keys, what
-    matches would parse to the same chunk but for those values. Its groups are `text`, `ids` and the `_COUNT_GROUPS`,
-    which are empty where the event has no such value. Many answers share one pattern, so `re` compiles few.
+    The pattern is the event's own JSON, with gaps for the values that change. So whatever a replica's order of keys,
+    what matches would parse to the same chunk but for those values. Its groups are `text`, `ids` and `_COUNT_GROUPS`,
+    which are empty where the event has no such value. A replica's answers share patterns, so `re` compiles few.
     """
-    chunk, (counts_field, *count_fields) = orjson.loads(event.removeprefix(b"data:")), adapter.running_count_fields
-    match chunk.get("choices"), chunk.get(counts_field):
-        case [dict(choice)], dict(counts) if choice.get("index") == 0 and counts.get(count_fields[0]):
-            said = choice.get("delta") or {} if is_chat else choice
-        case _:
-            return None
-    names = ("content", "reasoning", "reasoning_content") if is_chat else ("text",)
-    if not (name := next(filter(said.get, names), None)):
-        return None
-    gaps = [(said, name, _TEXT), (choice, "token_ids", _TOKEN_IDS), (chunk, "id", _ANSWER_ID)]
-    gaps += [(chunk, "created", _WHOLE_NUMBER)]
-    gaps += [(counts, field, _NUMBERS[type(value)]) for field, value in counts.items() if type(value) in _NUMBERS]
-    gaps += [
-        (counts, field, b"(?P<%b>%b)" % (group, _WHOLE_NUMBER))
-        for field, group in zip(count_fields, _COUNT_GROUPS, strict=False)
-    ]
-    for holder, field, gap in gaps:
-        if holder.get(field) is not None:
-            holder[field] = orjson.Fragment(b"\0%b\0" % gap)
-    known = (
-        (chunk, ("choices", counts_field, *_CONSTANT_FIELDS)),
-        (choice, ("index", "delta" * is_chat)),
-        (counts, ()),
+    chunk, (counted_in, *names) = orjson.loads(event.removeprefix(b"data:")), adapter.running_count_fields
+    counts: Json = {"*": _NUMBER, "completion_tokens_details": {"*": _NUMBER}}
+    counts |= {name: b"(?P<%b>%b)" % (group, _WHOLE_NUMBER) for name, group in zip(names, _COUNT_GROUPS, strict=False)}
+    said: Json = (
+        {"delta": dict.fromkeys(("content", "reasoning", "reasoning_content"), _TEXT)} if is_chat else {"text": _TEXT}
     )
-    for holder, fields in (*known, *[(said, ())] * is_chat):
-        if not all(value is None or type(value) is orjson.Fragment or key in fields for key, value in holder.items()):
-            return None
-    parts = (b"data: %b\n\n" % orjson.dumps(chunk)).split(b"\0")
-    parts[::2] = map(re.escape, parts[::2])
-    pattern = b"".join(parts)
+    choice = {"index": b"0", "token_ids": _TOKEN_IDS, **said}
+    pattern = _pattern_of(chunk, {**_ENVELOPE, "choices": [choice], counted_in: counts})
+    if _NO_MATCH in pattern or pattern.count(_TEXT) != 1 or b"(?P<output>" not in pattern:
+        return None
     lacking = [b"(?P<%b>)" % group for group in (b"ids", *_COUNT_GROUPS) if b"(?P<%b>" % group not in pattern]
-    return re.compile(b"".join([pattern, *lacking])), name
+    return re.fullmatch(b"data: %b\n\n%b" % (pattern, b"".join(lacking)), event)
+
+
+def _pattern_of(value: object, form: object) -> bytes:
+    """The `form` is shaped like the value, and has a pattern for each part that may be other than null.
+
+    Its key "*" stands for all that it does not name.
+    """
+    if value is None or form == _SAME:
+        return re.escape(orjson.dumps(value))
+    match value, form:
+        case _, bytes(pattern):
+            return pattern
+        case [item], [its_form]:
+            return rb"\[%b\]" % _pattern_of(item, its_form)
+        case dict(fields), dict(forms):
+            parts = (
+                (_pattern_of(name, _SAME), _pattern_of(one, forms.get(name, forms.get("*"))))
+                for name, one in fields.items()
+            )
+            return rb"\{%b\}" % b",".join(map(b":".join, parts))
+    return _NO_MATCH
 
 
 async def read_chunks(

@@ -26,7 +26,7 @@ from serve_app.common.host_counts import HostTokenCounter
 from serve_app.common.prompts import PromptCount, fixed_estimate
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off
 from serve_app.common.reply import AddTexts, Reply
-from serve_app.common.streams import EventReader, TokenCount, TokenCounter, read_chunks, text_pattern
+from serve_app.common.streams import EventReader, TokenCount, TokenCounter, match_text_event, read_chunks
 from serve_app.common.upstream_response import UpstreamResponse
 from serve_app.gateway.gateway import Gateway
 from serve_app.health.hidden_checks import Answered
@@ -250,16 +250,15 @@ class GenerationHandler:
                     await write(for_client)
                 elif counter.longest:
                     attempt.after_write()  # Tokens that are held back end a pause too.
-                if counter.longest > 1 and not counter.is_finished:
+                if goes_on := counter.longest > 1 and not counter.is_finished:
                     self._learn_soon(counter)
                 if transcript and transcript.has_met_stop and not counter.is_finished:
                     return  # The replica lacks the stop string, or its start, so it would go on.
                 scheduled.stall_detector.expect_output(scheduled, time.monotonic())
                 events.shortcut = None
-                if for_client and counter.longest > 1 and not counter.is_finished and self._passes_text_on(attempt):
-                    shortcut = shortcut or TextShortcut(
-                        attempt, counter, transcript, self.reply, is_chat=self._request.endpoint != "completions"
-                    )
+                if goes_on and for_client and self._passes_text_on(attempt):
+                    is_chat = self._request.endpoint != "completions"
+                    shortcut = shortcut or TextShortcut(attempt, counter, transcript, self.reply, is_chat=is_chat)
                     events.shortcut = shortcut.take if shortcut.follow(events.last_event, for_client[-1]) else None
 
     def _passes_text_on(self, attempt: Attempt) -> bool:
@@ -362,17 +361,19 @@ class TextShortcut:
 
     def _learn(self, event: bytes, chunk: Json) -> re.Match[bytes] | None:
         choice, adapter = chunk["choices"][0], DIALECT_ADAPTERS[self._request.granted_replica.dialect]
-        pattern, name = text_pattern(event, adapter, is_chat=self._is_chat) or (None, "")
-        if not (pattern and (match := pattern.fullmatch(event))) or (match["ids"] and not self._transcript):
+        match = match_text_event(event, adapter, is_chat=self._is_chat)
+        if not match or match["text"] == b'""':
             return None
-        field = REASONING if name.startswith("reasoning") else CONTENT
+        if match["ids"] and not self._transcript:  # The client has asked for them.
+            return None
+        field = REASONING if self._is_chat and choice["delta"].get(REASONING) else CONTENT
 
         def chunk_of(text: object) -> Json:
             return chunk | {"choices": [choice | ({"delta": {field: text}} if self._is_chat else {"text": text})]}
 
         if not (add_texts := self._reply.text_adder(chunk_of)):
             return None
-        self._pattern, self._field, self._add_texts = pattern, field, add_texts
+        self._pattern, self._field, self._add_texts = match.re, field, add_texts
         return match
 
 

@@ -44,7 +44,14 @@ TEXTS = [
 CALL = {"tool_calls": [{"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}}]}
 STEP = {"token": "a", "logprob": -0.5, "top_logprobs": []}
 ODD_VALUES = {
-    "chunk": {"error": {"message": "no"}, "x_groq": {}, "obfuscation": "ab", "model": "n", "prompt_token_ids": [3]},
+    "chunk": {
+        "error": {"message": "no"},
+        "x_groq": {},
+        "obfuscation": "ab",
+        "model": "n",
+        "prompt_token_ids": [3],
+        "usage": {"prompt_tokens": 8},
+    },
     "choice": {"index": 1, "logprobs": {"content": [STEP]}, "usage": {"prompt_tokens": 9}, "stop_reason": 7},
     "delta": {"role": "assistant", "refusal": "no", "content": [{"text": "a"}], "reasoning": "too", **CALL},
     "counts": {"prompt_tokens": 7, "prompt_n": 7, "cache_n": 2, "prompt_tokens_details": {"cached_tokens": 1}},
@@ -88,6 +95,7 @@ def events_of(rng, dialect, *, is_chat, oddness, length=30):
             chunk |= {"timings": counts, "system_fingerprint": "b1"}
         else:
             chunk["usage"] = counts = {"prompt_tokens": 5, "completion_tokens": claimed, "total_tokens": 5 + count}
+            counts["completion_tokens_details"] = {"reasoning_tokens": min(count, reasoning_for)} if turn else None
         if has_ids and dialect == "vllm":
             choice["token_ids"] = ids
             chunk |= {} if number else {"prompt_token_ids": [1, 2, 3, 4, 5]}
