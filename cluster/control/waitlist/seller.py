@@ -6,17 +6,17 @@ noted once its decision is durable: after a restart or a failed write, the entri
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple, TypeVar
 
 from cluster.booking.calendar import Calendar
-from cluster.booking.offers import WAKES_AHEAD
+from cluster.booking.offers import WAKES_AHEAD, OfferCatalog
 from cluster.booking.placement import reach_of_moves
 from cluster.common.errors import OutOfFunds, Refusal, Unavailable
-from cluster.control.bookings.records import ENDED_BOOKINGS
+from cluster.control.bookings.records import ENDED_BOOKINGS, BookingMade
 from cluster.control.bookings.relocation import evacuate
 from cluster.control.bookings.sale import Sale
 from cluster.control.capacity import capacity_version
@@ -29,6 +29,7 @@ from cluster.control.keys.records import KEYS, owner_keys
 from cluster.control.models.records import PROFILES
 from cluster.control.waitlist.decisions import MOST_IN_ALL, booking_events, lacks_room, lapse_of
 from cluster.control.waitlist.records import WAITING, Entry, WaitlistLeft, in_order
+from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import NEVER
 
@@ -158,15 +159,19 @@ class WaitlistSeller:
                 yield WaitlistLeft(entry=entry.id, state="lapsed", reason=reason or too_late)
 
     def _try_next(self, current: _Round, recalled: str | None, now: datetime) -> Events:
-        state, context, catalog = self._state, self._context, self._context.offers()
+        state, catalog = self._state, self._context.offers()
         if not current.has_begun:  # A booking that was sold and has lost its device comes before every entry.
             lost, current.has_begun = catalog.bookable.actual.out_of_service(state[DEVICES]), True
             yield from evacuate(state, catalog, lost, now, thorough=False)
         for entry in list(islice(self._untried(current, now, or_lately=True), _AT_ONCE)):
-            caller = caller_of(state, entry.made_by, context.model_names, context.models.values())
-            sale = Sale(state, catalog, context.gateways.leased, caller, now)
+            sale = self._sale(entry, catalog, now)
             try:
-                yield from booking_events(sale, entry)
+                events = booking_events(sale, entry)
+                rivals = islice(self._asking_no_more(entry, events, current), _AT_ONCE)
+                if any(_has_room(self._sale(rival, catalog, now), rival) for rival in rivals):
+                    current.attempts.clear()  # Room has appeared unnoticed, and the earlier entries have it first.
+                    return
+                yield from events
             except Refusal as refusal:
                 may_recall = isinstance(refusal, OutOfFunds) and entry.terms.tenant != recalled
                 if may_recall and _lacks_only_leases(sale, entry):
@@ -174,6 +179,21 @@ class WaitlistSeller:
                     return
                 hindrance = None if lacks_room(refusal) else refusal.with_headers({})  # The copy has no traceback.
                 current.attempts[entry.id] = _TriedEntry(now, self._last_end(), hindrance, self._means(entry))
+
+    def _sale(self, entry: Entry, catalog: OfferCatalog, now: datetime) -> Sale:
+        context = self._context
+        caller = caller_of(self._state, entry.made_by, context.model_names, context.models.values())
+        return Sale(self._state, catalog, context.gateways.leased, caller, now)
+
+    def _asking_no_more(self, entry: Entry, events: Sequence[Event], current: _Round) -> Iterator[Entry]:
+        """Yields the earlier entries that lacked room when they were tried, though this booking might do for them."""
+        start, terms = next(event.start for event in events if isinstance(event, BookingMade)), entry.terms
+        for one in takewhile(lambda one: one.place < entry.place, in_order(self._state)):
+            attempt, theirs = current.attempts.get(one.id), one.terms
+            is_less = theirs.gpus <= terms.gpus and theirs.request.duration <= terms.request.duration
+            fits = theirs.request.model == terms.request.model and one.earliest_start <= start <= theirs.latest_start
+            if is_less and fits and attempt and not attempt.hindrance:
+                yield one
 
     def _untried(self, current: _Round, now: datetime, *, or_lately: bool = False) -> Iterator[Entry]:
         """Yields the entries that may have room now, in order, and with `or_lately` those that are due another try."""
@@ -228,6 +248,13 @@ def _is_old(attempt: _TriedEntry, now: datetime) -> bool:
     """The periods are the same for all entries, so that they become due together and keep their order."""
     period_s = _HINDERED_EVERY_S if attempt.hindrance else _ALL_EVERY_S
     return attempt.at.timestamp() // period_s != now.timestamp() // period_s
+
+
+def _has_room(sale: Sale, entry: Entry) -> bool:
+    try:
+        return bool(booking_events(sale, entry))
+    except Refusal as refusal:
+        return not lacks_room(refusal)
 
 
 def _lacks_only_leases(sale: Sale, entry: Entry) -> bool:

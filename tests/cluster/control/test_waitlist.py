@@ -103,6 +103,18 @@ async def test_no_new_request_takes_the_room_even_in_the_same_record_as_the_canc
     assert await states(w, entry, *others) == ["booked", *["waiting"] * 9]
 
 
+async def test_room_that_appears_unnoticed_goes_to_the_earlier_entry_though_a_later_one_finds_it(paths, monkeypatch):
+    """A changeover that has become shorter is such room. Here a cancellation is taken to be too far away to matter."""
+    w, taken = await full(paths)
+    await w.book(at=120)
+    entries = [await w.wait(at=60, minutes=minutes) for minutes in (*[65] * 5, 30)]
+    await w.look()
+    entries.append(await w.wait(at=60, minutes=30))
+    monkeypatch.setattr(seller, "reach_of_moves", lambda *_: (after(days=9), after(days=9)))
+    await cancel(w, taken)
+    assert await states(w, *entries) == [*["waiting"] * 5, "booked", "waiting"]
+
+
 async def test_moves_carry_room_to_an_entry_for_another_day(paths):
     w = await World(paths, "ab").open()
     taken = await w.active(minutes=70)
