@@ -98,7 +98,7 @@ class _VectorReader:
         unread, end = self._unread, 0
         for found in _VECTOR.finditer(unread):
             self._outline += unread[end : found.start(1)] + b"%d" % len(self._vectors)
-            self._vectors.append(self._checked(orjson.loads(found[1])))
+            self._vectors.append(self._checked(found[1]))
             end = found.end()
         self._unread, self._searched_bytes = unread[end:], len(unread) - end
         if len(self._vectors) > self._request.inputs or len(self._outline) + len(self._unread) > LONGEST_EVENT_BYTES:
@@ -116,8 +116,9 @@ class _VectorReader:
         items = [{"object": "embedding", "index": at, "embedding": self._vectors[numbers[at]]} for at in inputs]
         return items, outline
 
-    def _checked(self, vector: str | list[float]) -> bytes:
+    def _checked(self, given: bytes) -> bytes:
         """Encodes the vector as it was asked for, since many servers know only one form."""
+        vector: str | list[float] = orjson.loads(given)
         numbers = array("f", base64.b64decode(vector) if isinstance(vector, str) else vector)
         self._length = self._length or len(numbers)
         if not 0 < len(numbers) <= self._most_dimensions or len(numbers) != self._length:
@@ -127,5 +128,5 @@ class _VectorReader:
                 "dimensions", f"this model's vectors have {len(numbers)}, and it cannot change that. Leave it out."
             )
         if self._request.in_base64:
-            return encode(base64.b64encode(numbers).decode())
-        return encode(numbers.tolist() if isinstance(vector, str) else vector)
+            return b'"%b"' % base64.b64encode(numbers)
+        return encode(numbers.tolist()) if isinstance(vector, str) else b"".join(given.split())

@@ -15,6 +15,7 @@ from cluster.common.errors import Refusal
 from serve_app.common.bodies import parse_object
 
 _SYSTEM_ROLES = ("system", "developer")
+_EMPTY: tuple[object, ...] = (None, [])
 _FILLER = "..."
 """The text of a turn that only a template needs. Some refuse an empty one."""
 _IMAGE_FOLLOWS = {"type": "text", "text": "[An image, which follows.]"}
@@ -50,7 +51,7 @@ def _with_images_after_results(messages: list[Json]) -> list[Json]:
     laid_out: list[Json] = []
     shown: list[Json] = []
     for message in messages:
-        parts = _parts(message.get("content"))
+        parts = content if isinstance(content := message.get("content"), list) else []
         if message["role"] != "tool" and shown:
             if message["role"] == "user":
                 message = _joined([*shown, message])
@@ -77,10 +78,10 @@ def _takes_text(message: Json) -> bool:
 
 def _tidied(message: Json) -> Json:
     """Clients send an answer back as they got it, and strict servers refuse its fields that are empty."""
-    tidy = {"role": message["role"]} | {name: value for name, value in message.items() if value not in (None, [])}
+    tidy = {"role": message["role"]} | {name: value for name, value in message.items() if value not in _EMPTY}
     if reasoning := tidy.pop("reasoning", None):
         tidy["reasoning_content"] = tidy.get("reasoning_content") or reasoning
-    for call in _calls(tidy):
+    for call in _calls(tidy) if "tool_calls" in tidy else ():
         call.setdefault("type", "function")
         call["function"]["arguments"] = _as_object(call["function"].get("arguments"))
     return tidy if "content" in tidy else tidy | {"content": None if "tool_calls" in tidy else tidy.get("refusal", "")}

@@ -142,7 +142,8 @@ Turn = Annotated[UserTurn | AssistantTurn | SystemTurn, Field(discriminator="rol
 def chat_messages(system: Sequence[TextBlock], turns: Sequence[Turn]) -> list[Json]:
     """Neighbouring turns of one role are one turn, as they are to Anthropic."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
-    cleared = {index for index in range(last_user) if getattr(turns[index], "clear_at", None) == "next_user_message"}
+    earlier = enumerate(turns[:last_user])
+    cleared = {index for index, turn in earlier if turn.role == "system" and turn.clear_at == "next_user_message"}
     instructions = "\n\n".join(filter(None, (_ATTRIBUTION.sub("", block.text) for block in system)))
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     shown = (turn for index, turn in enumerate(turns) if turn.content and index not in cleared)

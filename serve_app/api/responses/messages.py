@@ -87,7 +87,8 @@ def item_type(item: object, at: str) -> str:
 
 def _type_of(value: object, at: str) -> str:
     """Returns the `type` of the object at a place in the body, cut short since refusals quote it."""
-    return validate(value, _TypedObject, at).type[:64]
+    kind = value.get("type") if isinstance(value, dict) else None
+    return (kind if isinstance(kind, str) else validate(value, _TypedObject, at).type)[:64]
 
 
 def _message(item: object, at: str) -> Json | None:

@@ -117,10 +117,11 @@ class Tools:
         match validate(tool, _Tool, at).type:
             case "function":
                 function = validate(tool, _FunctionTool, at)
-                fields = function.model_dump(exclude={"type"}, exclude_none=True)
+                given = vars(function)  # `model_dump` would copy all of the schema.
+                fields = {name: value for name, value in given.items() if value is not None and name != "type"}
                 fields.setdefault("parameters", {"type": "object", "properties": {}})  # Templates expect parameters.
                 self._offer(ToolName(function.name, namespace), fields, at)
-                return function.model_dump()
+                return given
             case "custom":
                 custom = validate(tool, _CustomTool, at)
                 self._offer(ToolName(custom.name, namespace, is_custom=True), _as_function(custom), at)
