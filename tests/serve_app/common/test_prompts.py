@@ -7,8 +7,10 @@ import subprocess
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from serve_app.common.prompts import BLOCK_BYTES, PromptCounter, fixed_estimate
+from serve_app.common.prompts import BLOCK_BYTES, Prompt, PromptCounter, PromptParts, fixed_estimate
 from serve_app.pipeline.request import parse_request
 from tests.support.locations import ROOT
 
@@ -33,6 +35,13 @@ def prompt_of(*contents, **fields):
 
 def text_of(rng, kind):
     return " ".join(rng.choices(WORDS[kind], k=rng.randint(500, 4000)))
+
+
+@given(st.text(" \n\x1caB7,éя模😀", max_size=200))
+def test_a_short_text_is_measured_as_a_long_one_is(text):
+    short, padded = (Prompt.of(one.encode(), PromptParts(), b"", b"") for one in (text, text + " " * BLOCK_BYTES))
+    words, changes, spaces, *others = short.characters
+    assert padded.characters == [words, changes, spaces + BLOCK_BYTES, *others]
 
 
 def count_and_learn(counter, text, tokenize, tenant="acme"):

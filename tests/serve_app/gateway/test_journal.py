@@ -41,6 +41,16 @@ def test_a_flood_of_refusals_is_one_line_for_each_reason(tmp_path):
     assert lines == {(250, 500, 996), (750, 0, 999)}
 
 
+@pytest.mark.parametrize("microsecond", [0, 120_000])
+def test_a_line_is_what_its_record_would_write_of_itself(microsecond):
+    terms = TermsRecord(booking="b", miss="rate", first_token_ms=0)
+    optional = {"terms": terms, "tags": ("é",), "tokens_per_s": 2.5, "cost_nanos": {"p": 0}, "estimated": True}
+    for one in (run(nanos=0), run(at=NOW.replace(microsecond=microsecond), user='a "b"', **optional)):
+        line = encode_line(0, dict(one))
+        assert line.startswith(one.model_dump_json(exclude_defaults=True).encode()[:-1] + b',"position":0,')
+        assert journal_file.decode(line) == ({0: one}, False)
+
+
 def lines_of_the_first_release():
     return [one.model_dump_json(exclude_defaults=True).encode() + b"\n" for one in RUNS]
 
