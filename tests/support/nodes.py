@@ -21,6 +21,7 @@ from cluster.protocol.callers import BootInfo, sha256
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
+from serve_app.api.listener import uvicorn_config
 from serve_app.gateway.gateway import Gateway
 from tests.support.builders import gpu
 from tests.support.server import HI
@@ -74,7 +75,7 @@ class Nodes:
         public, peer = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
         ahead = timedelta(days=40 * (node == "two"))
         gateway = Gateway(LedgerLink(self.ledger), self.paths[node], node, peer, lambda: utc_now() + ahead, share)
-        settings = uvicorn.Config(build_app(gateway, None, self.paths[node]), lifespan="off", log_level="error")
+        settings = uvicorn_config(build_app(gateway, None, self.paths[node]))
         settings.timeout_keep_alive = PATIENCE_S  # By default it closes a connection just when httpx last reuses one.
         server = uvicorn.Server(settings)
         name = gateway.directory.name

@@ -1,10 +1,13 @@
 """The shortcut for the usual event gives what the general path gives, whatever is sent and however it is cut."""
 
+import asyncio
 import json
 import random
 import re
+import socket
 from copy import deepcopy
 from dataclasses import replace
+from http.client import HTTPResponse
 
 import pytest
 
@@ -15,13 +18,17 @@ from serve_app.api.openai.routes import OpenAiForm, StreamedReply, WholeReply
 from serve_app.api.responses.items import ReasoningForm
 from serve_app.api.responses.output import OutputForm, ResponseBuilder
 from serve_app.api.responses.replies import StreamedResponse, WholeResponse
+from serve_app.common.bodies import BodyWriter
 from serve_app.common.replica_errors import FORMAT_ERRORS
 from serve_app.common.streams import TokenCounter
 from serve_app.pipeline.generation import GenerationHandler
 from serve_app.pipeline.handler import Attempt
 from serve_app.pipeline.request import parse_request
 from serve_app.scheduler.request import ScheduledRequest
+from tests.support.chats import chat, client, simulated
 from tests.support.pools import replica, route
+from tests.support.server import HI
+from tests.support.waiting import eventually
 
 SEEDS = 250
 TEXTS = [
@@ -248,3 +255,33 @@ async def test_a_client_that_has_no_room_is_written_to_only_by_the_task_which_ca
     await exchange.attempt(replica(), events_of(random.Random(1), "vllm", is_chat=True, oddness=0))
     assert exchange.handler.count().output_tokens >= 30
     assert not short_cuts
+
+
+async def test_each_protocols_stream_waits_for_a_client_that_stops_reading_and_is_then_whole(nodes, monkeypatch):
+    def with_small_buffer(writer, *_):
+        writer.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        writers.append(writer)
+
+    writers, length = [], 2000
+    monkeypatch.setattr(BodyWriter, "__init__", with_small_buffer)
+    async with nodes(simulated(("--step-ms", "0", "--sequence-ms", "0"), min_replicas=1)) as n:
+        key = await n.key("acme")
+        text = (await chat(client(n, key), max_tokens=length)).choices[0].message.content
+        for path, fields, piece in [
+            ("chat/completions", {"messages": HI, "max_tokens": length}, r'"delta":\{"content":"(.*?)"'),
+            ("responses", {"input": HI, "max_output_tokens": length}, r'"delta":"(.*?)"'),
+            ("messages", {"messages": HI, "max_tokens": length}, r'"text_delta","text":"(.*?)"'),
+        ]:
+            body = json.dumps({"model": "m", "stream": True, **fields})
+            head = f"authorization: Bearer {key}\r\nconnection: close\r\ncontent-length: {len(body)}"
+            with socket.socket() as reader:
+                reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+                reader.connect(("127.0.0.1", int(n.urls["head"].rpartition(":")[2])))
+                writers.clear()
+                reader.sendall(f"POST /v1/{path} HTTP/1.1\r\nhost: x\r\n{head}\r\n\r\n{body}".encode())
+                await eventually(lambda: writers and not writers[0].has_room())
+                await eventually(
+                    lambda: any(one.request.progress.writing_since_s for one in n.gateways["head"].router._leases)
+                )
+                (answer := HTTPResponse(reader)).begin()
+                assert "".join(re.findall(piece, (await asyncio.to_thread(answer.read)).decode())) == text
