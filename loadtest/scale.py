@@ -1,11 +1,13 @@
 """This benchmark measures a reconcile step on a large cluster, and how many calls the one ledger can take.
 
-It runs in this process, without Ray. A step is given in CPU time, so that other work on the machine does not count. It
-covers the driver and the ledger, with the pickling between them and the reading of every owner's and cache's report.
+A step is given in CPU time, so that other work on the machine does not count. The driver and the ledger of a deployed
+cluster run in this process, with the pickling between them. Each poll of an owner or a cache, and each planned step,
+costs a real call through Ray, though one actor takes them all.
 
 Run it with `python -m loadtest.scale`.
 """
 
+import argparse
 import asyncio
 import pickle
 import random
@@ -14,15 +16,17 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from functools import cached_property, partial
+from datetime import timedelta
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import cast
 
+from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
+from cluster.common.ports import PortClaims
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
@@ -30,11 +34,14 @@ from cluster.control.bookings.records import LIVE_BOOKINGS, BookingMade, Booking
 from cluster.control.bookings.sale import BookingRequest
 from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
+from cluster.deploy import state_dir
+from cluster.deploy.ray_head import embedded_head
 from cluster.devices.fit import engine_spec
 from cluster.devices.simulated import simulated_gpu
 from cluster.ledger.log import Log
 from cluster.ledger.records import Event
 from cluster.ledger.stores import Folder
+from cluster.models.actor import ModelCache
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext, sha256
@@ -48,7 +55,7 @@ from cluster.protocol.records import UsageRecord, UsageShipped
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
-from cluster.reconcile.steps import Step
+from cluster.runtime.owner import RuntimeOwner
 from loadtest.decisions import NOW, TENANTS, tenants, write
 from loadtest.processes import across_processes, crossed
 from loadtest.tables import print_table
@@ -56,13 +63,16 @@ from loadtest.tables import print_table
 _GPUS_A_NODE = 8
 _BOOKINGS_A_DEVICE = 10
 _MODELS = 20
-_STEPS = 11
+_SIZES = (1000, 100)
+_FIRST_STEPS, _STEPS = 3, 20
 _TRIAL_S = 3
 _REPORTS_A_SECOND = 4
 _SHIP_EVERY = 5 * _REPORTS_A_SECOND
 _RUNS_A_SHIPMENT = 50
 _CHANGES = ("nothing", "every reading and load", "those, an engine and a booking")
 _HOSTS = 200
+
+RayCall = Callable[..., Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -100,28 +110,39 @@ class Cluster:
             for n in range(_MODELS)
         ]
         self.model_on = {device: self.models[n // 10 % _MODELS] for n, device in enumerate(self.devices)}
-        self.loads: dict[str, dict[str, ReplicaLoad]] = defaultdict(dict)
-        for device, model in self.model_on.items() if case.engines else ():
-            load = ReplicaLoad(1, running=2, gateway=device.node, checks=CheckResults("passed", "passed"))
-            self.loads[device.node][f"{model.name}@{device.id}"] = load
+        since, specs = NOW - timedelta(hours=2), (engine_spec(m, None, (d,), 0) for d, m in self.model_on.items())
+        self.engines = {
+            spec.devices[0]: EngineStatus(spec, "ready", since, since, 20 * GIB, 1, 4242, "/run", build="1", start_s=10)
+            for spec in specs
+            if case.engines
+        }
 
-    def observed(self, turn: int = 0, restarts: int = 0) -> ActualState:
-        """Returns what the actors report. The readings depend on the turn, and the first engine has restarted."""
-        statuses = (self._status(device, turn, restarts * (device is self.devices[0])) for device in self.devices)
+    def observed(self) -> ActualState:
         held = {(device.node, self.model_on[device].name) for device in self.devices}
+        is_short = self.case.queues or not self.engines  # Any node may then get the next engine.
         caches = {
-            node: {cache_key(m): CacheStatus(m, True, fetched=True, held=(node, m.name) in held) for m in self.models}
+            node: {
+                cache_key(m): CacheStatus(m, True, fetched=True, held=is_short or (node, m.name) in held)
+                for m in self.models
+            }
             for node in dict.fromkeys(device.node for device in self.devices)
         }
-        return ActualState(tuple(statuses), caches)
+        return crossed(ActualState(tuple(map(self.status, self.devices)), caches))
+
+    def status(self, device: Device, turn: int = 0) -> DeviceStatus:
+        """Returns what the device's owner reports. The reading depends on the turn."""
+        reading = DeviceTelemetry(20 * GIB, 80, 60, 300.0 + turn, {4242: 20 * GIB})
+        is_booked = self.case.seats[int(device.id.removeprefix("gpu-")) % 10] != 0
+        engines = (self.engines[device],) if self.engines else ()
+        return DeviceStatus(device, reading=reading, engines=engines, booked=is_booked)
 
     def reports(self, turn: int = 0) -> list[Heartbeat]:
-        waiting_s = {model.name: 5.0 for model in self.models if self.case.queues}
-        changes: dict[str, Any] = {"running": 1 + turn % 3, "silent_s": turn / 1000}
-        return [
-            Heartbeat(node, loads={name: replace(load, **changes) for name, load in loads.items()}, waiting_s=waiting_s)
-            for node, loads in self.loads.items()
-        ]
+        waiting_s = {model.name: 5.0 + turn / 1000 for model in self.models if self.case.queues}
+        loads: dict[str, dict[str, ReplicaLoad]] = defaultdict(dict)
+        for device, engine in self.engines.items():
+            load = ReplicaLoad(engine.generation, 1 + turn % 3, gateway=device.node, silent_s=turn / 10**6)
+            loads[device.node][engine.spec.id] = replace(load, checks=CheckResults("passed", "passed"))
+        return [Heartbeat(node, loads=its_loads, waiting_s=waiting_s) for node, its_loads in loads.items()]
 
     def bookings(self) -> Iterator[Event]:
         """Yields every device's bookings. Those that are not active come one a day."""
@@ -159,75 +180,86 @@ class Cluster:
             for report in self.reports():
                 await ledger.report(report)
             await ledger.observe(self.observed(), ReconcileStatus())
-            yield ledger
+            with state_dir.run_folder(paths):
+                ledger.plane.is_deployed = True
+                yield ledger
 
-    def _status(self, device: Device, turn: int, restarts: int) -> DeviceStatus:
-        engines = [self._engines[device]] if self.case.engines else []
-        engines = [replace(engine, pid=restarts) for engine in engines] if restarts else engines
-        reading = DeviceTelemetry(20 * GIB, 80, 60, 300.0 + turn, {4242: 20 * GIB})
-        is_booked = self.case.seats[int(device.id.removeprefix("gpu-")) % 10] != 0
-        return DeviceStatus(device, reading=reading, engines=tuple(engines), booked=is_booked)
 
-    @cached_property
-    def _engines(self) -> dict[Device, EngineStatus]:
-        since, specs = NOW - timedelta(hours=2), (engine_spec(m, None, (d,), 0) for d, m in self.model_on.items())
-        return {
-            spec.devices[0]: EngineStatus(spec, "ready", since, since, 20 * GIB, 1, 4242, "/run", build="1", start_s=10)
-            for spec in specs
+@dataclass
+class Actor:
+    """Stands for an owner or a cache. It obeys no step, so every plan has the same work to do."""
+
+    call: RayCall
+    read: Callable[[], bytes]
+
+    async def report(self, *arguments: object) -> object:
+        await self.call(*arguments)
+        return pickle.loads(self.read())
+
+    def __getattr__(self, method: str) -> RayCall:
+        return self.call
+
+
+class Reports:
+    """Has the actors' reports ready, each pickled apart. The first engine that is polled in a step may restart."""
+
+    def __init__(self, cluster: Cluster, call: RayCall) -> None:
+        self._cluster = cluster
+        caches = {node: pickle.dumps(cache) for node, cache in cluster.observed().caches.items()}
+        self.clients = ActorClients(
+            {device: cast(RuntimeOwner, Actor(call, partial(self._read, device))) for device in cluster.devices},
+            {node: cast(ModelCache, Actor(call, partial(caches.__getitem__, node))) for node in caches},
+        )
+
+    def prepare(self, turn: int, *, restarts: bool) -> None:
+        self._turn, self._restarts = turn, restarts
+        self._pickled = {
+            device.id: pickle.dumps(self._cluster.status(device, turn)) for device in self._cluster.devices
         }
 
-
-class Reports(ActorClients):
-    """Stands for the owners and caches. Each report was pickled apart, as by its own actor."""
-
-    def prepare(self, actual: ActualState) -> None:
-        self._devices = list(map(pickle.dumps, actual.devices))
-        self._caches = {node: pickle.dumps(cache) for node, cache in actual.caches.items()}
-
-    async def observe(self, earlier: ActualState, now: datetime | None) -> ActualState:
-        caches = {node: pickle.loads(cache) for node, cache in self._caches.items()}
-        return ActualState(tuple(map(pickle.loads, self._devices)), caches)
+    def _read(self, device: Device) -> bytes:
+        if self._restarts and (engine := self._cluster.engines.get(device)):
+            self._cluster.engines[device], self._restarts = replace(engine, generation=engine.generation + 1), False
+            return pickle.dumps(self._cluster.status(device, self._turn))
+        return self._pickled[device.id]
 
 
-class Unheeded(Reconciler):
-    """Nobody obeys its plans, so every step has the same work to do."""
-
-    def _begin(self, step: Step) -> None:
-        return None
-
-
-async def step_ms(reconciler: Reconciler, prepare: Callable[[int], Awaitable[None]]) -> float:
-    """Returns the median time of a step. The first two, which send everything and fill caches, do not count."""
-    spent = []
-    for turn in range(2 + _STEPS):
+async def step_ms(ledger: Ledger, reconciler: Reconciler, prepare: Callable[[int], Awaitable[None]]) -> float:
+    """Returns the mean time of a step, until its calls have ended. The first ones, which send all, do not count."""
+    spent, position = [], None
+    for turn in range(_FIRST_STEPS + _STEPS):
         await prepare(turn)
-        began_s = time.process_time()
+        others, began_s = asyncio.all_tasks(), time.process_time()
         await reconciler.step()
+        await asyncio.gather(*(asyncio.all_tasks() - others if not reconciler.actual.hosts else ()))  # No host answers.
+        pickle.dumps(for_gateways := ledger.plane.publisher.log.since(position))
         spent.append(1000 * (time.process_time() - began_s))
-    return statistics.median(spent[2:])
+        position = for_gateways.position
+    return statistics.mean(spent[_FIRST_STEPS:])
 
 
-async def cluster_ms(case: Case, size: int) -> list[float]:
+async def cluster_ms(case: Case, size: int, call: RayCall) -> list[float]:
     """Returns the time of a step for each of `_CHANGES`."""
-    cluster, reports = Cluster(case, size), Reports()
+    reports = Reports(cluster := Cluster(case, size), call)
     async with cluster.ledger() as ledger:
 
         async def prepare(level: int, turn: int) -> None:
-            reports.prepare(cluster.observed(turn * (level > 0), turn * (level > 1)))
-            for report in cluster.reports(turn * (level > 0)):
+            turn = level and level * 1000 + turn
+            reports.prepare(turn, restarts=level > 1)
+            for report in cluster.reports(turn):
                 await ledger.report(crossed(report))
             if level > 1:
                 booking = ledger.plane.state[LIVE_BOOKINGS][f"{cluster.devices[0].id}-0"]
                 ledger.plane.state[LIVE_BOOKINGS].put(booking.id, booking.extended(timedelta(seconds=1)))
 
-        reconciler = Unheeded(across_processes(ledger), reports)
-        return [await step_ms(reconciler, partial(prepare, level)) for level in range(len(_CHANGES))]
+        reconciler = Reconciler(across_processes(ledger), reports.clients)
+        return [await step_ms(ledger, reconciler, partial(prepare, level)) for level in range(len(_CHANGES))]
 
 
-async def hosts_ms(count: int) -> float:
+async def hosts_ms(count: int, call: RayCall) -> float:
     """Returns the time of a step with this many hosts, which know of every model and run none."""
-    cluster, reports = Cluster(USUAL, 0), Reports()
-    reports.prepare(ActualState((), {"head": {}}))
+    cluster = Cluster(USUAL, 0)
+    clients = ActorClients(caches={"head": cast(ModelCache, Actor(call, partial(pickle.dumps, {})))})
     cache = {cache_key(model): CacheStatus(model, inspected=True) for model in cluster.models}
     async with cluster.ledger() as ledger:
         await ledger.report(Heartbeat("gateway", node="head"))
@@ -235,7 +267,26 @@ async def hosts_ms(count: int) -> float:
             added = await ledger.services.hosts.add(ChangeContext(OPERATOR), name, trusted=True)
             admission = await ledger.tunnels.admit(sha256(HostToken.parse(added.token or "").secret), name, "gateway")
             await ledger.tunnels.report(admission.tunnel, HostReport((DeviceStatus(simulated_gpu(name, "0")),), cache))
-        return await step_ms(Unheeded(across_processes(ledger), reports), lambda _: asyncio.sleep(0))
+        return await step_ms(ledger, Reconciler(across_processes(ledger), clients), lambda _: asyncio.sleep(0))
+
+
+class Listener(Fenced):
+    async def hear(self, *arguments: object) -> None:
+        """Takes any call, and does nothing."""
+
+
+@contextmanager
+def ray_call() -> Iterator[RayCall]:
+    with tempfile.TemporaryDirectory() as folder, PortClaims() as claims:
+        paths = Paths(Path(folder), Path(folder))
+        with state_dir.run_folder(paths), embedded_head(paths, 0, claims, gpus=0):
+            from cluster.deploy import actors  # Ray may be imported only once its settings are in place.
+
+            yield actors.start(Listener, "listener", paths).hear
+
+
+async def only_pickled(*arguments: object) -> None:
+    pickle.dumps(arguments)
 
 
 def beside_a_tenth(ms: float, tenth_ms: float) -> str:
@@ -303,17 +354,28 @@ async def booking_row(size: int, callers: int) -> list[str]:
         return [f"{size}", "bookings", *await rate(book, callers)]
 
 
-async def main() -> None:
-    sizes = (1000, 100)
-    print(f"One step in ms of CPU, the median of {_STEPS}: at {sizes[0]} devices / at {sizes[1]} = their ratio.")
-    rows = [[case.name, *map(beside_a_tenth, *[await cluster_ms(case, size) for size in sizes])] for case in CASES]
+async def print_steps(call: RayCall) -> None:
+    print(f"One step in ms of CPU, the mean of {_STEPS}: at {_SIZES[0]} devices / at {_SIZES[1]} = their ratio.")
+    rows = [[one.name, *map(beside_a_tenth, *[await cluster_ms(one, size, call) for size in _SIZES])] for one in CASES]
     print_table([f"{_BOOKINGS_A_DEVICE} bookings a device", *(f"what changes: {what}" for what in _CHANGES)], rows)
-    print(f"With {_HOSTS} idle hosts: {beside_a_tenth(await hosts_ms(_HOSTS), await hosts_ms(_HOSTS // 10))}")
+    hosts = [await hosts_ms(count, call) for count in (_HOSTS, _HOSTS // 10)]
+    print(f"With {_HOSTS} idle hosts: {beside_a_tenth(*hosts)}")
+
+
+async def print_rates() -> None:
     print(f"\nThe ledger by itself, with every write synced. A gateway reports {_REPORTS_A_SECOND} times a second.")
-    rows = [await report_row(size) for size in sizes]
-    rows += [await booking_row(size, callers) for size in sizes for callers in (1, 32)]
+    rows = [await report_row(size) for size in _SIZES]
+    rows += [await booking_row(size, callers) for size in _SIZES for callers in (1, 32)]
     print_table(["devices", "calls", "callers", "a second", "a second of CPU"], rows)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-ray", action="store_true", help="leave out what Ray takes for each call")
+    with nullcontext(only_pickled) if parser.parse_args().no_ray else ray_call() as call:
+        asyncio.run(print_steps(call))
+    asyncio.run(print_rates())
+
+
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

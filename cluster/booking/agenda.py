@@ -1,12 +1,12 @@
 """Groups the bookings that are due. The calendar keeps an agenda until a booking changes or another becomes due."""
 
-from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from operator import attrgetter
 
-from cluster.protocol.booking import NEVER, Booking, DeviceSet
+from cluster.protocol.booking import NEVER, NO_MODEL, Booking, DeviceSet, by_place
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,18 +27,16 @@ class Agenda:
         return min(map(attrgetter("end"), self.bookings), default=NEVER)
 
     @cached_property
-    def by_replica(self) -> dict[tuple[str, DeviceSet], list[Booking]]:
+    def by_replica(self) -> Mapping[tuple[str, DeviceSet], Sequence[Booking]]:
         """Seats of one model on the same devices share a replica. A bare booking is listed under its own id."""
-        groups = defaultdict(list)
-        for booking in self.bookings:
-            groups[booking.model or booking.id, booking.devices].append(booking)
-        return dict(groups)
+        served = {place: group for place, group in by_place(self.bookings).items() if place[0] != NO_MODEL}
+        return served | {(booking.id, booking.devices): [booking] for booking in self.bare}
 
     @cached_property
     def places(self) -> frozenset[tuple[str, str]]:
         """Returns the model and the first device of each booking."""
-        return frozenset([(booking.model, booking.devices[0]) for booking in self.bookings])
+        return frozenset([(model, devices[0]) for model, devices in by_place(self.bookings)])
 
     @cached_property
     def places_to_wake(self) -> frozenset[tuple[str, str]]:
-        return frozenset((booking.model, booking.devices[0]) for booking in self.bookings if booking.wakes_engine)
+        return frozenset([(booking.model, booking.devices[0]) for booking in self.bookings if booking.wakes_engine])

@@ -18,7 +18,7 @@ from cluster.control.nodes import NodeState, node_views
 from cluster.ledger.records import Change
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.booking import NO_MODEL, Booking, ModelBookingKind
-from cluster.protocol.engines import DeviceStatus, EngineState, EngineStatus
+from cluster.protocol.engines import DeviceStatus, EngineState
 from cluster.protocol.reconcile import TargetState
 
 _TIERS = get_args(ModelBookingKind)
@@ -35,7 +35,6 @@ class MetricsService(Service):
         self._started: _Counts = Counter()
         self._failed: _Counts = Counter()
         self._restarts: _Counts = Counter()
-        self._counted: list[EngineStatus] = []
 
     def count_changes(self, changes: Iterable[Change]) -> None:
         """Counts the bookings that started or failed in these changes, which must have been applied."""
@@ -48,11 +47,9 @@ class MetricsService(Service):
 
     def count_restarts(self, earlier: ActualState, actual: ActualState) -> None:
         """Counts the engines that have restarted between two observations."""
-        counted, self._counted = self._counted, actual.engines
-        if counted == actual.engines:
-            return
-        known = {(engine.spec.id, engine.created_at): engine.generation for engine in earlier.engines}
-        for engine in actual.engines:
+        replaced = earlier.changed_since(actual).engines
+        known = {(engine.spec.id, engine.created_at): engine.generation for engine in replaced}
+        for engine in actual.changed_since(earlier).engines:
             has_restarted = 0 < known.get((engine.spec.id, engine.created_at), 0) < engine.generation
             self._restarts[engine.spec.model.name, engine.spec.devices[0].node] += has_restarted
 

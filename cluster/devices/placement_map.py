@@ -7,9 +7,10 @@ calendar and the checks of a new model only read it.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 from cluster.config.models import ModelConfig
@@ -20,9 +21,10 @@ from cluster.protocol.engine_choice import devices_needed
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus, changed_settings
 from cluster.protocol.models import ModelMetadata
 
+_ID = attrgetter("id")
 
-@dataclass(frozen=True)
-class EnginePlacement:
+
+class EnginePlacement(NamedTuple):
     """A new engine with its devices chosen, and what must happen before it can start."""
 
     spec: EngineSpec
@@ -32,7 +34,8 @@ class EnginePlacement:
     """Some of its memory has not been seen to be free yet, so it must not start."""
 
 
-class DeviceCandidate(NamedTuple):
+@dataclass(slots=True)
+class DeviceCandidate:
     """A device that has enough memory for a new engine, either now or once other engines have stopped."""
 
     device: Device
@@ -43,10 +46,11 @@ class DeviceCandidate(NamedTuple):
     """The most recently used of the evicted engines has been idle for this long."""
     sleeper: EngineStatus | None = None
     """This sleeping engine of the model can wake there."""
+    cost: tuple[bool, bool, float, bool, int] = field(init=False)
+    """Sorts first the devices that evict nothing, then those that wake an engine, then the idlest and emptiest."""
 
-    def cost(self) -> tuple[bool, bool, float, bool, int]:
-        """Sorts first the devices that evict nothing, then those that wake an engine, then the idlest and emptiest."""
-        return bool(self.evicted), not self.sleeper, -self.idle_s, self.blocked, -self.free_bytes
+    def __post_init__(self) -> None:
+        self.cost = bool(self.evicted), not self.sleeper, -self.idle_s, self.blocked, -self.free_bytes
 
 
 class _EngineShare(NamedTuple):
@@ -56,6 +60,23 @@ class _EngineShare(NamedTuple):
     spec: EngineSpec
     engine: EngineStatus | None = None
     """An engine that the current plan has only just placed has no status."""
+
+
+@dataclass(slots=True)
+class _Room:
+    """Sums up what one device holds, so that a search through every device for every model passes it quickly."""
+
+    free: DeviceCandidate
+    engines: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    is_spanned: bool = False
+    """An engine on several GPUs has the device."""
+
+    def add(self, held: _EngineShare) -> None:
+        self.free = DeviceCandidate(self.free.device, self.free.free_bytes - held.memory_bytes)
+        self.engines += (held.spec.id,)
+        self.models += (held.spec.model.name,)
+        self.is_spanned |= len(held.spec.devices) > 1
 
 
 class PlacementMap:
@@ -70,29 +91,34 @@ class PlacementMap:
         """An engine gets what was `sold` on its devices if there is room, and in any case if they are `booked` now."""
         self._statuses, self._sold, self._booked = list(devices), sold, booked
         self._engines = [engine for status in self._statuses for engine in status.engines]
-        self._leaving = {engine.spec.id for engine in self._engines if engine.leaving}
+        self.leaving = {engine.spec.id for engine in self._engines if engine.leaving}
         self._specs: dict[object, EngineSpec] = {}
+        self._least: dict[object, float] = {}
+        self._rooms: dict[str, _Room] = {}
 
     def mark_leaving(self, engine: EngineStatus) -> None:
         """Lets a new engine count on this one's memory, though it stays blocked until this one has gone."""
-        self._leaving.add(engine.spec.id)
+        self.leaving.add(engine.spec.id)
 
     def is_leaving(self, engine: EngineStatus) -> bool:
-        return engine.spec.id in self._leaving
+        return engine.spec.id in self.leaving
 
     def reserve(self, placement: EnginePlacement) -> None:
         """Counts the least that the placement needs as taken for the rest of the plan. `grow` hands out the rest."""
         spec = placement.spec
         self._replica_counts[spec.model.name, spec.devices[0].node] += 1
-        size = min(self._bytes_of(spec), self._resized(spec, 0).footprint.total_bytes)
+        least = self._like(spec.model, spec.metadata, spec.devices, spec.device_ids, 0)
+        held = _EngineShare(min(self._bytes_of(spec), least.footprint.total_bytes), spec)
         for device in spec.devices:
-            self._allocations[device.id].append(_EngineShare(size, spec))
+            self._room(device).add(held)
+            self._allocations[device.id].append(held)
 
     def grow(self, specs: Sequence[EngineSpec]) -> Iterator[EngineSpec]:
         """Shares each device's spare memory evenly among its reserved engines, and yields `specs` at their full size.
 
         It leaves out one that is better off waiting for the memory of an engine that is leaving.
         """
+        self._rooms.clear()
         grown = {}
         for device in dict.fromkeys(spec.devices[0] for spec in specs):
             reserved = [held for held in self._allocations[device.id] if not held.engine]
@@ -119,7 +145,7 @@ class PlacementMap:
 
     def engines_on(self, device: Device) -> set[str]:
         """Returns the ids of the engines that are awake on the device or placed there, and are not leaving."""
-        return {held.spec.id for held in self._allocations[device.id]} - self._leaving
+        return {held.spec.id for held in self._allocations[device.id]} - self.leaving
 
     def replicas_on(self, model: ModelConfig, node: str) -> int:
         """Counts the model's engines on a node. Failed ones count too, so that the next attempt goes elsewhere."""
@@ -141,10 +167,10 @@ class PlacementMap:
         evictable: Mapping[str, float] = {},
     ) -> EnginePlacement | None:
         """Finds all the devices that one engine needs, or none. It goes by memory alone, wherever the weights are."""
-        ranked = sorted(self.candidates(model, metadata, devices, evictable), key=DeviceCandidate.cost)
+        ranked = sorted(self.candidates(model, metadata, devices, evictable), key=attrgetter("cost"))
         candidates = {candidate.device: candidate for candidate in ranked}
         groups = device_groups(candidates, devices_needed(model))
-        best = min(groups, key=lambda group: candidates[group[-1]].cost(), default=None)
+        best = min(groups, key=lambda group: candidates[group[-1]].cost, default=None)
         return self.placement_on(model, metadata, [candidates[device] for device in best]) if best else None
 
     def candidates(
@@ -153,23 +179,36 @@ class PlacementMap:
         metadata: ModelMetadata | None,
         devices: Iterable[Device],
         evictable: Mapping[str, float],
-    ) -> Iterator[DeviceCandidate]:
-        """Yields the devices that can take the model. `evictable` maps the engines that may go to their idle time."""
-        least: dict[tuple[str, int], float] = {}
+    ) -> list[DeviceCandidate]:
+        """Returns the devices that can take the model. `evictable` maps the engines that may go to their idle time."""
+        found, rooms, asleep, leaving = [], self._rooms, self._asleep, self.leaving
+        name, is_shared, last, need = model.name, model.gpus <= 1, None, math.inf
         for device in devices:
-            if (kind := (device.kind, device.memory_bytes)) not in least:
-                least[kind] = least_bytes(model, metadata, device)
-            woken = self._by_waking(model, device, evictable) if self._asleep else None
-            if found := woken or self._with(least[kind], model, device, evictable):
-                yield found
+            if last is None or device.memory_bytes != last.memory_bytes or device.kind != last.kind:
+                last, need = device, self._least_bytes(model, metadata, device)
+            room = rooms.get(device.id) or self._room(device)
+            if asleep and (woken := self._by_waking(model, device, evictable)):
+                found.append(woken)
+            elif room.free.free_bytes >= need and (
+                not room.models or (is_shared and not room.is_spanned and name not in room.models)
+            ):
+                found.append(room.free)
+            elif (leaving or evictable) and not (
+                leaving.isdisjoint(room.engines) and evictable.keys().isdisjoint(room.engines)
+            ):
+                found += filter(None, [self._by_evicting(model, device, need, evictable)])
+        return found
 
     def placement_on(
         self, model: ModelConfig, metadata: ModelMetadata | None, chosen: Sequence[DeviceCandidate]
     ) -> EnginePlacement:
         """Specifies an engine on the chosen devices, sized for the one with the least free memory."""
+        if len(chosen) == 1:  # Only such an engine sleeps.
+            one = chosen[0]
+            spec = one.sleeper.spec if one.sleeper else self._spec(model, metadata, (one.device,), one.free_bytes)
+            return EnginePlacement(spec, one.evicted, one.blocked)
         devices = tuple(sorted((candidate.device for candidate in chosen), key=lambda device: device.id))
         spec = self._spec(model, metadata, devices, min(candidate.free_bytes for candidate in chosen))
-        spec = chosen[0].sleeper.spec if chosen[0].sleeper else spec
         evicted = {engine.spec.id: engine for candidate in chosen for engine in candidate.evicted}
         return EnginePlacement(spec, tuple(evicted.values()), any(candidate.blocked for candidate in chosen))
 
@@ -186,7 +225,7 @@ class PlacementMap:
             engines = sorted(
                 (engine for engine in engines if not self.is_leaving(engine)), key=self._surplus, reverse=True
             )
-            need, room = least_bytes(model, metadata, device), self._free_bytes(model, device, self._leaving)
+            need, room = self._least_bytes(model, metadata, device), self._free_bytes(model, device, self.leaving)
             for count, free in enumerate(accumulate(map(self._surplus, engines)), 1):
                 if room + free >= need:
                     found.append(DeviceCandidate(device, room + free, True, tuple(engines[:count])))
@@ -198,7 +237,7 @@ class PlacementMap:
         self, model: ModelConfig, metadata: ModelMetadata | None, devices: Sequence[Device], gone: Iterable[str]
     ) -> str:
         """Tells the operator why the model fits on none of `devices`, even without the engines in `gone`."""
-        needed, absent = devices_needed(model), self._leaving.union(gone)
+        needed, absent = devices_needed(model), self.leaving.union(gone)
         free = {device.id: self._free_bytes(model, device, absent) for device in devices}
         groups = device_groups(sorted(devices, key=lambda device: -free[device.id]), needed)
         if not groups:
@@ -220,9 +259,9 @@ class PlacementMap:
         return allocations
 
     @cached_property
-    def _replica_counts(self) -> Counter[tuple[str, str]]:
+    def _replica_counts(self) -> defaultdict[tuple[str, str], int]:
         specs = (e.spec for e in self._engines if e.state == "failed" or not self.is_leaving(e))
-        return Counter((spec.model.name, spec.devices[0].node) for spec in specs)
+        return defaultdict(int, Counter((spec.model.name, spec.devices[0].node) for spec in specs))
 
     @cached_property
     def _capacity(self) -> dict[str, int]:
@@ -240,29 +279,45 @@ class PlacementMap:
     def _asleep(self) -> dict[tuple[str, str], EngineStatus]:
         return {engine.spec.place: engine for status in self._statuses for engine in status.asleep}
 
+    def _room(self, device: Device) -> _Room:
+        if device.id not in self._rooms:
+            room = self._rooms[device.id] = _Room(DeviceCandidate(device, self._capacity[device.id]))
+            for held in self._allocations[device.id]:
+                room.add(held)
+        return self._rooms[device.id]
+
+    def _least_bytes(self, model: ModelConfig, metadata: ModelMetadata | None, device: Device) -> float:
+        if (key := (id(model), id(metadata), device.kind, device.memory_bytes)) not in self._least:
+            self._least[key] = least_bytes(model, metadata, device)
+        return self._least[key]
+
     def _spec(
         self, model: ModelConfig, metadata: ModelMetadata | None, devices: tuple[Device, ...], free_bytes: int
     ) -> EngineSpec:
-        """A booking that is not yet due takes no memory from other models, since its changeover can replace this."""
-        sold = self._sold.get((model.name, tuple(device.id for device in devices)))
-        spec = self._alike(model, metadata, devices, free_bytes, sold)
-        if sold and spec.footprint.total_bytes > free_bytes and devices[0].id not in self._booked:
-            return self._alike(model, metadata, devices, free_bytes, None)
-        return spec
+        ids = tuple(map(_ID, devices))
+        return self._like(model, metadata, devices, ids, free_bytes).on(devices, ids)
 
-    def _alike(
+    def _like(
         self,
         model: ModelConfig,
         metadata: ModelMetadata | None,
         devices: tuple[Device, ...],
+        ids: DeviceSet,
         free_bytes: int,
-        sold: EngineSize | None,
     ) -> EngineSpec:
-        """Sizes an engine only once for each kind of device, since one plan may start a thousand."""
-        key = id(model), id(metadata), devices[0].kind, devices[0].type, devices[0].memory_bytes, free_bytes, sold
-        if key not in self._specs:
-            self._specs[key] = engine_spec(model, metadata, devices, free_bytes, sold)
-        return replace(self._specs[key], devices=devices)
+        """Returns the engine that these devices would get, though it may name others of their kind.
+
+        It sizes an engine only once for each kind of device, since one plan may start a thousand. A booking that is not
+        yet due takes no memory from other models, since its changeover can replace this.
+        """
+        first, sold = devices[0], self._sold.get((model.name, ids))
+        for size in (sold, None):
+            key = id(model), id(metadata), first.kind, first.type, first.memory_bytes, free_bytes, size
+            if not (spec := self._specs.get(key)):
+                spec = self._specs[key] = engine_spec(model, metadata, devices, free_bytes, size)
+            if not size or first.id in self._booked or spec.footprint.total_bytes <= free_bytes:
+                break
+        return spec
 
     def _resized(self, spec: EngineSpec, free_bytes: int) -> EngineSpec:
         return self._spec(spec.model, spec.metadata, spec.devices, free_bytes)
@@ -273,7 +328,7 @@ class PlacementMap:
         return max(0, held - self._resized(engine.spec, 0).footprint.total_bytes)
 
     def _wakes(self, spec: EngineSpec) -> bool:
-        return spec.place in self._asleep and self._asleep[spec.place].spec == spec
+        return bool(self._asleep) and spec.place in self._asleep and self._asleep[spec.place].spec == spec
 
     def _bytes_of(self, spec: EngineSpec) -> int:
         return self._asleep[spec.place].awake_bytes if self._wakes(spec) else spec.footprint.total_bytes
@@ -288,7 +343,7 @@ class PlacementMap:
         if not sleeper.holds(self._sold.get((model.name, (device.id,)))):
             return None
         found = self._with(sleeper.awake_bytes, model, device, evictable)
-        return found and found._replace(sleeper=sleeper)
+        return found and replace(found, sleeper=sleeper)
 
     def _with(
         self, need: float, model: ModelConfig, device: Device, evictable: Mapping[str, float]
@@ -296,7 +351,7 @@ class PlacementMap:
         """Returns the device as a candidate if it has `need` bytes, or can have them."""
         if (free := self._free_bytes(model, device)) >= need:
             return DeviceCandidate(device, free)
-        return self._by_evicting(model, device, need, evictable) if evictable or self._leaving else None
+        return self._by_evicting(model, device, need, evictable) if evictable or self.leaving else None
 
     def _by_evicting(
         self, model: ModelConfig, device: Device, need: float, evictable: Mapping[str, float]
@@ -304,7 +359,7 @@ class PlacementMap:
         """Frees `need` bytes from the engines that are leaving anyway, then the fewest others, longest idle first."""
         gone, movable = set(), []
         for held in self._allocations[device.id]:
-            if held.spec.id in self._leaving:
+            if held.spec.id in self.leaving:
                 gone.add(held.spec.id)
             elif held.engine and held.spec.id in evictable and held.spec.model.name != model.name:
                 movable.append(held.engine)

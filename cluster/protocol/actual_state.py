@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
+from cluster.common.identity import added
 from cluster.config.models import ModelConfig
 from cluster.protocol.allocation import Allocation
 from cluster.protocol.devices import Device
@@ -12,7 +13,7 @@ from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.host_models import secret_in
 from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostTerms
-from cluster.protocol.models import CacheStatus, ModelMetadata, Sharing, cache_key
+from cluster.protocol.models import CacheStatus, ModelMetadata, Sharing, cache_key, metadata_in
 
 SILENT_FOR_S = 30
 """An owner that has not answered for this many seconds is given up. One that restarts is back well before."""
@@ -54,6 +55,10 @@ class ActualState:
         return [engine for status in self.devices for engine in status.engines]
 
     @cached_property
+    def loading(self) -> list[EngineStatus]:
+        return [engine for engine in self.engines if engine.state == "loading"]
+
+    @cached_property
     def asleep(self) -> list[EngineStatus]:
         return [engine for status in self.devices for engine in status.asleep]
 
@@ -84,7 +89,7 @@ class ActualState:
 
         A device whose owner is merely silent is not among them, because its engines may well be serving.
         """
-        return frozenset(device_ids) - self._not_lost
+        return frozenset(device_ids) - self.in_service
 
     def is_cut_off(self, device: Device) -> bool:
         """Says whether the device's host has been without a tunnel for longer than it takes to dial again."""
@@ -96,7 +101,7 @@ class ActualState:
         return self.silent_s.get(device_id, 0) >= SILENT_FOR_S
 
     @cached_property
-    def _not_lost(self) -> set[str]:
+    def in_service(self) -> set[str]:
         return {status.device.id for status in self.devices if status.state in ("ready", "unreachable")}
 
     def refusal(self, model: ModelConfig, node: str) -> str | None:
@@ -160,6 +165,10 @@ class ActualState:
     def sharing(self, model: ModelConfig) -> Sharing | None:
         return self.cached(min(self.nodes), model).sharing if self.nodes else None
 
+    def changed_since(self, earlier: "ActualState") -> "ActualState":
+        """Returns the state with only those devices whose reports are not the very ones of the earlier state."""
+        return replace(self, devices=tuple(added(self.devices, earlier.devices)))
+
     def without(self, hosts: Set[str]) -> "ActualState":
         """Returns the state as it would be if these hosts had never joined."""
         return replace(
@@ -216,11 +225,7 @@ class ActualState:
         return {n: cache[key] for n, cache in self.caches.items() if key in cache and (is_read or self.is_trusted(n))}
 
     def metadata(self, model: ModelConfig) -> ModelMetadata | None:
-        """Returns the model's metadata from any node that has read it, once some node has found that it can run it."""
-        found = self.cached_by_node(model).values()
-        if not any(cached.inspected for cached in found):
-            return None
-        return next(filter(None, (cached.metadata for cached in found)), None)
+        return metadata_in(self.cached_by_node(model).values())
 
     def devices_for(self, model: ModelConfig, *, in_service: bool) -> list[Device]:
         """Returns the devices that may run the model, and are of a kind that suits it.

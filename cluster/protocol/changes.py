@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
-from operator import itemgetter
+from itertools import compress
+from operator import is_not, itemgetter
 from typing import Any, NamedTuple
 
 Tables = defaultdict[str, dict[Any, Any]]
@@ -81,9 +82,8 @@ class ChangeLog:
 
     def put_table(self, table: str, rows: Mapping[Any, object]) -> None:
         present = self.tables[table]
-        for key, row in rows.items():
-            if present.get(key) is not row:
-                self.put(table, key, row)
+        for key in list(compress(rows, map(is_not, rows.values(), map(present.get, rows)))):
+            self.put(table, key, rows[key])
         for key in [key for key in present if key not in rows] if len(present) > len(rows) else ():
             self.put(table, key, None)
 

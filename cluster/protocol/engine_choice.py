@@ -27,8 +27,11 @@ def devices_for(model: ModelConfig, devices: Iterable[Device], metadata: ModelMe
     """
     if not model.runs_engines:
         return []
-    on_cpu = model.gpus == 0 or _is_onnx(model, metadata)
-    return [device for device in devices if _suits(model, device, on_cpu)]
+    if model.gpus == 0 or _is_onnx(model, metadata):
+        return [device for device in devices if device.kind == "cpu"]
+    # A CPU beside GPUs is not bookable, and takes only what cannot go elsewhere.
+    takes_cpu, unsuited = model.gpus == 1, "gpu" if model.engine == "simulated" else None
+    return [one for one in devices if (takes_cpu and one.bookable if one.kind == "cpu" else one.kind != unsuited)]
 
 
 def engine_for(model: ModelConfig, device: Device, metadata: ModelMetadata | None) -> EngineName:
@@ -103,7 +106,7 @@ def speculation(model: ModelConfig) -> Speculation:
 
 def is_cpu_embedder(model: ModelConfig, device: Device) -> bool:
     """Says whether the model embeds or reranks on a CPU, which a booking of that CPU does not displace."""
-    return model.is_pooling and device.kind == "cpu"
+    return device.kind == "cpu" and model.is_pooling
 
 
 def _is_onnx(model: ModelConfig, metadata: ModelMetadata | None) -> bool:
@@ -113,10 +116,3 @@ def _is_onnx(model: ModelConfig, metadata: ModelMetadata | None) -> bool:
             return True
         return 0 < metadata.onnx_bytes <= _SMALL_GRAPH_BYTES and "gpus" not in model.model_fields_set
     return model.engine == "onnx"
-
-
-def _suits(model: ModelConfig, device: Device, on_cpu: bool) -> bool:
-    if device.kind == "cpu":
-        # A CPU beside GPUs is not bookable, and takes only what cannot go elsewhere.
-        return on_cpu or (model.gpus == 1 and device.bookable)
-    return not on_cpu and not (device.kind == "gpu" and model.engine == "simulated")

@@ -1,6 +1,6 @@
 """Describes what a node's model cache knows of a model: its metadata, the progress of its download, and its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
@@ -170,6 +170,12 @@ class CacheStatus(PickledOnce):
     sharing: Sharing | None = None
     asked_at: datetime | None = None
     """The ledger first asked the host to fetch the model at this time, and has started no engine of it there since."""
+
+
+def metadata_in(reports: Collection[CacheStatus]) -> ModelMetadata | None:
+    """Returns a model's metadata from any node that has read it, once some node has found that it can run it."""
+    read = [cached.metadata for cached in reports if cached.metadata]
+    return read[0] if read and any(cached.inspected for cached in reports) else None
 
 
 @lru_cache(maxsize=4096)

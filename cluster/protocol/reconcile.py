@@ -5,15 +5,14 @@ from the runtime owners and model caches, and sends it to the ledger along with 
 """
 
 import sys
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 
 from cluster.config.models import ModelConfig
 from cluster.protocol.actual_state import ActualState
-from cluster.protocol.booking import Booking, DeviceSet, EngineSize
+from cluster.protocol.booking import Booking, DeviceSet, EngineSize, by_place
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.hosts import HostTerms
 from cluster.protocol.verification import CheckResults, provider_device, provider_replica
@@ -134,12 +133,11 @@ class TargetState:
         name, device_set = engine.spec.model.name, engine.spec.device_ids
         if name not in self.models:
             return "its model was removed"
-        if engine.created_at < self.unloaded_at.get(name, engine.created_at):
+        if name in self.unloaded_at and engine.created_at < self.unloaded_at[name]:
             return "its model was unloaded"
-        if actual.out_of_service(device_set):
+        if not actual.in_service.issuperset(device_set):
             return "its device is out of service"
-        blocked = self.why_blocked(device_set)
-        return f"its device is {blocked[0]}" if blocked else None
+        return None if self.blocked.isdisjoint(device_set) else f"its device is {self.why_blocked(device_set)[0]}"
 
     def provider_of(self, booking: Booking) -> str | None:
         """Returns the id of the replica that serves the booking, if it is a seat on a provider."""
@@ -151,18 +149,15 @@ class TargetState:
 
     def is_too_small(self, engine: EngineStatus) -> bool:
         """Says whether the engine must make way for a larger one before the bookings that are due on it can begin."""
-        due = self.bookings_at.get(place := (engine.spec.model.name, engine.spec.device_ids))
-        if not due or any(booking.has_its_engine for booking in due):
-            return False
-        return not engine.holds(self.sold.get(place))
+        due = self.bookings_at.get(place := (engine.spec.model.name, engine.spec.device_ids), ())
+        for booking in due:
+            if booking.has_its_engine:
+                return False
+        return bool(due) and not engine.holds(self.sold.get(place))
 
     @cached_property
-    def bookings_at(self) -> dict[tuple[str, DeviceSet], list[Booking]]:
-        """Groups the bookings by their model and devices."""
-        groups = defaultdict(list)
-        for booking in self.bookings:
-            groups[booking.model, booking.devices].append(booking)
-        return dict(groups)
+    def bookings_at(self) -> Mapping[tuple[str, DeviceSet], Sequence[Booking]]:
+        return by_place(self.bookings)
 
     def failure_of(self, engine: EngineStatus) -> str | None:
         """Says why the engine is out of service, or returns None if it is not."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -12,8 +13,9 @@ from cluster.common.errors import SlotbookError, Superseded, Unavailable, explai
 from cluster.config.schema import CacheConfig
 from cluster.models.actor import ModelCache
 from cluster.protocol.actual_state import ActualState
-from cluster.protocol.devices import Device
+from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus
+from cluster.reconcile.turns import Turns
 from cluster.runtime.owner import RuntimeOwner
 
 ANSWER_WITHIN_S = 3
@@ -36,47 +38,73 @@ class ActorClients:
     """These booked devices' nodes may be about to join a new cluster, so it is too soon to call them lost."""
     limits: CacheConfig | None = None
     """Each poll passes these limits to the caches, so that a new configuration reaches them without a restart."""
+    turns: Turns = field(default_factory=Turns)
     _silent_since_s: dict[str, float] = field(default_factory=dict)
     _overdue: dict[Hashable, asyncio.Future[Any]] = field(default_factory=dict)
+    _polled: set[str] = field(default_factory=set)
+    """These devices' owners have been polled since they were added."""
+    _has_timed_out: bool = False
 
     async def observe(self, earlier: ActualState, now: datetime | None) -> ActualState:
-        """Polls every actor, and keeps the `earlier` report of one that does not answer in time.
+        """Polls the actors whose turn it is. The others keep their `earlier` reports, as does one that is silent.
 
         `now` is by the ledger's clock, which the actors then follow.
         """
-        owners, caches, awaited = dict(self.owners), dict(self.caches), tuple(self.awaited.values())
-        calls: dict[Hashable, Callable[[], Awaitable[Any]]] = {
-            **{device: partial(owner.report, now) for device, owner in owners.items()},
-            **{node: partial(cache.report, now, self.limits) for node, cache in caches.items()},
-        }
-        answers, last = await self._call_all(calls), {status.device: status for status in earlier.devices}
+        owners, caches, awaited = list(self.owners.items()), dict(self.caches), tuple(self.awaited.values())
+        last, actors = earlier.by_id, Counter([*(device.node for device, _ in owners), *caches])
+        unknown = {device.node for device, _ in owners if device.id not in self._polled or device.id not in last}
+        unknown |= caches.keys() - earlier.caches.keys()
+        # A rack may be cut off, and each of its nodes would otherwise hold up a step in its turn.
+        nodes = self.turns.begin_round(actors, actors.keys() if self._has_timed_out else unknown)
+        asked = {device: partial(owner.report, now) for device, owner in owners if device.node in nodes}
+        answers = await self._call_all(
+            {**asked, **{node: partial(caches[node].report, now, self.limits) for node in caches if node in nodes}}
+        )
 
         def status(device: Device) -> DeviceStatus:
             if isinstance(answer := answers[device], DeviceStatus):
                 return answer
             # An owner's engines outlive it, and go on serving until it is back.
             cause = f"Its owner does not answer. {explain(answer)}"
-            return replace(last.get(device) or DeviceStatus(device), state="unreachable", cause=cause)
+            known = last.get(device.id)
+            return replace(
+                known if known and known.device == device else DeviceStatus(device), state="unreachable", cause=cause
+            )
 
-        now_s, silent = time.monotonic(), (d.id for d in owners if not isinstance(answers[d], DeviceStatus))
+        fresh = {device.id: status(device) for device in asked}
+        reports = {node: answers[node] for node in caches if not isinstance(answers.get(node), Exception | None)}
+        self.turns.hurry(one.device.node for one in fresh.values() if _is_changing(one))
+        self.turns.hurry(node for node, cache in reports.items() if any(one.fetching for one in cache.values()))
+        devices = sorted((device for device, _ in owners), key=lambda device: (device.node, device.kind == "cpu"))
+        statuses = [fresh.get(device.id) or last[device.id] for device in devices]
+        now_s, silent = time.monotonic(), [one.device.id for one in statuses if one.state == "unreachable"]
         self._silent_since_s = {device: self._silent_since_s.get(device, now_s) for device in silent}
+        self._polled = {device.id for device in devices}
         return ActualState(
-            (*map(status, sorted(owners, key=lambda device: (device.node, device.kind == "cpu"))), *awaited),
-            {n: earlier.caches.get(n, {}) if isinstance(answers[n], Exception) else answers[n] for n in caches},
+            (*statuses, *awaited),
+            {node: reports[node] if node in reports else earlier.caches.get(node, {}) for node in caches},
             {device: now_s - since_s for device, since_s in self._silent_since_s.items()},
         )
 
     async def _call_all(self, calls: Mapping[Hashable, Callable[[], Awaitable[Any]]]) -> dict[Hashable, Any]:
         """Returns a result or an error for each call. An actor that owes an earlier answer is not called again."""
-        overdue = {name: asked for name, asked in self._overdue.items() if name in calls and not asked.done()}
+        pending = (name for name, asked in self._overdue.items() if not asked.done())
+        overdue = {name: self._overdue[name] for name in pending if name in self.owners or name in self.caches}
         asked = {name: asyncio.ensure_future(call()) for name, call in calls.items() if name not in overdue}
         for task in asked.values():
             # An error that comes late is never read, and asyncio would log that.
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
         if asked:
             await asyncio.wait(asked.values(), timeout=ANSWER_WITHIN_S)
-        self._overdue = overdue | {name: task for name, task in asked.items() if not task.done()}
+        late = {name: task for name, task in asked.items() if not task.done()}
+        self._overdue, self._has_timed_out = overdue | late, bool(late)
         answers = {name: task.exception() or task.result() for name, task in asked.items() if task.done()}
         if superseded := next((answer for answer in answers.values() if isinstance(answer, Superseded)), None):
             raise superseded
-        return dict.fromkeys(self._overdue, SlotbookError("Its node may be cut off, or overloaded.")) | answers
+        return dict.fromkeys(calls, SlotbookError("Its node may be cut off, or overloaded.")) | answers
+
+
+def _is_changing(status: DeviceStatus) -> bool:
+    """A device is lost only after several empty readings, and an allocation moves on only as it is polled."""
+    is_steady = status.state == "ready" and all(engine.state == "ready" for engine in status.engines)
+    return not is_steady or bool(status.allocation or status.workspace) or status.reading == DeviceTelemetry()

@@ -41,6 +41,10 @@ class HostClients:
         self._unsent: list[HostCall] = []
         self._unanswered: dict[str, asyncio.Future[str | None]] = {}
 
+    def is_away(self, node: str) -> bool:
+        """Says whether the node is a host that no call would reach."""
+        return node in self._news.hosts and self._news.hosts[node].state != "open"
+
     def proxy(self, host: str, device: str | None = None) -> object:
         """Returns the owner of a host's device, or else the host's cache."""
         return _Proxy(partial(self._call, host, device))

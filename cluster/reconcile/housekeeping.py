@@ -1,6 +1,6 @@
 """Plans the steps that change no engine: which weights each cache keeps, and which owners keep their node awake."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from cluster.protocol.actual_state import ActualState
@@ -36,9 +36,9 @@ def _retain(target: TargetState, actual: ActualState, booked: set[tuple[str, str
     keys = {name: cache_key(model) for name, model in target.models.items()}
     nodes = {status.device.id: status.device.node for status in actual.devices if status.state == "ready"}
     used: dict[str | None, set[str]] = defaultdict(set)
-    running: Counter[str] = Counter()
+    running: dict[str, int] = defaultdict(int)
     for engine in actual.engines:
-        used[engine.spec.devices[0].node].add(key := cache_key(engine.spec.model))
+        used[engine.spec.devices[0].node].add(key := engine.spec.cache_key)
         running[key] += engine.state == "ready"
     for name, device in booked:
         if name in keys:
@@ -49,6 +49,6 @@ def _retain(target: TargetState, actual: ActualState, booked: set[tuple[str, str
     known, anywhere = frozenset(keys.values()), frozenset(used[None] | {keys[name] for name in wanted & keys.keys()})
     for node, cache in actual.caches.items():
         in_use = anywhere | used[node]
-        wrongly_held = any(status.held != (key in in_use and status.inspected) for key, status in cache.items())
+        wrongly_held = [key for key, status in cache.items() if status.held != (key in in_use and status.inspected)]
         if wrongly_held or cache.keys() - known - in_use:
             yield Retain(node, in_use, known)

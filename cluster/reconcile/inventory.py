@@ -20,6 +20,7 @@ from cluster.runtime.restarts import FAILED_FOR
 
 EVICT_AFTER_IDLE_S = 5
 """An engine must be idle this long to be evicted. Two models whose requests alternate would otherwise only load."""
+_SEAT = attrgetter("seat")
 
 
 class Inventory:
@@ -32,13 +33,18 @@ class Inventory:
         self.next_bookings: dict[str, Booking] = {}
         """Each device has the booking that holds it now, or else the first that is about to."""
         self._booked_whole: set[str] = set()
-        firsts = (next((b for b in group if b.is_active), group[0]) for group in target.bookings_at.values())
-        for booking in sorted(firsts, key=lambda booking: not booking.is_active):
+        waiting = []
+        for (_, devices), group in target.bookings_at.items():
+            if first := group[0] if group[0].is_active else next((one for one in group if one.is_active), None):
+                for device in devices:
+                    self.next_bookings.setdefault(device, first)
+            else:
+                waiting.append(group[0])
+            if not all(map(_SEAT, group)):
+                self._booked_whole.update(devices)
+        for booking in waiting:
             for device in booking.devices:
                 self.next_bookings.setdefault(device, booking)
-        for (_, devices), group in target.bookings_at.items():
-            if not all(map(attrgetter("seat"), group)):
-                self._booked_whole.update(devices)
         self.placement_map = PlacementMap(actual.devices, target.sold, self.next_bookings)
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, DeviceSet], EngineStatus] = {}
@@ -78,7 +84,8 @@ class Inventory:
 
     def booking_of(self, device: Device, model: ModelConfig) -> Booking | None:
         """Returns the booking that decides whether this model may use the device. A CPU's embedder is exempt."""
-        return None if is_cpu_embedder(model, device) else self.next_bookings.get(device.id)
+        booking = self.next_bookings.get(device.id)
+        return None if booking and is_cpu_embedder(model, device) else booking
 
     def is_shared(self, booking: Booking) -> bool:
         """Says whether the booking's devices have only seats, which leave capacity for spot requests."""
@@ -99,8 +106,10 @@ class Inventory:
 
     def working(self, model: ModelConfig) -> list[EngineStatus]:
         """Returns the model's spot engines that have not failed and are not leaving."""
-        engines = self.spot_engines[model.name]
-        return [engine for engine in engines if not (self.has_failed(engine) or self.placement_map.is_leaving(engine))]
+        failed, leaving = self._failed, self.placement_map.leaving
+        return [
+            one for one in self.spot_engines[model.name] if one.spec.id not in failed and one.spec.id not in leaving
+        ]
 
     def surplus(self, model: ModelConfig) -> list[EngineStatus]:
         """Returns the model's spot engines beyond `min_replicas`, in the order in which they should go.
@@ -157,7 +166,9 @@ class Inventory:
             return
         spec, device_set, load = engine.spec, engine.spec.device_ids, self._target.load_of(engine)
         model = self._target.models[spec.model.name]
-        booking = next(filter(None, (self.booking_of(device, spec.model) for device in spec.devices)), None)
+        booking = None
+        for device in spec.devices:
+            booking = booking or self.booking_of(device, spec.model)
         if booking and (booking.model != model.name or sorted(booking.devices) != sorted(device_set)):
             self.retire(engine, f"booking {booking.id} has its device", urgently=True)
         elif engine.leaving:
@@ -171,11 +182,7 @@ class Inventory:
         elif engine.needs_restart and not booking and model.name not in self._pausing:
             self._pausing.add(model.name)
             self.retire(engine, "it cannot load a new adapter while it runs")
-        elif self._actual.is_given_up(device_set[0]) and not (engine.state == "ready" and load and not load.down):
-            return  # Neither its owner nor a gateway vouches for it, so another takes its place.
-        elif self._actual.is_cut_off(spec.devices[0]):
-            return
-        else:
+        elif device_set[0] not in self._actual.silent_s or self._is_vouched_for(engine):
             if (model.adapters or engine.loras) and model.loras.keys() != engine.loras.keys():
                 self.add(SetLoras(spec, "its model's adapters changed", model))
             if booking:
@@ -184,6 +191,12 @@ class Inventory:
                 self.spot_engines[model.name].append(engine)
             if load and engine.state == "ready" and load.silent_s > model.stall_timeout.total_seconds():
                 self.add(Restart(spec, "it stopped making progress", engine.generation))
+
+    def _is_vouched_for(self, engine: EngineStatus) -> bool:
+        """Says whether an engine whose owner is silent still counts. If not, another takes its place."""
+        device, load = engine.spec.devices[0], self._target.load_of(engine)
+        is_serving = engine.state == "ready" and load is not None and not load.down
+        return (is_serving or not self._actual.is_given_up(device.id)) and not self._actual.is_cut_off(device)
 
     def _why_replace(self, model: ModelConfig, engine: EngineStatus, booking: Booking | None) -> str | None:
         """Returns why the engine must restart with its model's new settings, or None if it stays for now.

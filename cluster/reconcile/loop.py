@@ -26,6 +26,7 @@ from cluster.protocol.verification import CheckResults
 from cluster.reconcile import steps
 from cluster.reconcile.clients import ANSWER_WITHIN_S, ActorClients
 from cluster.reconcile.hosts import HostClients, TunnelsClient
+from cluster.reconcile.plan import Plan
 from cluster.reconcile.standing_plan import StandingPlan
 from cluster.runtime.owner import RuntimeOwner
 
@@ -53,6 +54,7 @@ class LedgerClient(Protocol):
 class _Backoff:
     """The pause before a failed action is tried again, which doubles with each failure."""
 
+    node: str | None = None
     pause_s: float = _FIRST_PAUSE_S / 2
     until: float = 0
 
@@ -77,6 +79,8 @@ class Reconciler:
         self._errors = {"round": 0, "step": 0}
         self._metrics_sent_s = -math.inf
         self._plan = StandingPlan()
+        self._is_behind = False
+        """Steps wait for their nodes' turns, so the next round follows sooner."""
         self._targets, self._observations = StateReceiver(TargetState({})), StateSender(new_id("driver"))
         self._told: LogPosition | None = None
         """The ledger has the actual state up to here."""
@@ -97,7 +101,7 @@ class Reconciler:
                     await self.step()
                     self._times.observe(time.monotonic() - began_s)
                     backoff = _Backoff()
-                    await asyncio.sleep(_TICK_S)
+                    await asyncio.sleep(_TICK_S / 10 if self._is_behind else _TICK_S)
                 except Superseded:
                     raise
                 except Exception as error:
@@ -117,26 +121,41 @@ class Reconciler:
         actual = await self._hosts.added_to(own, earlier) if may_have_hosts else own
         if actual != earlier:
             self.actual = actual
-            _log_changes(earlier, actual)
+            _log_changes(earlier.changed_since(actual), actual.changed_since(earlier))
         asked_s = time.monotonic()
         self._targets.take(await self._ledger.target_changes(self._targets.position))
         target = self._targets.state
         self._clock.follow(target.now, time.monotonic() - asked_s)
-        decided = self._plan.plan(target, self.actual, target.now or self._clock())
+        decided = self._plan.plan(target, self.actual, target.now or self._clock(), self._clients.turns.skipped)
         _log_faults(self.target, target)
         self.target = target
         for booking in decided.status.bookings.keys() - self.status.bookings.keys():
             logger.warning("Booking %s cannot be served. %s", booking[0], decided.status.bookings[booking].summary)
         self.status = decided.status
 
-        names = set(map(str, decided.steps))
-        self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if name in names}
-        begun = [(step, task) for step in decided.steps if (task := self._begin(step))]
+        begun = self._begin_all(decided)
         # The next poll must show these engines, or their memory would be given out again. The ledger shows a host's.
-        starting = ((step.spec.devices[0].node, task) for step, task in begun if isinstance(step, steps.Start))
+        starting = ((steps.node_of(step), task) for step, task in begun if isinstance(step, steps.Start))
         if starts := [task for node, task in starting if node not in self.actual.hosts]:
             await asyncio.wait(starts, timeout=ANSWER_WITHIN_S)
         await self._tell_ledger()
+
+    def _begin_all(self, decided: Plan) -> list[tuple[steps.Step, asyncio.Task[None]]]:
+        """Begins the steps of the nodes whose turn it is, and of the hosts that are connected."""
+        turns, nodes = self._clients.turns, list(map(steps.node_of, decided.steps))
+        held = {
+            node for node in nodes if node in turns.skipped or (node in self.actual.hosts and self._hosts.is_away(node))
+        }
+        due = [step for step, node in zip(decided.steps, nodes, strict=True) if node not in held]
+        names = set(map(str, due))
+        self._backoffs = {n: one for n, one in self._backoffs.items() if n in names or one.node in turns.skipped}
+        begun = [(step, task) for step in due if (task := self._begin(step))]
+        turns.hurry(waiting := turns.skipped & (held | decided.starting_on))
+        # A gateway is the first to know that an engine has died.
+        if down := {replica for replica, load in self.target.loads.items() if load.down}:
+            turns.hurry(engine.spec.devices[0].node for engine in self.actual.engines if engine.spec.id in down)
+        self._is_behind = bool(begun and waiting)
+        return begun
 
     async def _tell_ledger(self) -> None:
         for told in (self._told, None):  # A ledger that has restarted needs the whole state.
@@ -156,17 +175,20 @@ class Reconciler:
         name = str(step)
         if name in self._running or time.monotonic() < self._backoffs.get(name, _Backoff()).until:
             return None
+        self._clients.turns.note_step(steps.node_of(step), has_ended=False)
         self._running[name] = asyncio.create_task(self._attempt(step, name))
         return self._running[name]
 
     async def _attempt(self, step: steps.Step, name: str) -> None:
+        node = steps.node_of(step)
         try:
             await self._apply(step)
         except Exception as error:
             self._errors["step"] += 1
-            _log_failure(name, error, self._backoffs.setdefault(name, _Backoff()).failed())
+            _log_failure(name, error, self._backoffs.setdefault(name, _Backoff(node)).failed())
         finally:
             del self._running[name]
+            self._clients.turns.note_step(node, has_ended=True)
 
     def _cache(self, node: str) -> ModelCache:
         return cast(ModelCache, self._hosts.proxy(node)) if node in self.actual.hosts else self._clients.caches[node]
@@ -240,6 +262,8 @@ def _log_faults(earlier: TargetState, target: TargetState) -> None:
     for fault in set(target.faults) - set(earlier.faults):
         logger.warning("%s", fault)
     for replica, load in target.loads.items() if target.loads is not earlier.loads else ():
+        if load.checks.self_check != "differs" and load.checks.model_check != "failed" and not load.checks.rejected:
+            continue
         checks, before = load.checks, earlier.loads[replica].checks if replica in earlier.loads else CheckResults()
         if checks.self_check == "differs" != before.self_check:
             logger.warning("%s answered its self-check differently from the first time.", replica)

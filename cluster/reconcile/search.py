@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from enum import IntEnum
-from typing import NamedTuple
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
 
 from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import DeviceCandidate, EnginePlacement, PlacementMap
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed
-from cluster.protocol.models import CacheStatus
+from cluster.protocol.models import CacheStatus, metadata_in
 from cluster.runtime.restarts import FAILED_FOR
 
 
@@ -42,24 +44,27 @@ class WeightLocations:
     """
 
     def __init__(self, model: ModelConfig, actual: ActualState, now: datetime) -> None:
-        self._model = model
+        self.model, self._now = model, now
         self._by_node = actual.cached_by_node(model)
-        self._locality = {node: _locality(cached, now) for node, cached in self._by_node.items()}
-        self.metadata = actual.metadata(model)
+        self.metadata = metadata_in(self._by_node.values())
         self.hosts = actual.hosts
         self.refusals = actual.refusals(model)
         self.inspected = {node for node, cached in self._by_node.items() if cached.inspected}
 
     def on(self, node: str) -> CacheStatus:
-        return self._by_node.get(node) or CacheStatus(self._model)
+        return self._by_node.get(node) or CacheStatus(self.model)
 
     def locality(self, node: str) -> WeightLocality:
-        return self._locality.get(node, WeightLocality.UNKNOWN)
+        return self._localities.get(node, WeightLocality.UNKNOWN)
 
     def expect(self, node: str) -> None:
         """Notes that this plan has a fetch to the node, so that the model's other engines share that download."""
         if self.locality(node) in (WeightLocality.ABSENT, WeightLocality.UNKNOWN):
-            self._locality[node] = WeightLocality.FETCHING
+            self._localities[node] = WeightLocality.FETCHING
+
+    @cached_property
+    def _localities(self) -> dict[str, WeightLocality]:
+        return {node: _locality(cached, self._now) for node, cached in self._by_node.items()}
 
 
 def _locality(cached: CacheStatus, now: datetime) -> WeightLocality:
@@ -76,32 +81,6 @@ def _locality(cached: CacheStatus, now: datetime) -> WeightLocality:
     return WeightLocality.FAILED
 
 
-class _Cost(NamedTuple):
-    """Ranks the devices of one node and type. The fields are compared in order, and lower is better.
-
-    Locality ranks before `siblings`, so replicas share one download for as long as that node has the memory.
-    """
-
-    is_failing: bool
-    """The node has failed to inspect or fetch the model."""
-    on_cpu: bool
-    is_unknown: bool
-    """The node's cache has not inspected the model, or is slow to fetch it, and may never answer."""
-    evicts: bool
-    """This ranks before locality, or two models would take turns on one node while others stood empty."""
-    on_host: bool
-    """The cluster's own devices share their earnings with nobody, and what a host says of its cache is unproven."""
-    is_cold: bool
-    """No engine of the model sleeps there."""
-    locality: WeightLocality
-    disturbance: tuple[float, bool]
-    """It is best to evict the engine that has been idle longest, and to wait for none that is draining."""
-    siblings: int
-    """The node has this many engines of the same model, which would all be lost with it."""
-    crowding: int
-    """More free memory makes this lower. Spreading engines out divides the compute too."""
-
-
 def placements(
     placement_map: PlacementMap,
     model: ModelConfig,
@@ -114,35 +93,40 @@ def placements(
     The caller must reserve each before it asks for the next. That changes only the cost of that one node, so the others
     are not ranked again.
     """
-    needed, nodes = devices_needed(model), defaultdict[tuple[str, str], list[DeviceCandidate]](list)
-    for candidate in placement_map.candidates(model, locations.metadata, devices, evictable):
+    needed, candidates = devices_needed(model), placement_map.candidates(model, locations.metadata, devices, evictable)
+    if len(candidates) == needed == 1:  # This is the case of each booking, and there is nothing to rank.
+        yield placement_map.placement_on(model, locations.metadata, candidates)
+        return
+    nodes = defaultdict[tuple[str, str], list[DeviceCandidate]](list)
+    for candidate in candidates:
         nodes[candidate.device.node, candidate.device.type].append(candidate)
 
-    def rank(number: int, candidates: list[DeviceCandidate]) -> tuple[_Cost, int, list[DeviceCandidate]]:
-        candidates = sorted(candidates, key=DeviceCandidate.cost)
-        return _cost(candidates[needed - 1], placement_map, model, locations), number, candidates
+    def rank(number: int, group: list[DeviceCandidate]) -> tuple[Any, ...]:
+        """Ranks the devices of one node and type by the worst that the engine would get. Lower is better."""
+        worst = group[needed - 1]
+        evicts, is_cold, disturbance, waits, crowding = worst.cost
+        locality = locations.locality(node := worst.device.node)
+        return (
+            locality.is_failing,
+            worst.device.kind == "cpu",
+            locality is WeightLocality.UNKNOWN,  # Such a node's cache may never answer.
+            evicts,  # This ranks before locality, or two models would take turns on one node while others stood empty.
+            node in locations.hosts,  # A host shares the earnings, and what it says of its cache is unproven.
+            is_cold,
+            locality,  # So replicas share one download for as long as that node has the memory.
+            disturbance,
+            waits,
+            placement_map.replicas_on(model, node),  # They would all be lost with the node.
+            crowding,  # Spreading engines out divides the compute too.
+            number,
+            group,
+        )
 
-    ranked = [rank(number, candidates) for number, candidates in enumerate(nodes.values()) if len(candidates) >= needed]
+    groups = (sorted(group, key=attrgetter("cost")) for group in nodes.values())
+    ranked = [rank(number, group) for number, group in enumerate(groups) if len(group) >= needed]
     heapq.heapify(ranked)
     while ranked:
-        _, number, candidates = heapq.heappop(ranked)
-        yield placement_map.placement_on(model, locations.metadata, candidates[:needed])
-        if len(rest := candidates[needed:]) >= needed:
+        number, group = heapq.heappop(ranked)[-2:]
+        yield placement_map.placement_on(model, locations.metadata, group[:needed])
+        if len(rest := group[needed:]) >= needed:
             heapq.heappush(ranked, rank(number, rest))
-
-
-def _cost(worst: DeviceCandidate, placement_map: PlacementMap, model: ModelConfig, locations: WeightLocations) -> _Cost:
-    """Returns the cost of a group of devices, which is that of its `worst`."""
-    locality = locations.locality(worst.device.node)
-    return _Cost(
-        is_failing=locality.is_failing,
-        on_cpu=worst.device.kind == "cpu",
-        is_unknown=locality is WeightLocality.UNKNOWN,
-        evicts=bool(worst.evicted),
-        on_host=worst.device.node in locations.hosts,
-        is_cold=not worst.sleeper,
-        locality=locality,
-        disturbance=(-worst.idle_s, worst.blocked),
-        siblings=placement_map.replicas_on(model, worst.device.node),
-        crowding=-worst.free_bytes,
-    )

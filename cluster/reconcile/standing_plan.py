@@ -4,7 +4,8 @@ At rest there is nothing to do, nobody waits, and nothing has failed. A plan the
 devices' readings, and on the times in replicas' loads only through the limits that `_load_basis` lists.
 """
 
-from dataclasses import fields
+from collections.abc import Set
+from dataclasses import fields, replace
 from datetime import datetime
 from operator import attrgetter
 
@@ -26,30 +27,31 @@ class StandingPlan:
     def __init__(self) -> None:
         self._kept: tuple[object, Plan] | None = None
 
-    def plan(self, target: TargetState, actual: ActualState, now: datetime) -> Plan:
+    def plan(self, target: TargetState, actual: ActualState, now: datetime, skipped: Set[str] = frozenset()) -> Plan:
         basis = self._kept and _basis(target, actual)
         if self._kept and self._kept[0] == basis:
             self._kept = basis, self._kept[1]  # The newer objects are the quicker to compare next time.
             return self._kept[1]
-        decided = whole_plan(target, actual, now)
+        decided = whole_plan(target, actual, now, skipped)
         self._kept = (basis or _basis(target, actual), decided) if _is_at_rest(target, actual, decided) else None
         return decided
 
 
-def whole_plan(target: TargetState, actual: ActualState, now: datetime) -> Plan:
-    decided = plan(target, actual, now)
-    return Plan((*housekeeping_steps(target, actual), *decided.steps), decided.status)
+def whole_plan(target: TargetState, actual: ActualState, now: datetime, skipped: Set[str] = frozenset()) -> Plan:
+    decided = plan(target, actual, now, skipped)
+    return replace(decided, steps=(*housekeeping_steps(target, actual), *decided.steps))
 
 
 def _is_at_rest(target: TargetState, actual: ActualState, decided: Plan) -> bool:
     status = decided.status
-    if decided.steps or status.models or status.bookings or status.lacking or target.to_profile:
+    if decided.steps or decided.starting_on or status.models or status.bookings or status.lacking or target.to_profile:
         return False
     return not (
         any((target.waiting_s, target.batch_backlog_s, target.opted_in_waiting_s, target.opted_in_backlog_s))
-        or any(engine.state != "ready" or target.failure_of(engine) for engine in actual.engines)
-        or any(cached.error for cache in actual.caches.values() for cached in cache.values())
-        or any(not booking.is_active or booking.is_down for booking in target.bookings)
+        or [engine for engine in actual.engines if engine.state != "ready"]
+        or [load for load in target.loads.values() if load.checks.rejected]
+        or [cached for cache in actual.caches.values() for cached in cache.values() if cached.error]
+        or [one for one in target.bookings if one.state != "active" or (one.outages and one.is_down)]
     )
 
 

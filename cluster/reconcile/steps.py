@@ -151,3 +151,10 @@ class Stop(EngineStep):
 
 
 Step = Inspect | Fetch | PrepareForHosts | Retain | NoteBooking | Allocate | Deallocate | StartWorkspace | EngineStep
+
+
+def node_of(step: Step) -> str:
+    """Returns the node or host whose actor takes the step."""
+    if isinstance(step, EngineStep | StartWorkspace):
+        return step.spec.devices[0].node
+    return step.device.node if isinstance(step, NoteBooking | Allocate | Deallocate) else step.node

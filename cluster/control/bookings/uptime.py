@@ -7,7 +7,8 @@ served.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Literal
+from itertools import filterfalse
+from typing import Literal, NamedTuple
 
 from cluster.control.bookings.records import BookingInterrupted, BookingResumed
 from cluster.control.common.indexes import ObservedIndex
@@ -18,8 +19,7 @@ from cluster.protocol.reconcile import ReplicaLoad, TargetState
 STOPPED = "Slotbook was stopped"
 
 
-@dataclass(frozen=True)
-class ReplicaHealth:
+class ReplicaHealth(NamedTuple):
     trouble: str | None = None
     """The trouble says why no replica serves the booking, in words that its statement shows."""
     load: ReplicaLoad | None = None
@@ -34,7 +34,7 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
     """Returns how the replica of a booking's model on its devices is doing."""
     if target.draining:
         return ReplicaHealth(STOPPED)
-    if target.blocked.intersection(booking.devices):
+    if not target.blocked.isdisjoint(booking.devices):
         is_unoffered = target.unoffered.intersection(booking.devices)
         return ReplicaHealth(f"its device was {'not on offer' if is_unoffered else 'under maintenance'}")
     if provider := target.provider_of(booking):
@@ -42,7 +42,7 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
         if load and load.down:
             return ReplicaHealth("its provider was down")
         return ReplicaHealth(None, load, "inconclusive" if load else None)  # A provider's weights are unknown.
-    if observed.actual.out_of_service(booking.devices):
+    if not observed.actual.in_service.issuperset(booking.devices):
         return ReplicaHealth("its device was out of service")
     if (node := observed.actual.by_id[booking.devices[0]].device.node) in observed.actual.hosts:
         if node not in observed.actual.tunnels:
@@ -50,9 +50,8 @@ def replica_health(booking: Booking, target: TargetState, observed: ObservedInde
     elif booking.bare:
         return _bare_health(booking, observed)
 
-    engines = observed.engines_on(booking.devices)
-    is_alone = all((e.spec.model.name, e.spec.device_ids) == (booking.model, booking.devices) for e in engines)
-    engine = engines[0] if engines and is_alone else None
+    engine = observed.alone_on(booking.devices)
+    engine = engine if engine and engine.spec.model.name == booking.model else None
     load = target.load_of(engine) if engine else None
     is_too_small = engine and not booking.has_its_engine and target.is_too_small(engine)
     if not engine or engine.state != "ready" or (load and load.down) or is_too_small:
@@ -121,7 +120,7 @@ class Uptime:
 
     def forget_recorded(self, live: Mapping[str, Booking]) -> None:
         """Drops the outages that are recorded. Never call it within a decision, whose write may yet fail."""
-        for ended in self._seen.keys() - live.keys():
+        for ended in list(filterfalse(live.__contains__, self._seen)):
             del self._seen[ended]
         for booking in self.with_outages & self._seen.keys():
             self._seen[booking].outages = self._seen[booking].unrecorded_in(live[booking])

@@ -174,6 +174,8 @@ class GatewayRegistry:
 
 def _longest(waits: Iterable[Mapping[str, float]]) -> dict[str, float]:
     longest: dict[str, float] = {}
-    for model, waited_s in (pair for by_model in waits for pair in by_model.items()):
-        longest[model] = max(waited_s, longest.get(model, 0))
+    for by_model in filter(None, waits):
+        for model, waited_s in by_model.items():
+            if model not in longest or waited_s > longest[model]:
+                longest[model] = waited_s
     return longest

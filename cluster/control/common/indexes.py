@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from cluster.protocol.actual_state import ActualState
-from cluster.protocol.booking import Booking
+from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import ReconcileStatus
@@ -52,7 +52,17 @@ class ObservedIndex:
         """Returns the engines on these devices, without the CPU embedders that may stay beside a booking."""
         return [engine for device in devices for engine in self._engines[device]]
 
+    def alone_on(self, devices: DeviceSet) -> EngineStatus | None:
+        """Returns the engine that has just these devices, unless another is on any of them."""
+        for device in devices:
+            if len(engines := self._engines[device]) != 1 or engines[0].spec.device_ids != devices:
+                return None
+        return engines[0]
+
     @cached_property
     def _engines(self) -> Mapping[str, list[EngineStatus]]:
-        engines = (e for e in self.actual.engines if not is_cpu_embedder(e.spec.model, e.spec.devices[0]))
-        return grouped((device, engine) for engine in engines for device in engine.spec.device_ids)
+        found = defaultdict(list)
+        for engine in self.actual.engines:
+            for device in () if is_cpu_embedder((spec := engine.spec).model, spec.devices[0]) else spec.device_ids:
+                found[device].append(engine)
+        return found

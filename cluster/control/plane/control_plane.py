@@ -200,7 +200,7 @@ class ControlPlane:
         over = {ended.booking for ended in lifecycle.ends_due(agenda, now - _ENDED_WITHIN)}
         actual = cluster.actual or ActualState()
         # An untrusted host could keep every other engine from starting, by never finishing a load.
-        loading = sum(e.state == "loading" and actual.is_trusted(e.spec.devices[0].node) for e in actual.engines)
+        loading = sum(actual.is_trusted(engine.spec.devices[0].node) for engine in actual.loading)
         faults = (
             self.writer.fault,
             self.damage,

@@ -193,5 +193,6 @@ def _require_changeable(old: Config, new: Config) -> None:
 
 def _placed(before: ActualState, actual: ActualState) -> set[str]:
     """Returns the models that are getting an engine. A small one may load between two observations."""
-    known = {engine.spec.id for engine in before.engines}
-    return {one.spec.model.name for one in actual.engines if one.state == "loading" or one.spec.id not in known}
+    known = {engine.spec.id for engine in before.changed_since(actual).engines}
+    new = [engine for engine in actual.changed_since(before).engines if engine.spec.id not in known]
+    return {engine.spec.model.name for engine in (*new, *actual.loading)}

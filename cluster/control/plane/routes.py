@@ -1,19 +1,20 @@
 """A route tells the gateways where a model's requests may go. It follows from what is booked and what is running."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from typing import NamedTuple
 
 from cluster.booking import preemption
+from cluster.common.identity import Same
 from cluster.config.engines import DIALECTS
 from cluster.config.models import ModelConfig, ProviderConfig
 from cluster.config.names import fallback_order, index_names
 from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
-from cluster.control.common.indexes import ObservedIndex, by_device, grouped
+from cluster.control.common.indexes import ObservedIndex, grouped
 from cluster.control.common.service import Cached
 from cluster.control.keys.records import KEYS, keys_named_by
 from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, PROFILES, is_profiled
@@ -24,7 +25,7 @@ from cluster.control.plane.route_size import RouteSizes
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.actual_state import ActualState
-from cluster.protocol.booking import Booking, DeviceSet, EngineSize
+from cluster.protocol.booking import Booking, DeviceSet, EngineSize, by_place
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.models import context_of
@@ -59,7 +60,7 @@ class _DueBookings:
     def __init__(
         self,
         target: TargetState,
-        on_device: Mapping[str, list[Booking]],
+        on_device: Mapping[str, Sequence[Booking]],
         actual: ActualState,
         state: LedgerState,
         drain_timeout: timedelta,
@@ -108,20 +109,21 @@ class _BuiltReplica(NamedTuple):
 
 
 class _ByModel:
-    """Groups the due bookings and the engines by their models."""
+    """Groups the engines by their models, and likewise the due bookings, of which those of one place stay together."""
 
     def __init__(self, bookings: tuple[Booking, ...], engines: list[EngineStatus]) -> None:
-        self.on_device = by_device(bookings)
-        self.bookings = grouped((booking.model, booking) for booking in bookings)
-        self.with_keys = {booking.model for booking in bookings if booking.keys}
-        """These models have bookings that are kept for some keys."""
-        self.engines = grouped((engine.spec.model.name, engine) for engine in engines)
-        self.on_engines = grouped(
-            (engine.spec.model.name, self.on_device.get(device))
-            for engine in engines
-            for device in engine.spec.device_ids
-        )
+        self.bookings = defaultdict[str, list[Sequence[Booking]]](list)
+        self.on_device: dict[str, Sequence[Booking]] = {}
+        for (model, devices), group in by_place(bookings).items():
+            self.bookings[model].append(group)
+            for device in devices:
+                self.on_device[device] = [*self.on_device[device], *group] if device in self.on_device else group
+        self.engines = defaultdict[str, list[EngineStatus]](list)
+        self.on_engines = defaultdict[str, list[Sequence[Booking] | None]](list)
         """The bookings on the devices of a model's engines may be of other models."""
+        for engine in engines:
+            self.engines[name := engine.spec.model.name].append(engine)
+            self.on_engines[name] += map(self.on_device.get, engine.spec.device_ids)
 
 
 class RouteBuilder:
@@ -137,6 +139,8 @@ class RouteBuilder:
         """Each model has those of its replicas that do not change as time passes."""
         self._kept: dict[str, tuple[object, Route]] = {}
         """Likewise these routes do not. Each is kept with all that it was made from."""
+        self._with_keys: set[str] = set()
+        """These models have bookings that are kept for some keys."""
 
     def routes(
         self,
@@ -157,7 +161,8 @@ class RouteBuilder:
         ended = ended_since(state, now - grace)
         in_grace = grouped((b.model, b.id) for b in ended if preemption.is_in_grace(b, grace, now))
         versions = state[FINGERPRINTS].version, state[PROFILES].version, has_untrusted and state[ENGINE_LOADS].version
-        if (basis := (models, list(target.models), target.hosts, versions)) != self._basis:
+        # Two models are equal even if only one has a default written out, such as a seat's price of 0.
+        if (basis := (list(map(Same, models.values())), list(target.models), target.hosts, versions)) != self._basis:
             self._basis, self._built, self._kept = basis, {}, {}
 
         hosts = target.may_rent, target.rented, actual.hosts, actual.tunnels
@@ -166,18 +171,21 @@ class RouteBuilder:
         def inputs(name: str) -> object:
             """Returns all else that a steady route depends on."""
             planned = status.models.get(name), name in status.lacking, name in status.on_untrusted_hosts
-            keys = name in index.with_keys and state[KEYS].version
+            keys = name in self._with_keys and state[KEYS].version
             bookings = index.bookings[name], index.on_engines[name], in_grace[name], keys
             # A route with no engine is sized by the model's metadata, and an untrusted engine is given a tokenizer.
-            files = (has_untrusted or not engines[name]) and (actual.caches, actual.device_ids)
-            written, has_batches = models[name].model_fields_set, name in target.batch_backlog_s
-            return shared, planned, engines[name], bookings, files, written, has_batches
+            files = (has_untrusted or not self._built[name]) and (actual.caches, actual.device_ids)
+            return shared, planned, engines[name], bookings, files, name in target.batch_backlog_s
 
-        routes = {name: route for name, (known, route) in self._kept.items() if known == inputs(name)}
+        # The newer inputs are the quicker to compare next time.
+        kept = ((name, known, inputs(name), route) for name, (known, route) in self._kept.items())
+        self._kept = {name: (newer, route) for name, known, newer, route in kept if known == newer}
+        routes = {name: route for name, (_, route) in self._kept.items()}
         if not (changed := {name: model for name, model in models.items() if name not in routes}):
             return {name: routes[name] for name in models}
 
-        target = replace(target, bookings=tuple(booking for name in changed for booking in index.bookings[name]))
+        target = replace(target, bookings=tuple([booking for booking in target.bookings if booking.model in changed]))
+        self._with_keys = self._with_keys - changed.keys() | {one.model for one in target.bookings if one.keys}
         booked = _DueBookings(target, index.on_device, actual, state, limits.drain_timeout, now)
         names, sizes = index_names(target.models.values()), RouteSizes(target, actual)
         outages = OutageFinder(target, ObservedIndex(actual, status), state, limits, now)
@@ -198,16 +206,15 @@ class RouteBuilder:
                 fallbacks=fallback_order(model, models, names),
                 loras=route_loras(model, replicas, {engine.spec.id: engine for engine in engines[name]}),
             )
-            self._kept.pop(name, None)
-            if self._is_steady(routes[name], index.bookings[name]):
+            if self._is_steady(routes[name], sum(map(len, index.bookings[name]))):
                 self._kept[name] = inputs(name), routes[name]
         return {name: routes[name] for name in models}
 
-    def _is_steady(self, route: Route, due: list[Booking]) -> bool:
+    def _is_steady(self, route: Route, due: int) -> bool:
         """Says whether ready engines serve all of the model's bookings, so that no time, load or outage bears on it."""
         served = {booking.id for replica in route.replicas for booking in replica.bookings}
         is_ready = all(one.id in self._built[route.model] and one.state == "ready" for one in route.replicas)
-        return is_ready and not route.outages and len(served) == len(due)
+        return is_ready and not route.outages and len(served) == due
 
     def _engines(
         self,

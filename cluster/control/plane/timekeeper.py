@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 from cluster.booking.calendar import Calendar
+from cluster.common.identity import Same
 from cluster.control import maintenance
 from cluster.control.bookings import progress
 from cluster.control.bookings.consent import leave_untrusted_hosts
@@ -10,7 +11,7 @@ from cluster.control.bookings.gpu_use import GpuUseMeter
 from cluster.control.bookings.relocation import Relocator
 from cluster.control.bookings.uptime import Uptime
 from cluster.control.common.service import ServiceContext
-from cluster.control.devices import record_devices
+from cluster.control.devices import DEVICES, QUARANTINES, record_devices
 from cluster.control.hosts.offers import record_offers
 from cluster.control.models.catalog import record_loads
 from cluster.control.models.records import ENGINE_LOADS
@@ -19,6 +20,7 @@ from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.actual_state import ActualState
 
 _FRESH_FOR = timedelta(seconds=1)
+_OBSERVED_TABLES = DEVICES, QUARANTINES, ENGINE_LOADS
 
 
 class Timekeeper:
@@ -27,7 +29,7 @@ class Timekeeper:
         self.uptime = Uptime()
         self._relocator = Relocator(self.uptime)
         self._gpu_use = GpuUseMeter()
-        self._loads_basis: object = None
+        self._recorded: tuple[object, ActualState] | None = None
         self.awake_at = context.clock()
         """The ledger last ran at this time. A long gap since then counts as downtime for the active bookings."""
         self.observed_at: datetime | None = None
@@ -63,13 +65,13 @@ class Timekeeper:
             }
 
     def _record_observed(self, state: LedgerState, actual: ActualState, now: datetime) -> Events:
-        """An event changes a table's version even if its write fails, so the next call then looks again."""
-        yield from record_devices(state, actual)
+        """An event changes a table's version even if its write fails, so the next call then looks at all again."""
+        basis = actual.hosts, Same(self._context.models), [state[one].version for one in _OBSERVED_TABLES]
+        changed = actual.changed_since(self._recorded[1]) if self._recorded and self._recorded[0] == basis else actual
+        yield from record_devices(state, changed)
         yield from record_offers(state, actual, now)
-        basis = actual.engines, actual.hosts, self._context.models, state[ENGINE_LOADS].version
-        if basis != self._loads_basis:
-            yield from record_loads(state, self._context.models, actual)
-        self._loads_basis = basis
+        yield from record_loads(state, self._context.models, changed)
+        self._recorded = basis, actual
 
 
 def keep_time(state: LedgerState, now: datetime) -> Events:
