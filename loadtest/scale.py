@@ -98,7 +98,7 @@ class Cluster:
     """The cluster has nodes of two types, with room for one engine on each GPU."""
 
     def __init__(self, case: Case, size: int) -> None:
-        self.case = case
+        self.case, self.now = case, NOW
         self.devices = [
             Device(f"gpu-{n:04}", f"node-{n // _GPUS_A_NODE}", "simulated", f"GPU {n // _GPUS_A_NODE % 2}", 24 * GIB)
             for n in range(size)
@@ -175,7 +175,7 @@ class Cluster:
             config = Config.model_validate(
                 {"prices": {"gpu_hour": "2"}, "capacity": {"gpus_at_once": 1000}, "models": self.models}
             )
-            ledger = Ledger(config, paths, BootInfo("benchmark"), lambda: NOW)
+            ledger = Ledger(config, paths, BootInfo("benchmark"), lambda: self.now)
             await ledger.close()  # Its own timer runs on real time.
             for report in self.reports():
                 await ledger.report(report)
@@ -245,12 +245,14 @@ async def cluster_ms(case: Case, size: int, call: RayCall) -> list[float]:
 
         async def prepare(level: int, turn: int) -> None:
             turn = level and level * 1000 + turn
+            cluster.now += timedelta(seconds=0.2)
             reports.prepare(turn, restarts=level > 1)
             for report in cluster.reports(turn):
                 await ledger.report(crossed(report))
             if level > 1:
                 booking = ledger.plane.state[LIVE_BOOKINGS][f"{cluster.devices[0].id}-0"]
                 ledger.plane.state[LIVE_BOOKINGS].put(booking.id, booking.extended(timedelta(seconds=1)))
+                ledger.plane.publish()  # The write of such a change would do this.
 
         reconciler = Reconciler(across_processes(ledger), reports.clients)
         return [await step_ms(ledger, reconciler, partial(prepare, level)) for level in range(len(_CHANGES))]

@@ -13,9 +13,9 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from cluster.booking.agenda import Agenda
 from cluster.common.units import MICROSECOND
 from cluster.perf.seat_capacity import reserved_kv_tokens
+from cluster.protocol.agenda import Agenda, agenda_order
 from cluster.protocol.booking import Booking, Claim, DeviceSet, EngineSize
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -109,6 +109,8 @@ class Calendar:
         self._in_order: list[Booking] = []
         self._agendas: dict[int, Agenda] = {}
         """The last few agendas are kept, by the number of their bookings."""
+        self._earlier = [Agenda()]
+        """A new agenda follows the likest of these."""
         self._device_sets: dict[str, Counter[DeviceSet]] = defaultdict(Counter)
         self._sold: dict[tuple[str, DeviceSet], EngineSize] = {}
         self._resold: dict[tuple[str, DeviceSet], None] = {}
@@ -125,14 +127,14 @@ class Calendar:
                 self.timelines[device].remove(old)
         if isinstance(old, Booking):
             self.of_tenant[old.tenant].remove(old)
-            del self._in_order[bisect_left(self._in_order, _agenda_order(old), key=_agenda_order)]
+            del self._in_order[bisect_left(self._in_order, agenda_order(old), key=agenda_order)]
             self._device_sets[old.model][old.devices] -= 1
         if new:
             for device in new.devices:
                 self.timelines[device].add(new)
         if isinstance(new, Booking):
             self.of_tenant[new.tenant].add(new)
-            insort(self._in_order, new, key=_agenda_order)
+            insort(self._in_order, new, key=agenda_order)
             self._device_sets[new.model][new.devices] += 1
 
     def due(self, at: datetime) -> list[Booking]:
@@ -142,7 +144,10 @@ class Calendar:
     def agenda(self, at: datetime) -> Agenda:
         """Returns the bookings that are `due`, in the same object as before if they are the same."""
         if (count := bisect_right(self._in_order, at, key=lambda booking: booking.taken_at)) not in self._agendas:
-            self._agendas = dict(list(self._agendas.items())[-2:]) | {count: Agenda(tuple(self._in_order[:count]))}
+            likest = min(self._earlier, key=lambda one: abs(len(one) - count))
+            agenda = likest.followed_by(self._in_order[:count])
+            self._agendas = dict(list(self._agendas.items())[-2:]) | {count: agenda}
+            self._earlier = [agenda, *self._earlier[:3]]
         return self._agendas[count]
 
     def loading_for_now(self, now: datetime) -> list[Booking]:
@@ -172,10 +177,6 @@ class Calendar:
         """Returns the bookings on any of the devices whose paid time overlaps the window."""
         claims = (c for device in devices for c in self.timelines[device].between(start, end))
         return list({c.id: c for c in claims if isinstance(c, Booking) and c.start < end and start < c.end}.values())
-
-
-def _agenda_order(booking: Booking) -> tuple[datetime, str]:
-    return booking.taken_at, booking.id
 
 
 def _size_for(bookings: Sequence[Booking]) -> EngineSize | None:

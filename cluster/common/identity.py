@@ -1,12 +1,10 @@
 """Tells what has changed by the identity of immutable values, which is far quicker than comparing them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, wraps
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 def added(items: Sequence[T], earlier: Sequence[T]) -> list[T]:
@@ -25,12 +23,3 @@ class Same(Generic[T]):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Same) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-
-def cached_by_identity(compute: Callable[[T], R]) -> Callable[[T], R]:
-    """Keeps the results for the last few arguments. Nobody may change an argument or a result."""
-    cached = lru_cache(maxsize=8)(lambda same: compute(same.value))
-    return wraps(compute)(lambda value: cached(Same(value)))

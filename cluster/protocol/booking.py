@@ -3,14 +3,10 @@
 The ledger's projection saves these classes by the names of their fields, so the fields cannot be renamed.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from typing import ClassVar, Literal, Self
-
-from cluster.common.identity import cached_by_identity
 
 ModelBookingKind = Literal["gpu", "seat"]
 BookingKind = Literal[ModelBookingKind, "bare"]
@@ -227,7 +223,7 @@ class Booking:
     @property
     def has_its_engine(self) -> bool:
         """Says whether the booking has begun on its present devices, so that their engine must stay."""
-        return self.state == "active" and not (self.left and self.is_moving)
+        return self.is_active and not self.is_moving
 
     @property
     def assignments(self) -> tuple[Assignment, ...]:
@@ -273,15 +269,6 @@ class Booking:
     def can_move(self, now: datetime) -> bool:
         """Says whether the booking can change devices unnoticed, because its changeover has not begun and suits any."""
         return self.state == "scheduled" and now < self.taken_at and not self.wakes_engine
-
-
-@cached_by_identity
-def by_place(bookings: tuple[Booking, ...]) -> Mapping[tuple[str, DeviceSet], Sequence[Booking]]:
-    """Groups the bookings by their model and devices."""
-    groups = defaultdict(list)
-    for booking in bookings:
-        groups[booking.model, booking.devices].append(booking)
-    return dict(groups)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ from the runtime owners and model caches, and sends it to the ledger along with 
 """
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 
 from cluster.config.models import ModelConfig
 from cluster.protocol.actual_state import ActualState
-from cluster.protocol.booking import Booking, DeviceSet, EngineSize, by_place
+from cluster.protocol.agenda import Agenda, BookingGroup, Place
+from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.hosts import HostTerms
 from cluster.protocol.verification import CheckResults, provider_device, provider_replica
@@ -50,7 +51,7 @@ class TargetState:
 
     models: Mapping[str, ModelConfig]
     bookings: tuple[Booking, ...] = ()
-    """The bookings that have taken their devices. The earliest comes first."""
+    """The bookings that have taken their devices. `bookings_at` has them in groups, and the earliest first."""
     upcoming: frozenset[tuple[str, str]] = frozenset()
     """Bookings will soon take their devices for these pairs of a model and a device."""
     sold: Mapping[tuple[str, DeviceSet], EngineSize] = field(default_factory=dict)
@@ -149,15 +150,16 @@ class TargetState:
 
     def is_too_small(self, engine: EngineStatus) -> bool:
         """Says whether the engine must make way for a larger one before the bookings that are due on it can begin."""
-        due = self.bookings_at.get(place := (engine.spec.model.name, engine.spec.device_ids), ())
-        for booking in due:
-            if booking.has_its_engine:
-                return False
-        return bool(due) and not engine.holds(self.sold.get(place))
+        due = self.bookings_at.get(place := (engine.spec.model.name, engine.spec.device_ids))
+        return due is not None and not due.has_its_engine and not engine.holds(self.sold.get(place))
 
     @cached_property
-    def bookings_at(self) -> Mapping[tuple[str, DeviceSet], Sequence[Booking]]:
-        return by_place(self.bookings)
+    def agenda(self) -> Agenda:
+        return self.bookings if isinstance(self.bookings, Agenda) else Agenda(self.bookings)
+
+    @cached_property
+    def bookings_at(self) -> Mapping[Place, BookingGroup]:
+        return self.agenda.by_place
 
     def failure_of(self, engine: EngineStatus) -> str | None:
         """Says why the engine is out of service, or returns None if it is not."""

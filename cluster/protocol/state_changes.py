@@ -1,23 +1,21 @@
 """Passes the target state and the actual state between the ledger and the driver, as changes.
 
-Each booking, each device and each entry of a mapping is a row of its own. What has not changed stays the same object
-at the receiver, whose caches can therefore tell at a glance.
+Each group of bookings, each device and each entry of a mapping is a row of its own. What has not changed stays the same
+object at the receiver, whose caches can therefore tell at a glance.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from cluster.protocol.actual_state import ActualState
+from cluster.protocol.agenda import Agenda
 from cluster.protocol.changes import ChangeLog, ChangePage, LogPosition, TableCopy
 from cluster.protocol.reconcile import TargetState
 
 State = TypeVar("State", TargetState, ActualState)
-
-_KEYS: Mapping[str, Callable[[Any], str]] = {"bookings": attrgetter("id"), "devices": attrgetter("device.id")}
-"""These fields are tuples, whose items are told apart in this way."""
 
 
 class StateSender:
@@ -28,17 +26,18 @@ class StateSender:
     def changes(self, state: TargetState | ActualState, seen: LogPosition | None) -> ChangePage:
         for name, value in ((part.name, getattr(state, part.name)) for part in fields(state)):
             if value is not self._sent.get(name):
-                self._put(name, value)
+                self._put(name, state.bookings_at if name == "bookings" and isinstance(state, TargetState) else value)
                 self._sent[name] = value
         return self._log.since(seen)
 
     def _put(self, name: str, value: Any) -> None:
         if name == "models":  # Two models are equal even if only one has a default written out.
             self._log.put_table(name, {})
-        if name in _KEYS or isinstance(value, Mapping):
-            rows = dict(zip(map(_KEYS[name], value), value, strict=True)) if name in _KEYS else value
-            self._log.put_table(name, rows)
-            self._log.put("orders", name, tuple(rows))
+        if name == "devices":
+            value = dict(zip(map(attrgetter("device.id"), value), value, strict=True))
+        if isinstance(value, Mapping):
+            self._log.put_table(name, value)
+            self._log.put("orders", name, tuple(value))
         else:
             self._log.put("fields", name, value)
 
@@ -63,8 +62,10 @@ class StateReceiver(Generic[State]):
         changed: dict[str, Any] = {name: tables["fields"].get(name) for name in page.rows.get("fields", ())}
         for name in touched & tables["orders"].keys():
             order = tables["orders"][name]
-            rows = map(tables[name].__getitem__, order)
-            changed[name] = tuple(rows) if name in _KEYS else dict(zip(order, rows, strict=True))
+            rows = dict(zip(order, map(tables[name].__getitem__, order), strict=True))
+            changed[name] = (
+                tuple(rows.values()) if name == "devices" else Agenda.of(rows) if name == "bookings" else rows
+            )
         if changed:
             self.state = replace(self._empty if page.is_first else self.state, **changed)
         return True

@@ -20,7 +20,6 @@ from cluster.runtime.restarts import FAILED_FOR
 
 EVICT_AFTER_IDLE_S = 5
 """An engine must be idle this long to be evicted. Two models whose requests alternate would otherwise only load."""
-_SEAT = attrgetter("seat")
 
 
 class Inventory:
@@ -32,19 +31,12 @@ class Inventory:
         self._now = now
         self.next_bookings: dict[str, Booking] = {}
         """Each device has the booking that holds it now, or else the first that is about to."""
-        self._booked_whole: set[str] = set()
-        waiting = []
-        for (_, devices), group in target.bookings_at.items():
-            if first := group[0] if group[0].is_active else next((one for one in group if one.is_active), None):
-                for device in devices:
-                    self.next_bookings.setdefault(device, first)
-            else:
-                waiting.append(group[0])
-            if not all(map(_SEAT, group)):
-                self._booked_whole.update(devices)
-        for booking in waiting:
+        groups = target.bookings_at.values()
+        active = filter(None, map(attrgetter("first_active"), groups))
+        for booking in (*active, *(group[0] for group in groups if not group.first_active)):
             for device in booking.devices:
                 self.next_bookings.setdefault(device, booking)
+        self._booked_whole = {device for group in groups if not group.has_only_seats for device in group[0].devices}
         self.placement_map = PlacementMap(actual.devices, target.sold, self.next_bookings)
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, DeviceSet], EngineStatus] = {}

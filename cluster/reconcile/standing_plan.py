@@ -51,7 +51,7 @@ def _is_at_rest(target: TargetState, actual: ActualState, decided: Plan) -> bool
         or [engine for engine in actual.engines if engine.state != "ready"]
         or [load for load in target.loads.values() if load.checks.rejected]
         or [cached for cache in actual.caches.values() for cached in cache.values() if cached.error]
-        or [one for one in target.bookings if one.state != "active" or (one.outages and one.is_down)]
+        or [group for group in target.bookings_at.values() if not group.is_served]
     )
 
 

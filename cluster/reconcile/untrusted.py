@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cluster.config.models import ModelConfig
 from cluster.protocol.actual_state import ActualState
+from cluster.protocol.agenda import Agenda
 from cluster.protocol.host_models import changed, for_host, only_untrusted, without_adapters
 from cluster.protocol.reconcile import ReconcileStatus, ServingProblem, TargetState
 from cluster.reconcile.batches import GROW_AFTER
@@ -40,16 +41,18 @@ class TrustDivision:
     @property
     def trusted_target(self) -> TargetState:
         target = self._target
+        groups = {place: group for place, group in target.bookings_at.items() if place[1][0] not in self._devices}
         return replace(
             target,
-            bookings=tuple(booking for booking in target.bookings if booking.devices[0] not in self._devices),
+            bookings=Agenda.of(groups),
             upcoming=frozenset(place for place in target.upcoming if place[1] not in self._devices),
             to_profile={name: place for name, place in target.to_profile.items() if place not in self.hosts},
         )
 
     def untrusted_target(self, coverages: Mapping[str, Coverage]) -> TargetState:
         target, actual = self._target, self._actual
-        bookings = [b for b in target.bookings if b.devices[0] in self._devices and b.tenant in target.opted_in]
+        groups = (group for (_, devices), group in target.bookings_at.items() if devices[0] in self._devices)
+        bookings = [booking for group in groups for booking in group if booking.tenant in target.opted_in]
         running = {engine.spec.model.name for engine in self.untrusted_actual.engines}
         in_use = running | {booking.model for booking in bookings}
         models, waiting_s, backlog_s = {}, {}, {}

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from cluster.booking.agenda import Agenda
 from cluster.booking.pricing import charged, paid_until
 from cluster.control.bookings.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted
 from cluster.control.bookings.uptime import ReplicaHealth
 from cluster.ledger.state import Events
+from cluster.protocol.agenda import Agenda
 from cluster.protocol.booking import Booking, FinalState
 
 MUST_START_WITHIN = timedelta(minutes=15)
@@ -31,7 +31,7 @@ def end_if_due(booking: Booking, now: datetime) -> BookingEnded | None:
 
 
 def ends_due(agenda: Agenda, now: datetime) -> list[BookingEnded]:
-    bookings = agenda.bookings if now >= agenda.first_end else agenda.inactive
+    bookings = agenda if now >= agenda.first_end else agenda.inactive
     return [ended for booking in bookings if (ended := end_if_due(booking, now))]
 
 

@@ -15,6 +15,7 @@ from cluster.control.devices import BLOCKS, DEVICES, DRAINS
 from cluster.ledger import migrations
 from cluster.ledger.records import LedgerOpened, StillServing
 from cluster.ledger.state import Events, LedgerState
+from cluster.protocol.agenda import in_order
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.heartbeat import LEASE_S
 from cluster.protocol.reconcile import ReconcileStatus, TargetState
@@ -77,9 +78,8 @@ def follow_replicas(
         found = replica_health(bookings[0], target, observed)
         if replica[1] in troubled or not uptime.observe_steady(bookings, found, now):
             health[replica] = found
-    for booking in agenda.bookings if health else ():
-        if (replica := (booking.model or booking.id, booking.devices)) not in health:
-            continue
+    for booking in in_order(map(agenda.by_replica.__getitem__, health)):
+        replica = booking.model or booking.id, booking.devices
         # The plan may be from before the booking moved.
         problem = status.bookings.get((booking.id, booking.devices))
         if booking.is_active:

@@ -233,6 +233,7 @@ class Ledger(Fenced):
                 plane.leases.known.set()
             if plane.is_driverless:  # Nothing else would tell the gateways of a booking's end and its grace.
                 plane.publish()
+                self.session.save_checkpoint()  # The driver's last observation may have come too soon for one.
             try:
                 await plane.commit(LEDGER, self._advance)
             except Unavailable:  # The ledger's faults say why.

@@ -219,7 +219,7 @@ class ControlPlane:
             models=self.models,
             unloaded_at=self.catalog.unloaded_at,
             changed_at={name: change.at for name, change in state[MODEL_CHANGES].items()},
-            bookings=tuple(b for b in agenda.bookings if b.id not in over) if over else agenda.bookings,
+            bookings=tuple(b for b in agenda if b.id not in over) if over else agenda,
             sold=state[Calendar].sold(),
             blocked=blocked_devices(state, now) | cluster.withheld,
             drained=drained_devices(state) | cluster.withheld,

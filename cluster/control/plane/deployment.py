@@ -24,6 +24,7 @@ from cluster.control.plane.control_plane import ControlPlane, adopt_configuratio
 from cluster.control.provider_keys import PROVIDER_KEYS
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.actual_state import ActualState
+from cluster.protocol.booking import NEVER
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.demand import GpuDemand, gpu_demand
 from cluster.protocol.devices import Device
@@ -34,6 +35,8 @@ logger = logging.getLogger(__name__)
 _CHECKPOINT_FILE = "ledger.memo"
 _FIXED = ("host", "port", "peer_port", "state_dir", "node_labels", "book_cpus", "simulate")
 """These settings of `cluster` cannot change while Slotbook is deployed."""
+_SAVE_PAUSE = timedelta(milliseconds=2)
+"""A checkpoint follows the last one no sooner than this for each device."""
 _LACKING_FOR = timedelta(seconds=10)
 """A request that finds no device is refused at once, so its demand comes and goes. It is remembered this long."""
 
@@ -81,6 +84,7 @@ class DriverSession:
         self._plane, self._paths, self._begin_term = plane, paths, begin_term
         self._is_being_removed = False
         self._saved: object = None
+        self._saved_at = NEVER
         self._lacked_at: dict[str, datetime] = {}
         """Each of these models wanted another engine and found no capacity, most recently at that time."""
         self._asked_at: dict[tuple[str, bool], datetime] = {}
@@ -145,7 +149,7 @@ class DriverSession:
         return [model for model in self._lacked_at if model in kept or (model, is_trusted) in self._asked_at]
 
     def note_observed(self, before: ActualState, actual: ActualState, status: ReconcileStatus) -> None:
-        """Notes which models lack capacity, and saves a checkpoint if a device or an engine has changed state."""
+        """Notes which models lack capacity, and saves a checkpoint if one is due."""
         now = self._plane.driver_heard_at = self._plane.clock()
         placed = _placed(before, actual) if self._lacked_at else set()
         recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR and model not in placed}
@@ -155,13 +159,21 @@ class DriverSession:
         self._asked_at |= {(model, True): now for model in self._plane.gateways.waiting_s(now)}
         opted_in = self._plane.gateways.opted_in_waiting_s(now).keys() - status.enough_on_untrusted_hosts
         self._asked_at |= {(model, False): now for model in opted_in}
-        if not self._plane.is_deployed:
+        self.save_checkpoint()
+
+    def save_checkpoint(self) -> None:
+        """Saves one if a device or an engine has changed state. That is slow in a large cluster, and so is rarer."""
+        plane, now = self._plane, self._plane.clock()
+        actual, settled = plane.cluster.actual, plane.cluster.status.settled
+        if not (plane.is_deployed and actual) or timedelta(0) <= now - self._saved_at < _SAVE_PAUSE * len(
+            actual.devices
+        ):
             return
         running = [
             (s.device.id, s.state, [(e.spec.id, e.state, e.generation) for e in s.engines]) for s in actual.devices
         ]
-        if (running, status.settled) != self._saved:
-            self._saved = (running, status.settled)
+        if (running, settled) != self._saved:
+            self._saved, self._saved_at = (running, settled), now
             try:
                 self.checkpoint().save(self._paths)
             except OSError as error:

@@ -25,7 +25,8 @@ from cluster.control.plane.route_size import RouteSizes
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.actual_state import ActualState
-from cluster.protocol.booking import Booking, DeviceSet, EngineSize, by_place
+from cluster.protocol.agenda import in_order
+from cluster.protocol.booking import Booking, DeviceSet, EngineSize
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.models import context_of
@@ -111,10 +112,10 @@ class _BuiltReplica(NamedTuple):
 class _ByModel:
     """Groups the engines by their models, and likewise the due bookings, of which those of one place stay together."""
 
-    def __init__(self, bookings: tuple[Booking, ...], engines: list[EngineStatus]) -> None:
+    def __init__(self, target: TargetState, engines: list[EngineStatus]) -> None:
         self.bookings = defaultdict[str, list[Sequence[Booking]]](list)
         self.on_device: dict[str, Sequence[Booking]] = {}
-        for (model, devices), group in by_place(bookings).items():
+        for (model, devices), group in target.bookings_at.items():
             self.bookings[model].append(group)
             for device in devices:
                 self.on_device[device] = [*self.on_device[device], *group] if device in self.on_device else group
@@ -153,7 +154,7 @@ class RouteBuilder:
         provider_contexts: Mapping[tuple[str, str], int] = {},
         provider_keys: Mapping[str, str] = {},
     ) -> dict[str, Route]:
-        index = self._index.get((target.bookings, actual.engines), partial(_ByModel, target.bookings, actual.engines))
+        index = self._index.get((target.bookings, actual.engines), partial(_ByModel, target, actual.engines))
         engines = index.engines
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
         models = {name: own[-1].spec.model for name, own in engines.items() if own} | dict(target.models)
@@ -184,7 +185,7 @@ class RouteBuilder:
         if not (changed := {name: model for name, model in models.items() if name not in routes}):
             return {name: routes[name] for name in models}
 
-        target = replace(target, bookings=tuple([booking for booking in target.bookings if booking.model in changed]))
+        target = replace(target, bookings=tuple(in_order(group for name in changed for group in index.bookings[name])))
         self._with_keys = self._with_keys - changed.keys() | {one.model for one in target.bookings if one.keys}
         booked = _DueBookings(target, index.on_device, actual, state, limits.drain_timeout, now)
         names, sizes = index_names(target.models.values()), RouteSizes(target, actual)

@@ -20,7 +20,6 @@ from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.actual_state import ActualState
 
 _FRESH_FOR = timedelta(seconds=1)
-_OBSERVED_TABLES = DEVICES, QUARANTINES, ENGINE_LOADS
 
 
 class Timekeeper:
@@ -30,6 +29,8 @@ class Timekeeper:
         self._relocator = Relocator(self.uptime)
         self._gpu_use = GpuUseMeter()
         self._recorded: tuple[object, ActualState] | None = None
+        state = context.state
+        self._touched = state[DEVICES].watch(), state[QUARANTINES].watch(), state[ENGINE_LOADS].watch()
         self.awake_at = context.clock()
         """The ledger last ran at this time. A long gap since then counts as downtime for the active bookings."""
         self.observed_at: datetime | None = None
@@ -65,10 +66,13 @@ class Timekeeper:
             }
 
     def _record_observed(self, state: LedgerState, actual: ActualState, now: datetime) -> Events:
-        """An event changes a table's version even if its write fails, so the next call then looks at all again."""
-        basis = actual.hosts, Same(self._context.models), [state[one].version for one in _OBSERVED_TABLES]
-        changed = actual.changed_since(self._recorded[1]) if self._recorded and self._recorded[0] == basis else actual
-        yield from record_devices(state, changed)
+        """Looks only at the reports that are new, and at those whose rows an event has touched, written or not."""
+        basis, recorded, self._recorded = (actual.hosts, Same(self._context.models)), self._recorded, None
+        known = recorded[1] if recorded and recorded[0] == basis else ActualState()
+        if touched := {key for take in self._touched for key in take()}:
+            touched |= {engine.spec.devices[0].id for engine in known.engines if engine.spec.id in touched}
+            known = ActualState(tuple([status for status in known.devices if status.device.id not in touched]))
+        yield from record_devices(state, changed := actual.changed_since(known))
         yield from record_offers(state, actual, now)
         yield from record_loads(state, self._context.models, changed)
         self._recorded = basis, actual
