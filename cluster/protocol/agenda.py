@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 
+from cluster.common.identity import added
 from cluster.protocol.booking import NEVER, NO_MODEL, Booking, DeviceSet
 
 Place = tuple[str, DeviceSet]
@@ -22,6 +23,10 @@ def agenda_order(booking: Booking) -> tuple[datetime, str]:
 
 class BookingGroup(tuple[Booking, ...]):
     """The due bookings of one model on the same devices. The earliest comes first."""
+
+    @cached_property
+    def place(self) -> Place:
+        return self[0].model, self[0].devices
 
     @cached_property
     def order(self) -> tuple[datetime, str]:
@@ -72,14 +77,14 @@ class Agenda(tuple[Booking, ...]):
     def followed_by(self, bookings: Iterable[Booking]) -> "Agenda":
         """Returns the agenda of these bookings. They are in `agenda_order`, as this one's are."""
         later, groups = Agenda(bookings), dict(self.by_place)
-        changed = defaultdict[Place, list[Booking]](list)
-        for identity in later._by_identity.keys() ^ self._by_identity.keys():
-            booking = later._by_identity.get(identity) or self._by_identity[identity]
+        gone, changed = added(self, later), defaultdict[Place, list[Booking]](list)
+        for booking in added(later, self):
             changed[booking.model, booking.devices].append(booking)
-        for place, touched in changed.items():
-            if kept := [one for one in (*groups.pop(place, ()), *touched) if id(one) in later._by_identity]:
+        identities = set(map(id, gone))
+        for place in changed.keys() | {(booking.model, booking.devices) for booking in gone}:
+            if kept := [one for one in groups.pop(place, ()) if id(one) not in identities] + changed[place]:
                 groups[place] = BookingGroup(sorted(kept, key=agenda_order))
-        later.by_place = dict(sorted(groups.items(), key=lambda item: item[1].order))
+        later.by_place = {group.place: group for group in sorted(groups.values(), key=attrgetter("order"))}
         return later
 
     @cached_property
@@ -115,10 +120,6 @@ class Agenda(tuple[Booking, ...]):
     @cached_property
     def places_to_wake(self) -> frozenset[tuple[str, str]]:
         return frozenset([(model, devices[0]) for (model, devices), one in self.by_place.items() if one.wakes_engine])
-
-    @cached_property
-    def _by_identity(self) -> dict[int, Booking]:
-        return dict(zip(map(id, self), self, strict=True))
 
 
 def in_order(groups: Iterable[Iterable[Booking]]) -> list[Booking]:

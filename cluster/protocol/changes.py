@@ -72,9 +72,10 @@ class ChangeLog:
 
     def put(self, table: str, key: Hashable, row: object) -> None:
         """Sets a row, or removes it if it is None. A row that equals the present one changes nothing."""
-        if (present := self.tables[table].get(key)) is row or present == row:
+        present = self.tables[table].get(key)
+        _put(self.tables[table], key, row)  # The newer of two equal rows is the quicker to compare next time.
+        if present is row or present == row:
             return
-        _put(self.tables[table], key, row)
         self.number += 1
         self._changes.append((self.number, table, key))
         if len(self._changes) >= self._compact_at:

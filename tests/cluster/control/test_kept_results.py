@@ -2,6 +2,8 @@
 
 import random
 from contextlib import suppress
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,7 +11,9 @@ from cluster.common.errors import Refusal
 from cluster.common.paths import Paths
 from cluster.control.bookings.uptime import Uptime
 from cluster.control.members.terms import MemberTerms
+from cluster.control.models.records import ENGINE_LOADS
 from cluster.control.plane.routes import RouteBuilder
+from tests.support.builders import actual_state, model
 from tests.support.world import AS_OPERATOR, World, booking_in
 
 
@@ -58,3 +62,25 @@ async def test_routes_and_outages_are_the_same_as_from_scratch(tmp_path, monkeyp
     monkeypatch.setattr(Uptime, "observe_steady", lambda *_: False)
     assert kept == await history(tmp_path / "afresh", seed)
     assert any(outages for _, outages in kept)
+
+
+async def test_a_route_shows_that_seats_are_free_once_that_is_written_out(world):
+    w = await world(models=[model()])
+    await w.run(seconds=15)
+    assert w.ledger.plane.snapshot.routes["m"].listed_prices["seat_tok_s_hour"] is None
+    await w.services.models.change(AS_OPERATOR, "m", {"prices": {"seat_tok_s_hour": "0"}})
+    await w.look()
+    assert w.ledger.plane.snapshot.routes["m"].listed_prices["seat_tok_s_hour"] == "0"
+
+
+async def test_a_load_whose_write_failed_is_recorded_later_although_no_report_is_new(world, monkeypatch):
+    w = await world(models=[model()])
+    await w.run(seconds=15)
+    plane, ((name, running),) = w.ledger.plane, w.engines.items()
+    seen = actual_state(w.devices, [replace(running, generation=7)], w.config.models)
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(plane.reader.log, "append", Mock(side_effect=OSError(28, "No space left on device")))
+        await w.ledger.observe(seen, plane.cluster.status)
+    assert w.state[ENGINE_LOADS][name].value.generation != 7
+    await w.ledger.observe(seen, plane.cluster.status)
+    assert w.state[ENGINE_LOADS][name].value.generation == 7

@@ -12,6 +12,7 @@ from cluster.common.errors import Conflict, SlotbookError, Superseded
 from cluster.config.schema import Config
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.gateways import GatewayRegistry
+from cluster.control.plane.deployment import RestartCheckpoint
 from cluster.deploy import ray_internals, ray_nodes, requirements, state_dir
 from cluster.protocol.heartbeat import Heartbeat, Peer
 from cluster.protocol.reconcile import ReconcileStatus
@@ -96,6 +97,17 @@ async def test_a_ledger_that_restarts_with_no_driver_has_the_last_configuration_
     assert await ledger.plane.services.devices.faults() == []
     w.clock.advance(seconds=11)
     assert "No driver is running" in (await ledger.plane.services.devices.faults())[0]
+
+
+async def test_a_checkpoint_that_would_follow_the_last_too_soon_is_saved_after_a_pause(world):
+    w = await world()
+    await w.ledger.session.take_over(w.config, None)
+    await w.look()
+    w.lost = {"a"}
+    for pause_s, state in ((0, "ready"), (1, "lost")):
+        w.clock.advance(seconds=pause_s)
+        await w.look()
+        assert RestartCheckpoint.find(w.paths, w.boot).actual.by_id["a"].state == state
 
 
 async def test_a_new_cluster_awaits_the_devices_that_are_booked(world):

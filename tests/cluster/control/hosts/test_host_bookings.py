@@ -369,3 +369,18 @@ async def test_a_lost_host_stays_away_through_a_restart_of_the_ledger_and_return
         await host.connect()
         await w.look()
         assert ([replica.state for replica in w.replicas()], host.starts) == (["ready"], 1)
+
+
+async def test_a_host_that_has_dropped_is_given_no_steps_that_could_only_fail(world, caplog):
+    w = await world("", [model("m", gib=20, min_replicas=1), model("other", gib=20, min_replicas=0)])
+    hosts = [await w.add(name) for name in ("lab", "den")]
+    await w.run(seconds=15)
+    for host in hosts:
+        await host.cut()
+    await w.services.models.change(AS_OPERATOR, "other", {"min_replicas": 1})
+    await w.run(seconds=10)
+    assert "Could not" not in caplog.text
+    for host in hosts:
+        await host.connect()
+    await w.run(seconds=30)
+    assert sorted(engine.spec.model.name for engine in w.engines.values()) == ["m", "other"]
