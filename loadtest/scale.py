@@ -139,8 +139,10 @@ class Cluster:
     def reports(self, turn: int = 0) -> list[Heartbeat]:
         waiting_s = {model.name: 5.0 + turn / 1000 for model in self.models if self.case.queues}
         loads: dict[str, dict[str, ReplicaLoad]] = defaultdict(dict)
-        for device, engine in self.engines.items():
-            load = ReplicaLoad(engine.generation, 1 + turn % 3, gateway=device.node, silent_s=turn / 10**6)
+        for number, (device, engine) in enumerate(self.engines.items()):
+            busy = ReplicaLoad(engine.generation, 1 + turn % 3, gateway=device.node, silent_s=turn / 10**6)
+            # Every other replica is idle, though never for long enough to be evicted.
+            load = busy if number % 2 else replace(busy, running=0, idle_s=(number + turn) / 5 % 4)
             loads[device.node][engine.spec.id] = replace(load, checks=CheckResults("passed", "passed"))
         return [Heartbeat(node, loads=its_loads, waiting_s=waiting_s) for node, its_loads in loads.items()]
 

@@ -231,7 +231,7 @@ class PlacementMap:
                     found.append(DeviceCandidate(device, room + free, True, tuple(engines[:count])))
                     break
         best = min(found, key=lambda candidate: (len(candidate.evicted), -candidate.free_bytes), default=None)
-        return best and self.placement_on(model, metadata, [best])
+        return self.placement_on(model, metadata, [best]) if best else None
 
     def explain_no_capacity(
         self, model: ModelConfig, metadata: ModelMetadata | None, devices: Sequence[Device], gone: Iterable[str]
@@ -307,16 +307,26 @@ class PlacementMap:
     ) -> EngineSpec:
         """Returns the engine that these devices would get, though it may name others of their kind.
 
-        It sizes an engine only once for each kind of device, since one plan may start a thousand. A booking that is not
-        yet due takes no memory from other models, since its changeover can replace this.
+        A booking that is not yet due takes no memory from other models, since its changeover can replace this.
         """
-        first, sold = devices[0], self._sold.get((model.name, ids))
-        for size in (sold, None):
-            key = id(model), id(metadata), first.kind, first.type, first.memory_bytes, free_bytes, size
-            if not (spec := self._specs.get(key)):
-                spec = self._specs[key] = engine_spec(model, metadata, devices, free_bytes, size)
-            if not size or first.id in self._booked or spec.footprint.total_bytes <= free_bytes:
-                break
+        sold = self._sold.get((model.name, ids))
+        spec = self._sized(model, metadata, devices, free_bytes, sold)
+        if sold and ids[0] not in self._booked and spec.footprint.total_bytes > free_bytes:
+            return self._sized(model, metadata, devices, free_bytes, None)
+        return spec
+
+    def _sized(
+        self,
+        model: ModelConfig,
+        metadata: ModelMetadata | None,
+        devices: tuple[Device, ...],
+        free_bytes: int,
+        sold: EngineSize | None,
+    ) -> EngineSpec:
+        """Sizes an engine only once for each kind of device, since one plan may start a thousand."""
+        key = id(model), id(metadata), devices[0].kind, devices[0].type, devices[0].memory_bytes, free_bytes, sold
+        if not (spec := self._specs.get(key)):
+            spec = self._specs[key] = engine_spec(model, metadata, devices, free_bytes, sold)
         return spec
 
     def _resized(self, spec: EngineSpec, free_bytes: int) -> EngineSpec:

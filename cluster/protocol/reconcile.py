@@ -25,7 +25,7 @@ AWAITED_FOR_S = 300
 
 @dataclass(frozen=True)
 class ReplicaLoad:
-    """The load on a replica, as the gateway that schedules it reports it."""
+    """The load on a replica, as the gateway that schedules it reports it. A plan gets it through a `LoadFilter`."""
 
     generation: int
     """The report applies to this generation of the engine, and to no later one."""

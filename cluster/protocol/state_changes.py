@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.agenda import Agenda
 from cluster.protocol.changes import ChangeLog, ChangePage, LogPosition, TableCopy
-from cluster.protocol.reconcile import TargetState
+from cluster.protocol.reconcile import ReplicaLoad, TargetState
 
 State = TypeVar("State", TargetState, ActualState)
 
@@ -69,3 +69,21 @@ class StateReceiver(Generic[State]):
         if changed:
             self.state = replace(self._empty if page.is_first else self.state, **changed)
         return True
+
+
+class LoadFilter:
+    """Holds back the changes of replicas' loads that no plan could notice, since each heartbeat brings some.
+
+    A plan asks only whether a replica is in use, and needs its times only to the second.
+    """
+
+    def __init__(self) -> None:
+        self._passed: dict[str, tuple[object, ReplicaLoad]] = {}
+
+    def of(self, loads: Mapping[str, ReplicaLoad]) -> dict[str, ReplicaLoad]:
+        earlier, self._passed = self._passed, {}
+        for name, one in loads.items():
+            gist = one.generation, not one.running, one.closed, one.down, one.checks, one.idle_s // 1, one.silent_s // 1
+            passed = earlier.get(name)
+            self._passed[name] = passed if passed and passed[0] == gist else (gist, one)
+        return {name: load for name, (_, load) in self._passed.items()}

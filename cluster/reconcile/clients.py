@@ -56,10 +56,12 @@ class ActorClients:
         unknown |= caches.keys() - earlier.caches.keys()
         # A rack may be cut off, and each of its nodes would otherwise hold up a step in its turn.
         nodes = self.turns.begin_round(actors, actors.keys() if self._has_timed_out else unknown)
-        asked = {device: partial(owner.report, now) for device, owner in owners if device.node in nodes}
-        answers = await self._call_all(
-            {**asked, **{node: partial(caches[node].report, now, self.limits) for node in caches if node in nodes}}
-        )
+        asked = {device: owner for device, owner in owners if device.node in nodes}
+        calls: dict[Hashable, Callable[[], Awaitable[Any]]] = {
+            **{device: partial(owner.report, now) for device, owner in asked.items()},
+            **{node: partial(cache.report, now, self.limits) for node, cache in caches.items() if node in nodes},
+        }
+        answers = await self._call_all(calls)
 
         def status(device: Device) -> DeviceStatus:
             if isinstance(answer := answers[device], DeviceStatus):

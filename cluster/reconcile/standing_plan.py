@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from datetime import datetime
 from operator import attrgetter
 
+from cluster.config.models import ModelConfig
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import ReplicaLoad, TargetState
@@ -25,16 +26,19 @@ class StandingPlan:
     """Gives the same as `whole_plan`."""
 
     def __init__(self) -> None:
-        self._kept: tuple[object, Plan] | None = None
+        self._last: tuple[TargetState, ActualState, Plan] | None = None
+        self._is_at_rest: bool | None = None
+        """This is worked out only once the last plan could otherwise be kept."""
 
     def plan(self, target: TargetState, actual: ActualState, now: datetime, skipped: Set[str] = frozenset()) -> Plan:
-        basis = self._kept and _basis(target, actual)
-        if self._kept and self._kept[0] == basis:
-            self._kept = basis, self._kept[1]  # The newer objects are the quicker to compare next time.
-            return self._kept[1]
-        decided = whole_plan(target, actual, now, skipped)
-        self._kept = (basis or _basis(target, actual), decided) if _is_at_rest(target, actual, decided) else None
-        return decided
+        last = self._last
+        if last and self._is_at_rest is not False and _are_alike(target, actual, last[0], last[1]):
+            self._is_at_rest = self._is_at_rest or _is_at_rest(*last)
+            if self._is_at_rest:
+                self._last = target, actual, last[2]  # The newer objects are the quicker to compare next time.
+                return last[2]
+        self._last, self._is_at_rest = (target, actual, whole_plan(target, actual, now, skipped)), None
+        return self._last[2]
 
 
 def whole_plan(target: TargetState, actual: ActualState, now: datetime, skipped: Set[str] = frozenset()) -> Plan:
@@ -48,31 +52,41 @@ def _is_at_rest(target: TargetState, actual: ActualState, decided: Plan) -> bool
         return False
     return not (
         any((target.waiting_s, target.batch_backlog_s, target.opted_in_waiting_s, target.opted_in_backlog_s))
-        or [engine for engine in actual.engines if engine.state != "ready"]
-        or [load for load in target.loads.values() if load.checks.rejected]
-        or [cached for cache in actual.caches.values() for cached in cache.values() if cached.error]
-        or [group for group in target.bookings_at.values() if not group.is_served]
+        or any(engine.state != "ready" or target.failure_of(engine) for engine in actual.engines)
+        or any(cached.error for cache in actual.caches.values() for cached in cache.values())
+        or not all(group.is_served for group in target.bookings_at.values())
     )
+
+
+def _are_alike(target: TargetState, actual: ActualState, last_target: TargetState, last_actual: ActualState) -> bool:
+    """Says whether the states agree in all that a plan at rest depends on."""
+    if len(actual.devices) != len(last_actual.devices) or _basis(target, actual) != _basis(last_target, last_actual):
+        return False
+    statuses = zip(actual.devices, last_actual.devices, strict=True)
+    if any(one is not last and _OF_DEVICE(one) != _OF_DEVICE(last) for one, last in statuses):
+        return False
+    loads, last_loads = target.loads, last_target.loads
+    for engine in actual.engines if loads is not last_loads else ():
+        if loads.get(engine.spec.id) is not last_loads.get(engine.spec.id):
+            model = target.models.get(engine.spec.model.name, engine.spec.model)
+            if _load_basis(target.load_of(engine), model) != _load_basis(last_target.load_of(engine), model):
+                return False
+    return True
 
 
 def _basis(target: TargetState, actual: ActualState) -> object:
-    """Returns all that a plan at rest depends on."""
-    models = target.models.values()
-    limits = {one.name: (one.idle_timeout.total_seconds(), one.stall_timeout.total_seconds()) for one in models}
-    engines = (engine for engine in actual.engines if engine.spec.model.name in limits)
     silent = (actual.by_id[device].device for device in actual.silent_s if device in actual.by_id)
     return (
         _OF_TARGET(target),
-        [model.model_fields_set for model in models],
+        [model.model_fields_set for model in target.models.values()],
         _OF_ACTUAL(actual),
-        list(map(_OF_DEVICE, actual.devices)),
         [(device.id, actual.is_cut_off(device), actual.is_given_up(device.id)) for device in silent],
-        [_load_basis(target.load_of(engine), *limits[engine.spec.model.name]) for engine in engines],
     )
 
 
-def _load_basis(load: ReplicaLoad | None, idle_timeout_s: float, stall_timeout_s: float) -> object:
+def _load_basis(load: ReplicaLoad | None, model: ModelConfig) -> object:
     if not load:
         return None
+    idle_timeout_s, stall_timeout_s = model.idle_timeout.total_seconds(), model.stall_timeout.total_seconds()
     passed = load.idle_s >= EVICT_AFTER_IDLE_S, load.idle_s >= idle_timeout_s, load.silent_s > stall_timeout_s
     return passed, load.running > 0, load.down, load.checks

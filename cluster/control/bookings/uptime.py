@@ -105,6 +105,10 @@ class _Observations:
         until = _recorded_until(booking)
         return [o for o in self.outages if o.end is None or o.end > until or (booking.is_down and o.end == until)]
 
+    def is_shown_by(self, booking: Booking) -> bool:
+        """Says whether there is nothing to record, since there is no outage but one that the booking shows as open."""
+        return not self.outages or (self.outages[0].end is None and booking.is_down)
+
     def up(self, now: datetime) -> None:
         if self.outages and not self.outages[-1].end:
             self.outages[-1] = replace(self.outages[-1], end=now)
@@ -123,7 +127,8 @@ class Uptime:
         for ended in list(filterfalse(live.__contains__, self._seen)):
             del self._seen[ended]
         for booking in self.with_outages & self._seen.keys():
-            self._seen[booking].outages = self._seen[booking].unrecorded_in(live[booking])
+            if not (seen := self._seen[booking]).is_shown_by(live[booking]):
+                seen.outages = seen.unrecorded_in(live[booking])
         self.with_outages = {name for name in self.with_outages & self._seen.keys() if self._seen[name].outages}
 
     def observe_steady(self, bookings: Sequence[Booking], health: ReplicaHealth, now: datetime) -> bool:
@@ -147,9 +152,12 @@ class Uptime:
 
     def observe(self, booking: Booking, health: ReplicaHealth, now: datetime) -> None:
         """Notes whether a booking is being served now."""
-        seen, load = self._seen.setdefault(booking.id, _Observations(_LastServed(now))), health.load
+        if booking.id not in self._seen:
+            self._seen[booking.id] = _Observations(_LastServed(now))
+        seen, load = self._seen[booking.id], health.load
         seen.served.shared_by = ()
-        if booking.is_down and not seen.unrecorded_in(booking):  # This happens after a restart of the ledger.
+        is_known = seen.outages and (seen.outages[-1].end is None or seen.unrecorded_in(booking))
+        if booking.is_down and not is_known:  # This happens after a restart of the ledger.
             seen.outages.append(booking.outages[-1])
         if health.trouble:
             seen.down(health.trouble)
@@ -172,7 +180,7 @@ class Uptime:
 
     def unrecorded(self, booking: Booking) -> Events:
         """Yields the events for the outages that were seen and that the booking does not show yet."""
-        if not (seen := self._seen.get(booking.id)) or not seen.outages:
+        if not (seen := self._seen.get(booking.id)) or seen.is_shown_by(booking):
             return
         until, is_down = _recorded_until(booking), booking.is_down
         for outage in seen.unrecorded_in(booking):

@@ -44,7 +44,7 @@ from cluster.protocol.changes import ChangePage, LogPosition
 from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
 from cluster.protocol.reconcile import ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Snapshot, SnapshotChanges, SnapshotVersion
-from cluster.protocol.state_changes import StateReceiver, StateSender
+from cluster.protocol.state_changes import LoadFilter, StateReceiver, StateSender
 
 logger = logging.getLogger(__name__)
 _TICK_S = 0.2
@@ -74,6 +74,7 @@ class Ledger(Fenced):
         self.reloader = Reloader(plane, self.session.save_reloaded)
         self.renter = Renter(plane, self.session.lacking)
         self._targets, self._observations = StateSender(plane.gateways.epoch), StateReceiver(ActualState())
+        self._loads = LoadFilter()
         self._started_at = clock()
         if checkpoint and checkpoint.is_deployed:
             plane.is_deployed, plane.cluster.actual, plane.cluster.status = True, checkpoint.actual, checkpoint.status
@@ -171,7 +172,8 @@ class Ledger(Fenced):
         return replace(plane.target_state(), upcoming=soon.places, counted_on=soon.places_to_wake, workspaces=to_start)
 
     async def target_changes(self, seen: LogPosition | None) -> ChangePage:
-        return self._targets.changes(await self.target_state(), seen)
+        target = await self.target_state()
+        return self._targets.changes(replace(target, loads=self._loads.of(target.loads)), seen)
 
     async def observe_changes(self, page: ChangePage, status: ReconcileStatus) -> bool:
         """Observes the actual state to which the changes lead, or returns False if it lacks the state before them."""

@@ -54,11 +54,11 @@ class OutageFinder:
             return RouteOutage(f"{it}: its provider does not answer.") if load and load.down else None
         if ends := [block.end for block in self._maintenance if not devices.isdisjoint(block.devices)]:
             return RouteOutage(f"{it}: its device is under maintenance until {format_time(max(ends))}.")
-        if devices & target.blocked & target.unoffered:
-            return RouteOutage(f"{it}: its device's owner does not offer it now.")
-        if devices & target.blocked:
+        if blocked := devices & target.blocked:
+            if blocked & target.unoffered:
+                return RouteOutage(f"{it}: its device's owner does not offer it now.")
             return RouteOutage(f"{it}: its node is drained until further notice.")
-        if self._observed.actual.out_of_service(devices):
+        if not devices <= self._observed.actual.in_service:
             return RouteOutage(f"{it}: its device is out of service.", trouble_s)
         if problem := self._observed.status.bookings.get((booking.id, booking.devices)):
             return RouteOutage(f"{it}. {problem.summary}", trouble_s)

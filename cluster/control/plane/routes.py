@@ -185,7 +185,10 @@ class RouteBuilder:
         if not (changed := {name: model for name, model in models.items() if name not in routes}):
             return {name: routes[name] for name in models}
 
-        target = replace(target, bookings=tuple(in_order(group for name in changed for group in index.bookings[name])))
+        if routes:
+            target = replace(
+                target, bookings=tuple(in_order(group for name in changed for group in index.bookings[name]))
+            )
         self._with_keys = self._with_keys - changed.keys() | {one.model for one in target.bookings if one.keys}
         booked = _DueBookings(target, index.on_device, actual, state, limits.drain_timeout, now)
         names, sizes = index_names(target.models.values()), RouteSizes(target, actual)

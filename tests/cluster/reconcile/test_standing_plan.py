@@ -10,7 +10,7 @@ from cluster.protocol.actual_state import ActualState
 from cluster.protocol.devices import DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import ReplicaLoad, TargetState
-from cluster.protocol.state_changes import StateReceiver, StateSender
+from cluster.protocol.state_changes import LoadFilter, StateReceiver, StateSender
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile import standing_plan, steps
 from cluster.reconcile.standing_plan import StandingPlan, whole_plan
@@ -31,7 +31,7 @@ class History:
 
     def advance(self):
         chance, now = self.chance, self.clock()
-        self.clock.advance(seconds=chance.choice((0.2, 1, 4, 20)))
+        self.clock.advance(seconds=chance.choice((0.2, 0.3, 1, 4, 20)))
         self.target = replace(self.target, waiting_s={n: s + 1 for n, s in self.target.waiting_s.items() if s < 4})
         one, device = chance.choice(MODELS), chance.choice(DEVICES)
         engine = chance.choice([*self.machine.engines, ""])
@@ -94,7 +94,7 @@ class History:
                 (self.booked.add if step.booked else self.booked.discard)(step.device.id)
             case steps.Start(spec):
                 await self.machine.start(spec)
-            case steps.Drain(spec):
+            case steps.Drain(spec) if spec.id in self.machine.engines:
                 await self.machine.drain(spec.id, step.by)
             case steps.Stop(spec) | steps.Restart(spec):
                 await self.machine.stop(spec.id)
@@ -111,13 +111,15 @@ async def test_the_plan_is_the_same_as_one_from_scratch_as_deadlines_pass(seed, 
     monkeypatch.setattr(standing_plan, "whole_plan", lambda *states: made.append(1) or whole_plan(*states))
     history, standing = History(chance := random.Random(seed)), StandingPlan()
     sender, receiver = StateSender("first"), StateReceiver(TargetState({}))
+    loads = LoadFilter()
     for turn in range(400):
         history.advance()
         target, actual = history.states()
+        filtered = replace(target, loads=loads.of(target.loads))
         sender = StateSender(str(turn)) if chance.random() < 0.02 else sender
-        if (page := sent(sender, target, receiver.position)) and chance.random() < 0.1:
+        if (page := sent(sender, filtered, receiver.position)) and chance.random() < 0.1:
             continue
-        assert receiver.take(page) and receiver.state == target
+        assert receiver.take(page) and receiver.state == filtered
         assert receiver.state.models["cold"].model_fields_set == target.models["cold"].model_fields_set
         decided = standing.plan(receiver.state, actual, target.now)
         assert decided == whole_plan(target, actual, target.now)
