@@ -323,6 +323,7 @@ class TextShortcut:
         self._is_chat = is_chat
         self._request, self._after_write = attempt.request, attempt.after_write
         self._counter, self._transcript, self._reply = counter, transcript, reply
+        self._stop_initials = transcript.stop_initials if transcript else frozenset()
         self._pattern: re.Pattern[bytes] | None = None
         self._misses = 0
 
@@ -345,7 +346,8 @@ class TextShortcut:
                 text, ids = orjson.loads(match["text"]), orjson.loads(match["ids"] or b"[]")
             except orjson.JSONDecodeError:
                 break
-            if not (text and self._counter.read_next_count(tokens := int(match["output"]))):
+            is_plain = text and self._stop_initials.isdisjoint(text)
+            if not (is_plain and self._counter.read_next_count(tokens := int(match["output"]))):
                 break
             if self._transcript:
                 self._transcript.add_text(self._field, text, ids, tokens)
@@ -392,6 +394,7 @@ class Transcript:
         """The client has had nothing but reasoning and content."""
         self._request, self._replica = request, replica
         self._stops = StopMatcher(request.stops) if request.stops and replica.weights_id else None
+        self.stop_initials = frozenset(stop[0] for stop in request.stops) if self._stops else frozenset()
         self._continuation: Continuation | None = None
         self._held: HeldBack | None = None
         self._earlier_tokens = 0
@@ -405,8 +408,9 @@ class Transcript:
 
     @property
     def passes_text_on(self) -> bool:
-        """Text that comes now is neither changed nor held back."""
-        return not (self._stops or self._continuation or self._held or self.is_finished or self._request.is_constrained)
+        """Text that comes now is neither changed nor held back, unless it has one of the `stop_initials`."""
+        is_holding = self._held or self._request.is_constrained or (self._stops and self._stops.is_holding)
+        return not (is_holding or self._continuation or self.is_finished)
 
     def is_whole(self, most_tokens: float) -> bool:
         return self.is_finished or self.so_far.tokens >= most_tokens

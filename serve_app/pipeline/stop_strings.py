@@ -12,6 +12,10 @@ class StopMatcher:
         self.met: str | None = None
         """The stop string that ended the text."""
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def read(self, text: str, *, is_last: bool) -> str:
         """Returns the text that may go out: nothing from a stop string on, nor an ending that may yet become one."""
         text = self._held + text

@@ -204,7 +204,8 @@ async def exchange_of(seed):
     rng = random.Random(seed)
     reply, dialect = rng.choice(list(REPLIES)), rng.choice(["vllm", "vllm", "llamacpp", "llamacpp", "openai"])
     tools, json_only = {"tools": [{"type": "function", "function": {"name": "f"}}]}, {"type": "json_object"}
-    fields = rng.choice([{}, {}, {}, tools, tools, {"max_tokens": 20}, {"stop": "aa"}, {"response_format": json_only}])
+    stops = [{"stop": "aa"}, {"stop": ["d\n\n", "本é"]}]
+    fields = rng.choice([{}, {}, {}, tools, tools, {"max_tokens": 20}, *stops, {"response_format": json_only}])
     if reply in ("chunks", "completion"):
         fields = rng.choice([fields, fields, fields, {"prompt": "Hi"}, {"n": 2}])
     on = replace(replica(weights_id="w", context=1000), dialect=dialect)
