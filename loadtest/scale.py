@@ -69,7 +69,7 @@ _TRIAL_S = 3
 _REPORTS_A_SECOND = 4
 _SHIP_EVERY = 5 * _REPORTS_A_SECOND
 _RUNS_A_SHIPMENT = 50
-_CHANGES = ("nothing", "every reading and load", "those, an engine and a booking")
+_CHANGES = ("nothing", "every reading and load", "those, a booking, and an engine restarts")
 _HOSTS = 200
 
 RayCall = Callable[..., Awaitable[None]]

@@ -14,14 +14,13 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from cluster.config.models import ModelConfig
-from cluster.devices.fit import engine_spec, explain_misfit, least_bytes
+from cluster.devices.fit import explain_misfit, least_bytes
+from cluster.devices.sizer import Sizer
 from cluster.protocol.booking import DeviceSet, EngineSize
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus, changed_settings
 from cluster.protocol.models import ModelMetadata
-
-_ID = attrgetter("id")
 
 
 class EnginePlacement(NamedTuple):
@@ -89,11 +88,9 @@ class PlacementMap:
         booked: Collection[str] = (),
     ) -> None:
         """An engine gets what was `sold` on its devices if there is room, and in any case if they are `booked` now."""
-        self._statuses, self._sold, self._booked = list(devices), sold, booked
+        self._statuses, self._sold, self._sizer = list(devices), sold, Sizer(sold, booked)
         self._engines = [engine for status in self._statuses for engine in status.engines]
         self.leaving = {engine.spec.id for engine in self._engines if engine.leaving}
-        self._specs: dict[object, EngineSpec] = {}
-        self._least: dict[object, float] = {}
         self._rooms: dict[str, _Room] = {}
 
     def mark_leaving(self, engine: EngineStatus) -> None:
@@ -107,7 +104,7 @@ class PlacementMap:
         """Counts the least that the placement needs as taken for the rest of the plan. `grow` hands out the rest."""
         spec = placement.spec
         self._replica_counts[spec.model.name, spec.devices[0].node] += 1
-        least = self._like(spec.model, spec.metadata, spec.devices, spec.device_ids, 0)
+        least = self._sizer.like(spec.model, spec.metadata, spec.devices, spec.device_ids, 0)
         held = _EngineShare(min(self._bytes_of(spec), least.footprint.total_bytes), spec)
         for device in spec.devices:
             self._room(device).add(held)
@@ -128,7 +125,7 @@ class PlacementMap:
             for number, held in enumerate(reserved):
                 spec = held.spec
                 if not (self._wakes(spec) and self._bytes_of(spec) - held.memory_bytes <= spare):
-                    spec = self._resized(spec, held.memory_bytes + spare // (len(reserved) - number))
+                    spec = self._sizer.resized(spec, held.memory_bytes + spare // (len(reserved) - number))
                 spare = max(0, spare + held.memory_bytes - self._bytes_of(spec))
                 grown[spec.id] = spec
                 for allocations in (self._allocations[other] for other in spec.device_ids):
@@ -185,7 +182,7 @@ class PlacementMap:
         name, is_shared, last, need = model.name, model.gpus <= 1, None, math.inf
         for device in devices:
             if last is None or device.memory_bytes != last.memory_bytes or device.kind != last.kind:
-                last, need = device, self._least_bytes(model, metadata, device)
+                last, need = device, self._sizer.least_bytes(model, metadata, device)
             room = rooms.get(device.id) or self._room(device)
             if asleep and (woken := self._by_waking(model, device, evictable)):
                 found.append(woken)
@@ -205,10 +202,10 @@ class PlacementMap:
         """Specifies an engine on the chosen devices, sized for the one with the least free memory."""
         if len(chosen) == 1:  # Only such an engine sleeps.
             one = chosen[0]
-            spec = one.sleeper.spec if one.sleeper else self._spec(model, metadata, (one.device,), one.free_bytes)
+            spec = one.sleeper.spec if one.sleeper else self._sizer.spec(model, metadata, (one.device,), one.free_bytes)
             return EnginePlacement(spec, one.evicted, one.blocked)
         devices = tuple(sorted((candidate.device for candidate in chosen), key=lambda device: device.id))
-        spec = self._spec(model, metadata, devices, min(candidate.free_bytes for candidate in chosen))
+        spec = self._sizer.spec(model, metadata, devices, min(candidate.free_bytes for candidate in chosen))
         evicted = {engine.spec.id: engine for candidate in chosen for engine in candidate.evicted}
         return EnginePlacement(spec, tuple(evicted.values()), any(candidate.blocked for candidate in chosen))
 
@@ -225,7 +222,7 @@ class PlacementMap:
             engines = sorted(
                 (engine for engine in engines if not self.is_leaving(engine)), key=self._surplus, reverse=True
             )
-            need, room = self._least_bytes(model, metadata, device), self._free_bytes(model, device, self.leaving)
+            need, room = self._sizer.least_bytes(model, metadata, device), self._free_bytes(model, device, self.leaving)
             for count, free in enumerate(accumulate(map(self._surplus, engines)), 1):
                 if room + free >= need:
                     found.append(DeviceCandidate(device, room + free, True, tuple(engines[:count])))
@@ -286,56 +283,10 @@ class PlacementMap:
                 room.add(held)
         return self._rooms[device.id]
 
-    def _least_bytes(self, model: ModelConfig, metadata: ModelMetadata | None, device: Device) -> float:
-        if (key := (id(model), id(metadata), device.kind, device.memory_bytes)) not in self._least:
-            self._least[key] = least_bytes(model, metadata, device)
-        return self._least[key]
-
-    def _spec(
-        self, model: ModelConfig, metadata: ModelMetadata | None, devices: tuple[Device, ...], free_bytes: int
-    ) -> EngineSpec:
-        ids = tuple(map(_ID, devices))
-        return self._like(model, metadata, devices, ids, free_bytes).on(devices, ids)
-
-    def _like(
-        self,
-        model: ModelConfig,
-        metadata: ModelMetadata | None,
-        devices: tuple[Device, ...],
-        ids: DeviceSet,
-        free_bytes: int,
-    ) -> EngineSpec:
-        """Returns the engine that these devices would get, though it may name others of their kind.
-
-        A booking that is not yet due takes no memory from other models, since its changeover can replace this.
-        """
-        sold = self._sold.get((model.name, ids))
-        spec = self._sized(model, metadata, devices, free_bytes, sold)
-        if sold and ids[0] not in self._booked and spec.footprint.total_bytes > free_bytes:
-            return self._sized(model, metadata, devices, free_bytes, None)
-        return spec
-
-    def _sized(
-        self,
-        model: ModelConfig,
-        metadata: ModelMetadata | None,
-        devices: tuple[Device, ...],
-        free_bytes: int,
-        sold: EngineSize | None,
-    ) -> EngineSpec:
-        """Sizes an engine only once for each kind of device, since one plan may start a thousand."""
-        key = id(model), id(metadata), devices[0].kind, devices[0].type, devices[0].memory_bytes, free_bytes, sold
-        if not (spec := self._specs.get(key)):
-            spec = self._specs[key] = engine_spec(model, metadata, devices, free_bytes, sold)
-        return spec
-
-    def _resized(self, spec: EngineSpec, free_bytes: int) -> EngineSpec:
-        return self._spec(spec.model, spec.metadata, spec.devices, free_bytes)
-
     def _surplus(self, engine: EngineStatus) -> int:
         """Returns the memory that the engine could do without."""
         held = min(engine.memory_bytes, engine.spec.footprint.total_bytes)
-        return max(0, held - self._resized(engine.spec, 0).footprint.total_bytes)
+        return max(0, held - self._sizer.resized(engine.spec, 0).footprint.total_bytes)
 
     def _wakes(self, spec: EngineSpec) -> bool:
         return bool(self._asleep) and spec.place in self._asleep and self._asleep[spec.place].spec == spec

@@ -41,8 +41,7 @@ class ActorClients:
     turns: Turns = field(default_factory=Turns)
     _silent_since_s: dict[str, float] = field(default_factory=dict)
     _overdue: dict[Hashable, asyncio.Future[Any]] = field(default_factory=dict)
-    _polled: set[str] = field(default_factory=set)
-    """These devices' owners have been polled since they were added."""
+    _returned: Mapping[str, DeviceStatus] = field(default_factory=dict)
     _has_timed_out: bool = False
 
     async def observe(self, earlier: ActualState, now: datetime | None) -> ActualState:
@@ -52,7 +51,11 @@ class ActorClients:
         """
         owners, caches, awaited = list(self.owners.items()), dict(self.caches), tuple(self.awaited.values())
         last, actors = earlier.by_id, Counter([*(device.node for device, _ in owners), *caches])
-        unknown = {device.node for device, _ in owners if device.id not in self._polled or device.id not in last}
+        # An earlier report may be another driver's, or may be old because the step that had a newer one failed.
+        pairs = ((device.node, last.get(device.id), self._returned.get(device.id)) for device, _ in owners)
+        unknown = {
+            node for node, known, returned in pairs if not known or (known is not returned and known != returned)
+        }
         unknown |= caches.keys() - earlier.caches.keys()
         # A rack may be cut off, and each of its nodes would otherwise hold up a step in its turn.
         nodes = self.turns.begin_round(actors, actors.keys() if self._has_timed_out else unknown)
@@ -81,7 +84,7 @@ class ActorClients:
         statuses = [fresh.get(device.id) or last[device.id] for device in devices]
         now_s, silent = time.monotonic(), [one.device.id for one in statuses if one.state == "unreachable"]
         self._silent_since_s = {device: self._silent_since_s.get(device, now_s) for device in silent}
-        self._polled = {device.id for device in devices}
+        self._returned = {device.id: one for device, one in zip(devices, statuses, strict=True)}
         return ActualState(
             (*statuses, *awaited),
             {node: reports[node] if node in reports else earlier.caches.get(node, {}) for node in caches},

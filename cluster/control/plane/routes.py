@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
@@ -16,22 +16,23 @@ from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
 from cluster.control.common.indexes import ObservedIndex, grouped
 from cluster.control.common.service import Cached
-from cluster.control.keys.records import KEYS, keys_named_by
+from cluster.control.keys.records import KEYS
 from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, PROFILES, is_profiled
 from cluster.control.plane.host_checks import against_trusted, with_references
 from cluster.control.plane.loras import route_loras, served_loras
 from cluster.control.plane.outages import OutageFinder
+from cluster.control.plane.route_bookings import BookingTerms, DueBookings, untrusted_host_at
 from cluster.control.plane.route_size import RouteSizes
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.agenda import in_order
-from cluster.protocol.booking import Booking, DeviceSet, EngineSize
+from cluster.protocol.booking import Booking, EngineSize
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.models import context_of
 from cluster.protocol.reconcile import ReconcileStatus, TargetState
-from cluster.protocol.snapshot import ANY_WEIGHTS, PublishedBooking, Replica, Route, TokenPrices
+from cluster.protocol.snapshot import ANY_WEIGHTS, Replica, Route, TokenPrices
 from cluster.protocol.verification import (
     Profile,
     VerificationSpec,
@@ -45,62 +46,6 @@ from cluster.protocol.verification import (
 ASSUMED_CONTEXT = 131_072
 """Stands for the context of a provider that reports none. No prompt is refused by it, and no model answers at more."""
 _MAY_RENT = " If requests keep coming, a machine may be rented for it, which takes some minutes."
-
-
-class _BookingTerms(NamedTuple):
-    """A replica's bookings determine these of its fields, which `Replica` documents."""
-
-    bookings: tuple[PublishedBooking, ...] = ()
-    spot_slots: int | None = None
-    spot_preempt_above: int | None = None
-
-
-class _DueBookings:
-    """The bookings that have taken their devices are indexed by device and by model."""
-
-    def __init__(
-        self,
-        target: TargetState,
-        on_device: Mapping[str, Sequence[Booking]],
-        actual: ActualState,
-        state: LedgerState,
-        drain_timeout: timedelta,
-        now: datetime,
-    ) -> None:
-        self._drain_timeout = drain_timeout
-        self._now = now
-        self._on_device = on_device
-        self._published: dict[str, PublishedBooking] = {}
-        self.of_model: dict[str, list[PublishedBooking]] = defaultdict(list)
-        """Each model has the holds of its bookings that are active or about to be."""
-        keeping = {name for name, model in target.models.items() if not model.lend_seats}
-        for booking in target.bookings:
-            if booking.is_active or preemption.closes_to_spot(booking, drain_timeout, now):
-                keys = frozenset(key for named in booking.keys for key in keys_named_by(state, named))
-                lends = booking.model not in keeping if booking.seat else booking.lend
-                device = actual.by_id.get(booking.devices[0]) if target.hosts else None
-                is_untrusted = bool(device and _untrusted_host(target, device.device.node))
-                terms = booking.is_active, keys, booking.seat, lends, is_untrusted
-                published = PublishedBooking(booking.id, booking.tenant, *terms)
-                self._published[booking.id] = published
-                self.of_model[booking.model].append(published)
-
-    def on(self, devices: DeviceSet) -> list[Booking]:
-        return [booking for device in devices for booking in self._on_device.get(device, ())]
-
-    def terms(self, model: str, devices: DeviceSet) -> _BookingTerms:
-        drain_timeout, now = self._drain_timeout, self._now
-        bookings = {booking.id: booking for booking in self.on(devices)}.values()
-        if not bookings:
-            return _BookingTerms()
-        if others := [b for b in bookings if b.model != model or set(b.devices) != set(devices)]:
-            is_overdue = any(now >= max(b.taken_at, b.made_at) + drain_timeout for b in others)
-            return _BookingTerms((), 0, 0 if is_overdue else None)  # This engine must make way for another.
-        closing = [booking for booking in bookings if booking.id in self._published]
-        evicting = [booking for booking in closing if preemption.preempts_spot(booking, drain_timeout, now)]
-        slots = preemption.slots_left_for_spot(closing, now)
-        kept = slots if len(evicting) == len(closing) else preemption.slots_left_for_spot(evicting, now)
-        return _BookingTerms(tuple(self._published[booking.id] for booking in closing), slots, kept)
 
 
 class _BuiltReplica(NamedTuple):
@@ -190,7 +135,7 @@ class RouteBuilder:
                 target, bookings=tuple(in_order(group for name in changed for group in index.bookings[name]))
             )
         self._with_keys = self._with_keys - changed.keys() | {one.model for one in target.bookings if one.keys}
-        booked = _DueBookings(target, index.on_device, actual, state, limits.drain_timeout, now)
+        booked = DueBookings(target, index.on_device, actual, state, limits.drain_timeout, now)
         names, sizes = index_names(target.models.values()), RouteSizes(target, actual)
         outages = OutageFinder(target, ObservedIndex(actual, status), state, limits, now)
         for name, model in changed.items():
@@ -226,14 +171,14 @@ class RouteBuilder:
         actual: ActualState,
         model: ModelConfig,
         engines: list[EngineStatus],
-        booked: _DueBookings,
+        booked: DueBookings,
         state: LedgerState,
     ) -> list[Replica]:
         earlier, self._built[model.name] = self._built.get(model.name, {}), {}
         replicas, trusted = [], []
         for spec in (engine.spec for engine in engines) if target.hosts else ():
             # The checks would keep a rented machine from ever falling idle.
-            if not (_untrusted_host(target, spec.devices[0].node) or spec.devices[0].node in target.rented):
+            if not (untrusted_host_at(target, spec.devices[0].node) or spec.devices[0].node in target.rented):
                 trusted.append(spec)
         # A light load goes to the first replicas, so with the oldest first the newest engines fall idle and stop.
         for engine in sorted(engines, key=partial(_order, target, actual)):
@@ -242,12 +187,12 @@ class RouteBuilder:
                 continue
             if node in target.hosts and target.hosts[node].fault:
                 continue
-            host = _untrusted_host(target, node)
+            host = untrusted_host_at(target, node)
             bookings = [] if is_cpu_embedder(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
             built = earlier.get(spec.id)
             # A booking's keys change with its member's, while the booking itself stays the same.
             if not built or (built.engine, built.bookings) != (engine, bookings) or any(one.keys for one in bookings):
-                terms = booked.terms(model.name, spec.device_ids) if bookings else _BookingTerms()
+                terms = booked.terms(model.name, spec.device_ids) if bookings else BookingTerms()
                 replica = _engine(engine, model.check_tolerance, bookings, terms, state, host)
                 built = _BuiltReplica(engine, bookings, replica)
             # Any other replica changes as time passes, and cannot be kept.
@@ -260,10 +205,6 @@ class RouteBuilder:
                 replica = with_references(replica, spec, trusted, actual)
             replicas.append(replica)
         return replicas
-
-
-def _untrusted_host(target: TargetState, node: str) -> str | None:
-    return node if node in target.hosts and not target.hosts[node].trusted else None
 
 
 def _order(target: TargetState, actual: ActualState, engine: EngineStatus) -> tuple[bool, bool, bool, datetime]:
@@ -318,7 +259,7 @@ def _engine(
     engine: EngineStatus,
     tolerance: float,
     bookings: list[Booking],
-    terms: _BookingTerms,
+    terms: BookingTerms,
     state: LedgerState,
     untrusted_host: str | None,
 ) -> Replica:
@@ -374,7 +315,7 @@ def _provider(
     provider: ProviderConfig,
     context: int | None,
     key: str | None,
-    terms: _BookingTerms,
+    terms: BookingTerms,
     state: LedgerState,
 ) -> Replica:
     profile = _profile(state, profile_key := provider_profile_key(model, provider))

@@ -115,6 +115,17 @@ async def test_once_one_node_is_silent_all_are_polled_so_that_a_lost_rack_holds_
     assert not fleet.polls and len(fleet.reconciler.actual.silent_s) == len(NODES) * GPUS
 
 
+async def test_reports_that_a_failed_step_has_lost_are_polled_again(paths):
+    fleet = await settled_fleet(paths)
+    for machine in fleet.machines.values():
+        machine.booked = True
+    fleet.polls.clear()
+    await fleet.reconciler._clients.observe(fleet.reconciler.actual, None)
+    lost = set(fleet.polls)
+    await fleet.round()
+    assert lost and lost <= fleet.polls.keys()
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_skipping_nodes_changes_nothing_of_a_plan_but_their_starts(seed):
     chance = random.Random(seed)
