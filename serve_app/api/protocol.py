@@ -13,9 +13,8 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from cluster.ledger.stores import SharedStores
 from cluster.protocol.callers import Caller
-from serve_app.common.bodies import BodyWriter, RunBody, send_json
+from serve_app.common.bodies import BodyWriter, JsonReply, RunBody
 from serve_app.common.errors import error_response
-from serve_app.common.reply import ClientReply
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunOptions
 
@@ -50,16 +49,16 @@ class ClientCall(NamedTuple):
     writer: BodyWriter | None = None
 
 
-class PoolingReply(ClientReply):
+class PoolingReply(JsonReply):
     """Keeps the one chunk that holds all vectors or scores, and sends it at the end."""
 
     answer: Json
 
-    async def add(self, chunks: list[Json]) -> None:
+    def gather(self, chunks: list[Json]) -> None:
         (self.answer,) = chunks
 
-    async def finish(self, usage: Json) -> None:
-        await send_json(self.send, self.answer | {"usage": usage}, self.headers)
+    def whole(self, usage: Json) -> Json:
+        return self.answer | {"usage": usage}
 
 
 class ApiProtocol(ABC):

@@ -51,6 +51,8 @@ _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _WRITE_BYTES = MIB // 4
 GAP = orjson.Fragment(b"\0")
 """A gap marks where an encoded part belongs. JSON never holds this byte."""
+_FLUSH = {"type": "http.response.body", "body": b"", "more_body": True}
+"""The gateway's server holds a status back for the first part of its body."""
 PAUSED = b": paused\n\n"
 """It is a comment, which clients of server-sent events ignore."""
 _STREAM_HEADERS = {
@@ -311,10 +313,15 @@ def dump_in_parts(value: object) -> list[bytes]:
 
 
 async def send_json(send: Send, value: Json, headers: Mapping[str, str]) -> None:
+    await send_body(send, await _begin_json(send, value, headers))
+
+
+async def _begin_json(send: Send, value: Json, headers: Mapping[str, str]) -> list[bytes]:
+    """Sends the status, and returns the parts of the body."""
     parts = dump_in_parts(value)
     size = sum(map(len, parts))
     await _send_status(send, {"content-type": "application/json", "content-length": str(size), **headers})
-    await send_body(send, parts)
+    return parts
 
 
 class BodyWriter(NamedTuple):
@@ -343,6 +350,25 @@ class GatheredReply(ClientReply):
 
     def text_adder(self, chunk_of: ChunkOf) -> AddTexts:
         return lambda texts: self.gather([chunk_of("".join(texts))])
+
+
+class JsonReply(GatheredReply):
+    """A reply whose status cannot change once the answer is whole, and so goes ahead of the body."""
+
+    _body: list[bytes] | None = None
+
+    @abstractmethod
+    def whole(self, usage: Json) -> Json:
+        """Returns the body. It is called once."""
+
+    async def announce(self, usage: Json) -> None:
+        self._body = await _begin_json(self.send, self.whole(usage), {**self.headers, **self.own_headers})
+        await self.send(_FLUSH)
+
+    async def finish(self, usage: Json) -> None:
+        if not self._body:
+            await self.announce(usage)
+        await send_body(self.send, self._body or ())
 
 
 @dataclass

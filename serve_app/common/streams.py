@@ -271,6 +271,8 @@ class EventReader:
 
     async def _read_tail(self) -> bytes:
         """Reads what follows the last token. The answer is whole by then, so a failure only ends the stream."""
+        if isinstance(self._answer, HasShortcut) and not self._answer.is_whole:
+            self._answer.poll()  # It has mostly come while the last token was handled.
         if self._answer.is_whole:
             return b"" if self.is_done else await self._answer.read()
         now = asyncio.get_running_loop().time()

@@ -45,6 +45,9 @@ class HasShortcut:
     shortcut: Shortcut | None = None
     """While `read` waits, this gets the bytes first. `read` returns only what it leaves, and raises what it raises."""
 
+    def poll(self) -> None:
+        """Takes in what has come, without waiting for the event loop to notice it."""
+
 
 class AiohttpResponse:
     """An `UpstreamResponse` that aiohttp reads."""

@@ -95,6 +95,7 @@ class Run:
                             run.outcome = "completed"
                     except Refusal as refusal:  # Another model may yet answer in this one's place.
                         await relay.fall_back(refusal)
+                await self._handler.reply.announce(self._handler.usage())
         except TimeoutError:
             self.fail(self._interruption or self._time_limit(run)[1]())
         except Exception as error:

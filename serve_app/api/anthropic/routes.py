@@ -16,7 +16,7 @@ from serve_app.api.anthropic import errors, shapes
 from serve_app.api.anthropic.output import MessageBuilder, ThinkingDisplay, encode_events
 from serve_app.api.anthropic.translation import MessageRequest, TokenCountRequest, translate
 from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
-from serve_app.common.bodies import EventStream, GatheredReply, send_json
+from serve_app.common.bodies import EventStream, JsonReply, send_json
 from serve_app.common.reply import ClientReply
 from serve_app.pipeline.generation import GenerationHandler
 from serve_app.pipeline.request import GenerationRequest, request_of, require_task
@@ -119,7 +119,7 @@ class StreamedMessage(EventStream):
 
 
 @dataclass
-class WholeMessage(GatheredReply):
+class WholeMessage(JsonReply):
     """Sends the Message once it is whole."""
 
     builder: MessageBuilder
@@ -127,8 +127,8 @@ class WholeMessage(GatheredReply):
     def gather(self, chunks: list[Json]) -> None:
         self.builder.add(chunks)
 
-    async def finish(self, usage: Json) -> None:
-        await send_json(self.send, self.builder.whole(usage), {**self.headers, **self.own_headers})
+    def whole(self, usage: Json) -> Json:
+        return self.builder.whole(usage)
 
     def reset(self) -> bool:
         self.builder.reset()

@@ -49,7 +49,7 @@ class CohereProtocol(ApiProtocol):
 class RankingReply(PoolingReply):
     request_id: str
 
-    async def finish(self, usage: Json) -> None:
+    def whole(self, usage: Json) -> Json:
         tokens = {"input_tokens": usage["prompt_tokens"]}
         self.answer |= {"id": self.request_id, "meta": {"billed_units": tokens, "tokens": tokens}}
-        await super().finish(usage)
+        return super().whole(usage)

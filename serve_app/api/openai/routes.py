@@ -16,7 +16,7 @@ from cluster.protocol.callers import Caller
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
 from serve_app.api.openai import shapes
 from serve_app.api.protocol import ApiProtocol, ClientCall, PoolingReply, RunRoute
-from serve_app.common.bodies import GAP, EncodedList, EventStream, GatheredReply, send_json
+from serve_app.common.bodies import GAP, EncodedList, EventStream, JsonReply
 from serve_app.common.errors import error_body, status_of
 from serve_app.common.reply import ChunkOf
 from serve_app.gateway.gateway import Gateway
@@ -158,7 +158,7 @@ class StreamedReply(EventStream):
 
 
 @dataclass
-class WholeReply(GatheredReply):
+class WholeReply(JsonReply):
     """Joins the chunks into one answer, and sends that at the end."""
 
     form: OpenAiForm
@@ -167,13 +167,14 @@ class WholeReply(GatheredReply):
     def gather(self, chunks: list[Json]) -> None:
         for chunk in map(self.form.apply, chunks):
             # Log probabilities are a hundred times the text, so they are encoded as they come and not at the end.
-            for logprobs in filter(None, (choice["logprobs"] for choice in chunk["choices"])):
-                for name in [name for name, steps in logprobs.items() if isinstance(steps, list)]:
-                    logprobs[name] = EncodedList.of(logprobs[name])
+            for choice in chunk["choices"]:
+                for name, steps in (choice["logprobs"] or {}).items():
+                    if isinstance(steps, list):
+                        choice["logprobs"][name] = EncodedList.of(steps)
             self._assembler.add(chunk)
 
-    async def finish(self, usage: Json) -> None:
-        await send_json(self.send, self._assembler.answer(usage), self.headers)
+    def whole(self, usage: Json) -> Json:
+        return self._assembler.answer(usage)
 
     def reset(self) -> bool:
         self._assembler = ChunkAssembler()
