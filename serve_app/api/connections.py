@@ -87,31 +87,6 @@ class BoundedProtocol(HttpToolsProtocol):
             self._header_timer = None
 
 
-class _HeadHolder:
-    """Stands in for the transport of one answer, and joins its head to the start of its body.
-
-    Uvicorn writes them apart, which costs a system call and a packet, and wakes the client twice.
-    """
-
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport, self._loop = transport, loop
-        self.is_closing = transport.is_closing
-        self._head: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-            self._loop.call_soon(self.write, b"")  # The body may not follow at once.
-            return
-        data, self._head = self._head + data, b""
-        if data and not self.is_closing():
-            self._transport.write(data)
-
-    def close(self) -> None:
-        self.write(b"")
-        self._transport.close()
-
-
 class GatewayProtocol(BoundedProtocol):
     """Gives each request an `x-request-id` unless it has one, and repeats that in the answer, as Serve's proxies do.
 
@@ -125,5 +100,4 @@ class GatewayProtocol(BoundedProtocol):
         super().on_headers_complete()
         if self.cycle is not earlier:  # A WebSocket has none.
             self.cycle.default_headers = [*self.cycle.default_headers, (b"x-request-id", request_id)]
-            self.cycle.transport = _HeadHolder(self.transport, self.loop)  # type: ignore[assignment]
             self.scope["connection"] = self.transport, self.flow  # type: ignore[typeddict-unknown-key]

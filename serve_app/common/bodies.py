@@ -51,8 +51,6 @@ _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _WRITE_BYTES = MIB // 4
 GAP = orjson.Fragment(b"\0")
 """A gap marks where an encoded part belongs. JSON never holds this byte."""
-_FLUSH = {"type": "http.response.body", "body": b"", "more_body": True}
-"""The gateway's server holds a status back for the first part of its body."""
 PAUSED = b": paused\n\n"
 """It is a comment, which clients of server-sent events ignore."""
 _STREAM_HEADERS = {
@@ -362,8 +360,8 @@ class JsonReply(GatheredReply):
         """Returns the body. It is called once."""
 
     async def announce(self, usage: Json) -> None:
+        """Sends the status, which the client can read while the run is settled."""
         self._body = await _begin_json(self.send, self.whole(usage), {**self.headers, **self.own_headers})
-        await self.send(_FLUSH)
 
     async def finish(self, usage: Json) -> None:
         if not self._body:

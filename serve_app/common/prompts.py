@@ -8,14 +8,13 @@ The weights are learned from the counts that replicas report, for each model and
 import hashlib
 import math
 import string
+from array import array
 from collections.abc import Sequence
+from itertools import compress
 from operator import mul
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-
-_Vector = NDArray[np.float64]
 
 BLOCK_BYTES = 1024
 _LONGEST_TEXT_BYTES = 8192 * BLOCK_BYTES
@@ -63,6 +62,7 @@ _COVARIANCE = np.diag(np.square(_DEVIATIONS)) + sum(
     np.outer(way, way) for way in (_TEXT_WEIGHTS / 8, _TOWARD_WORDS / 3)
 )
 """The weights of text also move together: a tokenizer cuts all text finer, or keeps more of its words whole."""
+_ROWS = [slice(start, start + len(_WEIGHTS)) for start in range(0, _COVARIANCE.size, len(_WEIGHTS))]
 
 _LEAST_NOISE, _FIRST_NOISE, _MOST_NOISE = 0.005, 0.02, 0.5
 """Two prompts with the same features differ by about this share of the tokens that no tokenizer counted."""
@@ -155,38 +155,45 @@ class PromptCount(NamedTuple):
 
 
 class _TenantWeights:
-    """A Kalman filter. It knows which features it has seen, so the first Chinese after English gets a wide error."""
+    """A Kalman filter. It knows which features it has seen, so the first Chinese after English gets a wide error.
+
+    A request waits for `count`, and NumPy is slow to begin. So only `learn` uses that, on views of the plain arrays.
+    """
 
     def __init__(self) -> None:
-        self._weights, self._covariance = np.array(_WEIGHTS), _COVARIANCE
+        self._weights, self._covariance = array("d", _WEIGHTS), array("d", _COVARIANCE.tobytes())
         self._noise = _FIRST_NOISE
         """This follows the errors of the latest requests."""
 
-    def count(self, features: _Vector) -> PromptCount:
-        expected = max(1, float(self._weights.dot(features)))
+    def count(self, features: Sequence[float]) -> PromptCount:
+        expected = max(1, sum(map(mul, self._weights, features)))
         most = expected + _DEVIATIONS_OF_ERROR * math.sqrt(self._variance(features, expected))
         tokens = round(max(expected, most / 2))  # The error is at most 1, so a count in great doubt is raised.
         return PromptCount(tokens, min(1, most / tokens - 1))
 
-    def learn(self, features: _Vector, tokens: int) -> None:
-        miss, variance = tokens - float(self._weights.dot(features)), self._variance(features, tokens)
+    def learn(self, features: Sequence[float], tokens: int) -> None:
+        vector, weights = np.array(features, float), np.frombuffer(self._weights)
+        covariance = np.frombuffer(self._covariance).reshape(_COVARIANCE.shape)
+        miss, variance = tokens - sum(map(mul, self._weights, features)), self._variance(features, tokens)
         surprise = miss**2 / variance
         if surprise > _DEVIATIONS_OF_ERROR**2:  # The prompts or the model have changed, so doubt comes back.
-            doubt = miss**2 / _COVARIANCE.dot(features).dot(features)
-            self._covariance = max(0, 1 - doubt) * self._covariance + min(1, doubt) * _COVARIANCE
+            doubt = miss**2 / _COVARIANCE.dot(vector).dot(vector)
+            covariance[:] = max(0, 1 - doubt) * covariance + min(1, doubt) * _COVARIANCE
             if doubt > _DEVIATIONS_OF_ERROR**2 and (counted := features[_TEXT_FEATURES]) > abs(miss):
-                self._covariance[_TEXT_FEATURES, _TEXT_FEATURES] += (miss / counted) ** 2  # It is the wrong tokenizer.
+                covariance[_TEXT_FEATURES, _TEXT_FEATURES] += (miss / counted) ** 2  # It is the wrong tokenizer.
             variance = self._variance(features, tokens)
-        gain = (spread := self._covariance.dot(features)) / variance
-        self._weights = self._weights + gain * miss
-        self._covariance = self._covariance - spread[:, None].dot(gain[None])  # This is far quicker than np.outer.
+        gain = (spread := covariance.dot(vector)) / variance
+        weights += gain * miss
+        covariance -= spread[:, None].dot(gain[None])  # This is far quicker than np.outer.
         change = math.sqrt(1 - _FORGETTING + _FORGETTING * min(surprise, 16))
         self._noise = min(max(self._noise * change, _LEAST_NOISE), _MOST_NOISE)
 
-    def _variance(self, features: _Vector, tokens: float) -> float:
+    def _variance(self, features: Sequence[float], tokens: float) -> float:
         """One token and the cuts between a tokenizer's pieces are its floor, which keeps the filter stable."""
-        noise = self._noise * (tokens - features.item(_TEXT_FEATURES))
-        return float(self._covariance.dot(features).dot(features)) + noise**2 + 1 + (tokens / 2000) ** 2
+        variance = (self._noise * (tokens - features[_TEXT_FEATURES])) ** 2 + 1 + (tokens / 2000) ** 2
+        for row, value in compress(zip(_ROWS, features, strict=True), features):
+            variance += value * sum(map(mul, self._covariance[row], features))
+        return variance
 
 
 class PromptCounter:
@@ -201,7 +208,7 @@ class PromptCounter:
         self._replicas_that_report: set[str] = set()
 
     def count(self, model: str, tenant: str, features: Sequence[float]) -> PromptCount:
-        return (self._by_tenant.get((model, tenant)) or _TenantWeights()).count(np.array(features, float))
+        return (self._by_tenant.get((model, tenant)) or _TenantWeights()).count(features)
 
     def learn(self, model: str, tenant: str, features: Sequence[float], tokens: int) -> None:
         """Takes in the count that a replica reported for a prompt."""
@@ -209,7 +216,7 @@ class PromptCounter:
         self._by_tenant[model, tenant] = known = known or _TenantWeights()
         if len(self._by_tenant) > _MOST_TENANTS:
             del self._by_tenant[next(iter(self._by_tenant))]
-        known.learn(np.array(features, float), tokens)
+        known.learn(features, tokens)
 
     def cached(self, replica: str, reported: int | None) -> int | None:
         """Returns the cached tokens of a whole answer's usage. Older vLLM reports a hit, but says nothing of a miss."""

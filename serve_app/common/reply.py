@@ -35,9 +35,6 @@ class Reply(ABC):
     def has_room(self) -> bool:
         return True
 
-    async def announce(self, usage: Json) -> None:  # noqa: B027
-        """Says that the answer is whole. The client can read what this sends while the run is settled."""
-
     @abstractmethod
     async def finish(self, usage: Json) -> None:
         """Ends an answer that is whole."""

@@ -91,7 +91,8 @@ def caller_with(gateway: Gateway, snapshot: Snapshot, key: str) -> Caller:
     if not (caller := snapshot.callers.get(sha256(key))):
         gateway.require_contact()
         raise Unauthenticated(*WRONG_KEY)
-    require_unexpired(caller.expires_at, gateway.clock())
+    if caller.expires_at:
+        require_unexpired(caller.expires_at, gateway.clock())
     return caller
 
 

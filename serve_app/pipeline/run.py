@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cluster.common.errors import Abandoned, Refusal, Unavailable
 from cluster.protocol.callers import Caller
-from serve_app.common.bodies import within_if_waiting
+from serve_app.common.bodies import JsonReply, within_if_waiting
 from serve_app.common.errors import status_of, unexpected
 from serve_app.common.streams import TokenCount
 from serve_app.gateway.gateway import Gateway
@@ -95,7 +95,8 @@ class Run:
                             run.outcome = "completed"
                     except Refusal as refusal:  # Another model may yet answer in this one's place.
                         await relay.fall_back(refusal)
-                await self._handler.reply.announce(self._handler.usage())
+                if isinstance(reply := self._handler.reply, JsonReply):
+                    await reply.announce(self._handler.usage())
         except TimeoutError:
             self.fail(self._interruption or self._time_limit(run)[1]())
         except Exception as error:

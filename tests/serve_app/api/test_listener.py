@@ -102,22 +102,6 @@ async def test_every_answer_has_the_date_and_an_id_which_is_the_clients_if_it_se
     assert all(re.search(rb"\r\ndate: \w{3}, .* GMT\r\n", head) for head in heads)
 
 
-async def test_a_head_is_sent_although_its_body_is_still_to_come(paths):
-    async with serving(paths) as server:
-        client = await server.connect()
-        client.writer.write(POST + b"expect: 100-continue\r\ncontent-length: 2\r\n\r\n")
-        assert await client.reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
-        assert (await client.ask(b"Hi"))[1] == b"Hi"
-
-
-@pytest.mark.parametrize("connection", [b"keep-alive", b"close"])
-async def test_a_head_without_a_body_is_sent_before_whatever_follows_it(paths, connection):
-    async with serving(paths) as server:
-        client = await server.connect()
-        client.writer.write(b"HEAD / HTTP/1.1\r\nx-request-id: first\r\nconnection: %b\r\n\r\n" % connection + GET)
-        assert b"x-request-id: first" in await client.reader.readuntil(b"\r\n\r\n")
-
-
 async def test_a_client_that_offers_http2_keeps_its_body_whatever_that_holds(paths):
     offer = b"Connection: Upgrade, HTTP2-Settings\r\nHTTP2-Settings: AAEAAEAA\r\nUpgrade: h2c\r\n"
     body = b"\r\nupgrade: h2c\r\n\r\n" * 30_000
