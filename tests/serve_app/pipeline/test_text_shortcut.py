@@ -65,7 +65,7 @@ ODD_VALUES = {
 }
 ODD_COUNTS = (0, 1, 2.0, -1, 10**6, 10**20, True, "3", None)
 ODD_BYTES = (b"", b"\n", b"\r", b" ", b'"', b"\\", b"\\ud800", b"\xff", b"0", b",", b"\t")
-ODD_EVENTS = (b": ping\n\n", b"\n", b"event: x\n", b"data: [DONE]\n\n", b'data: {"choices":[]}\n\n')
+ODD_EVENTS = (b": ping\n\n", b": ", b"\n", b"event: x\n", b"data: [DONE]\n\n", b'data: {"choices":[]}\n\n')
 MADE_UP = re.compile(rb'[0-9a-f]{16,}|"(created|completed_at)":\d+')
 
 
@@ -87,12 +87,14 @@ def events_of(rng, dialect, *, is_chat, oddness, length=30):
         rng.randrange(20),
     )
     reasoning, is_ascii, count = rng.choice(["reasoning", "reasoning_content"]), rng.random() < 0.3, 0
+    call_at = rng.randrange(2 * length) if oddness else None
     for number in range(length):
         ids, text = [rng.randrange(10**5) for _ in range(rng.choice([1, 1, 1, 3]))], rng.choice(TEXTS) * (not is_odd())
         count += len(ids)
         claimed = rng.choice(ODD_COUNTS) if is_odd() else count
         delta = dict.fromkeys(["role", "content", reasoning, "tool_calls"] * has_nulls)
         delta[reasoning if number < reasoning_for else "content"] = text
+        delta |= CALL if number == call_at else {}
         reason = rng.choice(["stop", "length", "abort", None]) if number == length - 1 else None
         choice = {"index": 0, "finish_reason": reason, **({"delta": delta} if is_chat else {"text": text})}
         choice |= dict.fromkeys(["logprobs", "stop_reason"] * has_nulls)
