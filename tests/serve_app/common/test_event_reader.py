@@ -23,3 +23,11 @@ def test_a_line_without_end_breaks_the_answer_off():
     assert events.parse(b"\ndata: " + b"x" * (LONGEST_EVENT_BYTES - 6)) == []
     with pytest.raises(ReplicaFailed):
         events.parse(b"x")
+
+
+def test_no_event_counts_as_the_last_once_another_line_has_begun():
+    events = EventReader(None)
+    events.parse(b'data: {"a":1}\n\ndata: {"b":2}\n\n')
+    assert events.last_event == b'data: {"b":2}\n\n'
+    events.parse(b'data: {"c":3}\n\n: ')
+    assert not events.last_event
