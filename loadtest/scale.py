@@ -69,7 +69,7 @@ _TRIAL_S = 3
 _REPORTS_A_SECOND = 4
 _SHIP_EVERY = 5 * _REPORTS_A_SECOND
 _RUNS_A_SHIPMENT = 50
-_CHANGES = ("nothing", "every reading and load", "those, a booking, and an engine restarts")
+_CHANGES = ("nothing", "every reading and load", "those, an engine and a booking", "the engine restarts too")
 _HOSTS = 200
 
 RayCall = Callable[..., Awaitable[None]]
@@ -203,7 +203,7 @@ class Actor:
 
 
 class Reports:
-    """Has the actors' reports ready, each pickled apart. The first engine that is polled in a step may restart."""
+    """Has the actors' reports ready, each pickled apart. The first engine that is polled in a step may change."""
 
     def __init__(self, cluster: Cluster, call: RayCall) -> None:
         self._cluster = cluster
@@ -213,15 +213,16 @@ class Reports:
             {node: cast(ModelCache, Actor(call, partial(caches.__getitem__, node))) for node in caches},
         )
 
-    def prepare(self, turn: int, *, restarts: bool) -> None:
-        self._turn, self._restarts = turn, restarts
+    def prepare(self, turn: int, *, changes: bool, restarts: bool) -> None:
+        self._turn, self._changes, self._restarts = turn, changes, restarts
         self._pickled = {
             device.id: pickle.dumps(self._cluster.status(device, turn)) for device in self._cluster.devices
         }
 
     def _read(self, device: Device) -> bytes:
-        if self._restarts and (engine := self._cluster.engines.get(device)):
-            self._cluster.engines[device], self._restarts = replace(engine, generation=engine.generation + 1), False
+        if self._changes and (engine := self._cluster.engines.get(device)):
+            changed = replace(engine, pid=self._turn, generation=engine.generation + self._restarts)
+            self._cluster.engines[device], self._changes = changed, False
             return pickle.dumps(self._cluster.status(device, self._turn))
         return self._pickled[device.id]
 
@@ -248,7 +249,7 @@ async def cluster_ms(case: Case, size: int, call: RayCall) -> list[float]:
         async def prepare(level: int, turn: int) -> None:
             turn = level and level * 1000 + turn
             cluster.now += timedelta(seconds=0.2)
-            reports.prepare(turn, restarts=level > 1)
+            reports.prepare(turn, changes=level > 1, restarts=level > 2)
             for report in cluster.reports(turn):
                 await ledger.report(crossed(report))
             if level > 1:

@@ -13,6 +13,8 @@ def allocation_steps(
 ) -> Iterator[Allocate | Deallocate | StartWorkspace]:
     """A device is allocated once every engine has left it. Maintenance takes none away, since it ends no booking."""
     yield from map(StartWorkspace, target.workspaces)
+    if not (target.agenda.bare or actual.allocations):
+        return
     due = {(booking.id, device) for booking in target.agenda.bare for device in booking.devices}
     engines = (*actual.engines, *actual.asleep) if due else ()
     unusable = target.blocked.union(actual.workspace_devices, *(engine.spec.device_ids for engine in engines))

@@ -23,15 +23,14 @@ def housekeeping_steps(target: TargetState, actual: ActualState) -> Iterator[Ret
 
 
 def _steps(target: TargetState, actual: ActualState) -> Iterator[Retain | NoteBooking]:
-    device_sets = target.bookings_at
-    yield from _retain(target, actual, {(name, device_set[0]) for name, device_set in device_sets} | target.upcoming)
-    booked = {device for _, device_set in device_sets for device in device_set}
+    yield from _retain(target, actual, target.agenda.places | target.upcoming)
+    booked = {device for _, device_set in target.bookings_at for device in device_set}
     for status in actual.devices:
         if status.state != "unreachable" and status.booked != (status.device.id in booked):
             yield NoteBooking(status.device, not status.booked)
 
 
-def _retain(target: TargetState, actual: ActualState, booked: set[tuple[str, str]]) -> Iterator[Retain]:
+def _retain(target: TargetState, actual: ActualState, booked: frozenset[tuple[str, str]]) -> Iterator[Retain]:
     """Has each node keep the weights of what runs or is booked there, and of the models that still need a device."""
     keys = {name: cache_key(model) for name, model in target.models.items()}
     nodes = {status.device.id: status.device.node for status in actual.devices if status.state == "ready"}

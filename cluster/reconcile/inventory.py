@@ -123,7 +123,8 @@ class Inventory:
             free.sort(key=lambda engine: (engine.state != "ready", engine.created_at), reverse=True)
         else:
             free.sort(key=lambda e: (e.state == "ready", e.spec.devices[0].kind != "cpu", -self.idle_s(e)))
-        free.sort(key=lambda engine: engine.spec.devices[0].node not in self._target.rented)
+        if self._target.rented:
+            free.sort(key=lambda engine: engine.spec.devices[0].node not in self._target.rented)
         return free[: len(working) - model.min_replicas]
 
     @cached_property

@@ -133,9 +133,10 @@ class _Planner:
         """Adds an engine when the model's requests wait, and retires surplus engines that have been idle."""
         inventory, waited_s = self._inventory, self._target.waiting_s.get(model.name)
         engines, surplus = inventory.spot_engines[model.name], inventory.surplus(model)
-        beyond_batches = surplus[: max(0, len(inventory.working(model)) - self._target.most_batch_engines(model))]
+        working = len(inventory.working(model))
+        beyond_batches = surplus[: max(0, working - self._target.most_batch_engines(model))]
         most = model.max_replicas + self._leave_cpu(model)
-        for engine in beyond_batches[: max(0, len(inventory.working(model)) - most)]:
+        for engine in beyond_batches[: max(0, working - most)]:
             inventory.retire(engine, "max_replicas")  # A booking or a batch that ends leaves its engines behind.
         if waited_s is None:
             for engine in beyond_batches:

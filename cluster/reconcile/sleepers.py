@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from cluster.protocol.actual_state import ActualState
-from cluster.protocol.booking import NO_MODEL
 from cluster.protocol.engines import EngineSpec, EngineStatus, HostMemory, changed_settings
 from cluster.protocol.reconcile import TargetState
 from cluster.reconcile.steps import Sleep, Stop
@@ -23,8 +22,7 @@ class Sleepers:
     def __init__(self, target: TargetState, actual: ActualState) -> None:
         self._target = target
         self._actual = actual
-        self._promised = target.counted_on | {(model, devices[0]) for model, devices in target.bookings_at}
-        self._bare = {device for model, devices in target.bookings_at if model == NO_MODEL for device in devices}
+        self._bare = {device for booking in target.agenda.bare for device in booking.devices}
         self._by_node: dict[str, list[EngineStatus]] = defaultdict(list)
         answering = (engine for status in actual.devices if status.state != "unreachable" for engine in status.asleep)
         for engine in sorted(answering, key=self._worth):
@@ -75,7 +73,7 @@ class Sleepers:
 
     def is_promised(self, engine: EngineStatus) -> bool:
         """Says whether a booking is waiting for the engine, or was sold with no more time than it takes to wake."""
-        return engine.spec.place in self._promised
+        return engine.spec.place in self._target.counted_on or engine.spec.place in self._target.agenda.places
 
     def _is_wanted(self, engine: EngineStatus) -> bool:
         return self.is_promised(engine) or engine.spec.model.name in self._target.waiting_s

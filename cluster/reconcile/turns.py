@@ -4,11 +4,12 @@ In its turn a node's actors are polled, and are then given the plan's steps. So 
 node that was given one is polled again next, or its memory could be given out twice.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Set
 
 CALLS_A_ROUND = 48
 """A cluster with no more actors than this has no turns."""
+QUIET_CALLS_A_ROUND = 20
+"""Nodes on which nothing is known to happen get no more of them than this."""
 
 
 class Turns:
@@ -32,18 +33,15 @@ class Turns:
         """Takes the number of actors on each node, and returns the nodes to poll. The `unknown` ones cannot wait."""
         self._round += 1
         polled, total = (self._stepped | unknown) & actors.keys(), sum(actors.values())
-        left = (
-            math.inf if total <= CALLS_A_ROUND else CALLS_A_ROUND - self._steps - sum(map(actors.__getitem__, polled))
-        )
+        calls = self._steps + sum(map(actors.__getitem__, polled))
         # An urgent node passes the others until they have waited twice as long as usual.
-        usual, last = total / CALLS_A_ROUND, self._last_turn
-        order = sorted(actors, key=lambda node: last.get(node, 0) + usual * (node not in self._urgent))
+        usual, last, urgent = total / QUIET_CALLS_A_ROUND, self._last_turn, self._urgent
         chosen = set[str]()
-        for node in order:
-            if chosen and actors[node] > left:
-                break
-            chosen.add(node)
-            left -= actors[node]
+        for node in sorted(actors, key=lambda node: last.get(node, 0) + usual * (node not in urgent)):
+            most = CALLS_A_ROUND if node in urgent else QUIET_CALLS_A_ROUND
+            if total <= CALLS_A_ROUND or not chosen or calls + actors[node] <= most:
+                chosen.add(node)
+                calls += actors[node]
         self._last_turn = {node: self._round if node in chosen else last.get(node, 0) for node in actors}
         self.skipped = frozenset(actors.keys() - chosen)
         self._steps, self._stepped, self._urgent = 0, set(), self._urgent & self.skipped

@@ -18,7 +18,7 @@ from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.reconcile.plan import plan
 from cluster.reconcile.steps import Start, node_of
-from cluster.reconcile.turns import CALLS_A_ROUND
+from cluster.reconcile.turns import CALLS_A_ROUND, QUIET_CALLS_A_ROUND
 from tests.support.builders import NOW, FakeClock, actual_state, booking, engine, gpu, model, target_state
 from tests.support.host_world import Machine
 
@@ -84,7 +84,7 @@ async def test_every_engine_starts_once_with_few_calls_a_round_and_every_node_ha
     running = Counter(one.spec.model.name for machine in machines for one in machine.engines.values())
     assert (running, sum(machine.starts for machine in machines)) == ({"large": 70, "small": 45}, 115)
     polled = set()
-    for _ in range(2 * len(NODES) * (GPUS + 1) // CALLS_A_ROUND):
+    for _ in range(2 * len(NODES) * (GPUS + 1) // QUIET_CALLS_A_ROUND):
         await fleet.round()
         polled |= fleet.polls.keys()
     assert polled == set(NODES)
