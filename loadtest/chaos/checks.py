@@ -16,7 +16,7 @@ from cluster.control.tenants import CreditAdded
 from cluster.ledger import records
 from cluster.protocol.records import UsageShipped
 from loadtest.chaos.client import BOOKER, RecordingClient
-from loadtest.chaos.deployment import CREDIT_NANOS, ChaosDeployment, require
+from loadtest.chaos.deployment import CREDIT_NANOS, GATEWAYS_PER_NODE, ChaosDeployment, require
 from loadtest.chaos.history import HANGING_S, Finding, History
 
 _ENGINE = "cluster.engines.simulator"
@@ -118,7 +118,7 @@ def require_no_leaks(deployment: ChaosDeployment, before: Counter[str]) -> None:
     is_known = running == {engine["pid"] for engine in engines} - {None} and len(running) + on_hosts == len(engines)
     require(is_known, f"{len(running) + on_hosts} engines run, and {len(engines)} are known")
     # Each gateway starts one process to check batches' files when the first comes, and keeps it.
-    allowed = before | Counter({"anyio.to_process": len(deployment.ray.nodes)})
+    allowed = before | Counter({"anyio.to_process": GATEWAYS_PER_NODE * len(deployment.ray.nodes)})
     require(
         not (more := count_processes(deployment) - allowed), f"there are more processes than at the start: {dict(more)}"
     )

@@ -51,6 +51,9 @@ class RecordingClient:
     def get_list(self, path: str) -> list[Any]:
         return list(self.call("GET", path)["data"])
 
+    def metrics(self, via: Node) -> str:
+        return self._send(self.history.others, "GET", "/metrics", None, via, "operator", {}).text
+
     def chat(self, who: str, model: str, via: Node | None = None, replica: str = "") -> httpx.Headers:
         """Sends a short chat and returns the answer's headers."""
         body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}

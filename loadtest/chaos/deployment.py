@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from cluster.deploy.node_actors import TYPE_LABEL
+from cluster.protocol.heartbeat import gateway_name, node_of_gateway
 from loadtest.chaos.client import BOOKER, CallFailed, RecordingClient
 from loadtest.chaos.history import RUN_TIMEOUT_S, Finding
 from loadtest.chaos.hosts import HOST_GPU, HOSTS, SHARE_PERCENT, ChaosHost
@@ -20,6 +21,8 @@ SHARED, BOOKED, SPARE, HOSTED = "shared", "booked", "spare", "hosted"
 LONG_BOOKING = timedelta(hours=24)
 RECOVER_WITHIN_S = 180
 CREDIT_NANOS = CREDIT * 10**9
+GATEWAYS_PER_NODE = 2
+SIBLING = "ray::GatewayProcess"
 
 _GPUS = {"head": 0, "one": 2, "two": 2}
 _PORT, _RAY_PORTS = 8000, (6379, 8265)
@@ -32,7 +35,7 @@ _ON_NODES = _MODEL | {"engine_env": {"CHAOS": "1"}}
 _CONFIG = {
     "prices": {"gpu_hour": "0.50"},
     "capacity": {"gpus_at_once": 1000},
-    "gateway": {"run_timeout": f"{RUN_TIMEOUT_S}s"},
+    "gateway": {"run_timeout": f"{RUN_TIMEOUT_S}s", "per_node": GATEWAYS_PER_NODE},
     "ledger": {"delete_delay": "1s"},
     "workspaces": [{"name": "idle", "isolation": "command", "command": ["sh", "-c", "echo $$; exec sleep 600"]}],
     "models": [
@@ -147,13 +150,16 @@ class ChaosDeployment:
         self.require_serve()
 
     def require_gateway(self, node: Node) -> None:
-        """Requires that a node's gateway answers.
+        """Requires that each of a node's gateways answers.
 
         HAProxy picks the gateway with the fewest connections, and a host's tunnel is one. So the requests go together.
         """
         with ThreadPoolExecutor(_PROBES) as pool:
             answers = set(pool.map(lambda _: self.client.chat("spot", SHARED, node)[_GATEWAY], range(_PROBES)))
-        require(node.name in answers, f"the gateway on {node.name} gets no requests")
+        require(node.name in map(node_of_gateway, answers), f"the gateways on {node.name} get no requests")
+        metrics = self.client.metrics(node)  # HAProxy keeps its connections, so one gateway may get all of those.
+        for name in (gateway_name(node.name, number) for number in range(GATEWAYS_PER_NODE)):
+            require(f'node="{name}"' in metrics, f"the gateway {name} gives no metrics")
 
     def require_serve(self) -> None:
         gateways = self.ray.get_dashboard("/api/serve/applications/")["applications"]["slotbook"]["deployments"][

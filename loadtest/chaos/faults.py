@@ -19,7 +19,7 @@ from cluster.protocol.heartbeat import LEASE_S
 from loadtest.chaos import checks, network
 from loadtest.chaos.client import CallFailed
 from loadtest.chaos.compaction import kill_compacting_ledger
-from loadtest.chaos.deployment import BOOKED, HOSTED, SHARED, SPARE, ChaosDeployment, require
+from loadtest.chaos.deployment import BOOKED, HOSTED, SHARED, SIBLING, SPARE, ChaosDeployment, require
 from loadtest.chaos.host_faults import HOST_FAULTS
 from loadtest.chaos.plan import Fault
 from loadtest.ray_cluster import Node
@@ -172,6 +172,7 @@ _PARTS: dict[str, tuple[str, Callable[[ChaosDeployment, Node], None]]] = {
     "cache": ("ray::ModelCache", _probe_caches),
     "owner": ("ray::RuntimeOwner", _probe_owners),
     "gateway": ("ray::ServeReplica", ChaosDeployment.require_gateway),
+    "sibling": (SIBLING, ChaosDeployment.require_gateway),
     "controller": ("ray::ServeController", lambda deployment, _: deployment.require_serve()),
     "driver": ("bin/slotbook deploy", _probe_driver),
 }
