@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Coroutine, Mapping
+from functools import partial
 
 import aiohttp
 from yarl import URL
@@ -13,17 +14,12 @@ from cluster.common.errors import Unavailable
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.protocol.heartbeat import Peer
 from serve_app.common.replica_errors import CONNECTION_ERRORS
-from serve_app.common.upstream_response import PendingResponse
-from serve_app.peers.messages import (
-    PING_AFTER_S,
-    ChannelKept,
-    Opening,
-    PeerChannel,
-    PeerMessage,
-    PeerRefusal,
-    peer_password,
-)
-from serve_app.routing.upstreams import EngineConnection, PendingEngineResponse
+from serve_app.common.upstream_response import AiohttpResponse, PendingResponse
+from serve_app.peers import messages
+from serve_app.peers.channel import Incoming, MessageChannel, OnIncoming, PeerChannel
+from serve_app.peers.messages import Opening, PeerMessage, PeerRefusal, peer_password
+from serve_app.peers.relayed_answer import RelayedAnswer
+from serve_app.peers.websocket_channel import WEBSOCKET_PING_S, WebSocketChannel
 from serve_app.scheduler.node_directory import NodeDirectory
 
 logger = logging.getLogger(__name__)
@@ -32,17 +28,8 @@ _ANSWER_WITHIN_S = 3
 _CLOSE_WITHIN_S = 1
 _KEEP_IDLE_S = 30
 
-OnMessage = Callable[[PeerMessage | None], None]
-"""A function that is called with each message from the peer, and at last with None, however the session ends."""
-
-
-@dataclass
-class _Idle:
-    """The connections to one peer that nothing uses now. The last is used first, so that a surplus grows old."""
-
-    posts: list[EngineConnection] = field(default_factory=list)
-    channels: dict[str, list["_KeptChannel"]] = field(default_factory=dict)
-    """These are by their topics."""
+_OF_ANSWER = (bytes, messages.AnswerBegun, messages.AnswerEnded)
+_LAST_WORDS = (messages.SlotsReleased, messages.PermitReleased)
 
 
 class PeerClient:
@@ -53,11 +40,9 @@ class PeerClient:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_connect=_ANSWER_WITHIN_S)
         )
-        self._idle: dict[str, _Idle] = {}
-
-    def post(self, peer: Peer, path: str, body: bytes) -> PendingResponse:
-        idle = self._idle_at(peer).posts
-        return _PendingPeerResponse(peer.url, idle, "POST", f"{peer.url}/{path}", self._headers(peer), body)
+        self._idle: dict[str, dict[PeerChannel, None]] = {}
+        """Each peer's channels that nothing uses now. The last is used first, so that a surplus grows old."""
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def call(self, peer: Peer, method: str, body: bytes = b"", within_s: float = _ANSWER_WITHIN_S) -> bytes:
         """Calls one of the peer's `peer_methods`. A refusal there is raised here."""
@@ -76,153 +61,146 @@ class PeerClient:
         calls = (self.call(peer, method, body, within_s) for peer in self.directory.live_peers)
         return [answer for answer in await asyncio.gather(*calls, return_exceptions=True) if isinstance(answer, bytes)]
 
-    def begin(self, peer: Peer, opening: Opening, on_message: OnMessage) -> "PeerSession":
-        """Sends `opening` on an idle channel or a new one. Its type is the topic, which picks who serves it."""
-        opening.keeps_channel, opening.request_id = True, REQUEST_ID.get()
-        idle = self._idle_at(peer).channels.setdefault(opening.type, [])
-        channel = idle.pop() if idle else _KeptChannel(self, peer, opening.type, idle)
-        return channel.begin(opening, on_message)
+    def begin(self, peer: Peer, opening: Opening, on_incoming: OnIncoming) -> "PeerSession":
+        """Sends `opening` on an idle channel or a new one. `on_incoming` gets the messages that follow."""
+        opening.request_id = REQUEST_ID.get()
+        idle = self._idle.get(peer.gateway)
+        channel = idle.popitem()[0] if idle else self._open_channel(peer, opening)
+        return PeerSession(self, peer, channel, opening, on_incoming)
 
-    async def open_channel(self, peer: Peer, topic: str) -> PeerChannel:
-        url, headers = f"{peer.url}/{topic}", self._headers(peer)
-        return PeerChannel(await self._session.ws_connect(url, headers=headers, heartbeat=PING_AFTER_S))
+    def keep(self, peer: Peer, channel: PeerChannel) -> None:
+        self._idle.setdefault(peer.gateway, {})[channel] = None
+        channel.on_incoming = partial(self._while_idle, peer.gateway, channel)
+        channel.close_in(_KEEP_IDLE_S)
+
+    def post(self, peer: Peer, path: str, body: bytes) -> PendingResponse:
+        return AiohttpResponse.of(self._session.post(f"{peer.url}/{path}", data=body, headers=self._headers(peer)))
 
     async def close(self) -> None:
-        self._keep_only(set())
+        for task in self._tasks:
+            task.cancel()
         await self._session.close()
 
-    def _idle_at(self, peer: Peer) -> _Idle:
-        if peer.gateway not in self._idle:
-            self._keep_only({one.gateway for one in self.directory.peers.values()})
-            self._idle[peer.gateway] = _Idle()
-        return self._idle[peer.gateway]
+    def _while_idle(self, gateway: str, channel: PeerChannel, incoming: Incoming) -> None:
+        if incoming is None:
+            del self._idle[gateway][channel]
 
-    def _keep_only(self, gateways: set[str]) -> None:
-        """Idle channels need no closing, since they end by themselves."""
-        for gone in self._idle.keys() - gateways:
-            for connection in self._idle.pop(gone).posts:
-                connection.abort()
+    def _open_channel(self, peer: Peer, opening: Opening) -> MessageChannel:
+        """Connects in the background. What is sent meanwhile waits in the channel."""
+        self._idle = {gateway: idle for gateway, idle in self._idle.items() if idle}
+        if peer.siblings is None:  # Only a gateway of 0.4 knows nothing of those.
+            old = WebSocketChannel()
+            old.task = self._start(peer, self._run_websocket(f"{peer.url}/{opening.type}", self._headers(peer), old))
+            old.task.add_done_callback(lambda _: old.on_incoming(None))
+            return old
+        channel = PeerChannel()
+        task = self._start(peer, run_channel(peer.url, self._headers(peer)["authorization"], channel))
+        task.add_done_callback(lambda _: channel.close())
+        return channel
+
+    def _start(self, peer: Peer, connection: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        def log_failure(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled() and (error := task.exception()):
+                # The error's repr is not logged, since it can show the request's headers, and so the password.
+                logger.warning("The gateway on %s does not answer: %s %s", peer.node, type(error).__name__, error)
+
+        self._tasks.add(task := asyncio.create_task(connection))
+        task.add_done_callback(log_failure)
+        return task
+
+    async def _run_websocket(self, url: str, headers: Mapping[str, str], channel: WebSocketChannel) -> None:
+        await channel.run(await self._session.ws_connect(url, headers=headers, heartbeat=WEBSOCKET_PING_S))
 
     def _headers(self, peer: Peer) -> dict[str, str]:
         password = peer_password(self.secret, peer.gateway)
         return {"authorization": password, "x-request-id": REQUEST_ID.get(), "traceparent": TRACEPARENT.get()}
 
 
-class _PendingPeerResponse(PendingEngineResponse):
-    """A peer is asked as an engine is, but at a URL in place of a socket."""
-
-    async def _connect(self) -> EngineConnection:
-        url = URL(self._address)
-        try:
-            async with asyncio.timeout(_ANSWER_WITHIN_S):
-                loop = asyncio.get_running_loop()
-                return (await loop.create_connection(EngineConnection, str(url.host), url.port or 0))[1]
-        except OSError as error:
-            raise ConnectionRefusedError(str(error)) from error
+async def run_channel(url: str, password: str, channel: PeerChannel) -> None:
+    """Connects the channel to a peer port, and returns when it has closed."""
+    port = URL(url)
+    async with asyncio.timeout(_ANSWER_WITHIN_S):
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: channel, port.host, port.port)
+    if not transport.is_closing():
+        transport.write(f"GET /channel HTTP/1.1\r\nhost: peer\r\nauthorization: {password}\r\n\r\n".encode())
+    await asyncio.wait([channel.closed])
 
 
 class PeerSession:
-    """The asking side of one lease or permit, which has a channel to itself for as long as it lasts."""
+    """The asking side of one lease or permit, which has a channel to itself for as long as it lasts.
 
-    def __init__(self, channel: "_KeptChannel", opening: Opening, on_message: OnMessage) -> None:
-        self.opening, self.on_message = opening, on_message
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.is_ending = False
-        """One side has had its last word, so the end of the channel is no failure."""
-        self._channel = channel
-
-    def send(self, message: PeerMessage) -> None:
-        if self._channel.session is self and not self._channel.is_releasing:
-            self._channel.send(message)
-
-    def close(self, last: PeerMessage) -> asyncio.Future[None]:
-        """Sends the last message. The future is done once the peer has acted on it, or has had its time to."""
-        if self._channel.session is self and not self._channel.is_releasing:
-            self.is_ending = True
-            self._channel.release(last)
-        return self.ended
-
-
-class _KeptChannel:
-    """Connects in the background, and carries one session after another.
-
-    If it ends before either side has ended its session, the directory avoids the peer for a moment.
+    If the channel ends before either side has ended the session, the directory avoids the peer for a moment.
     """
 
-    def __init__(self, client: PeerClient, peer: Peer, topic: str, idle: list["_KeptChannel"]) -> None:
-        self.session: PeerSession | None = None
-        self.is_releasing = False
-        self._client, self._peer, self._idle = client, peer, idle
-        self._channel: PeerChannel | None = None
-        self._deadline: asyncio.TimerHandle | None = None
-        self._task = asyncio.create_task(self._run(topic))
-        self._task.add_done_callback(lambda _: self._end())
-
-    def begin(self, opening: Opening, on_message: OnMessage) -> PeerSession:
-        self.session = PeerSession(self, opening, on_message)
-        self._end_in(_ANSWER_WITHIN_S)  # Pings would take five times as long to show that the peer is gone.
-        self.send(opening)
-        return self.session
+    def __init__(
+        self, client: PeerClient, peer: Peer, channel: MessageChannel, opening: Opening, on_incoming: OnIncoming
+    ) -> None:
+        self._client, self._peer, self._channel, self._on_incoming = client, peer, channel, on_incoming
+        self._answer: RelayedAnswer | None = None
+        self._ended: asyncio.Future[None] | None = None
+        self._was_answered = self._was_refused = self._has_released = self._peer_has_released = self._is_over = False
+        channel.on_incoming = self._receive
+        channel.close_in(_ANSWER_WITHIN_S)  # Pings would take five times as long to show that the peer is gone.
+        channel.send(opening)
 
     def send(self, message: PeerMessage) -> None:
-        if self._channel:
+        if not self._has_released:
             self._channel.send(message)
 
-    def release(self, last: PeerMessage) -> None:
-        self.send(last)
-        self.is_releasing = True
-        self._end_in(_CLOSE_WITHIN_S if self._channel else 0)
+    def post(self, lease_id: str, path: str, body: bytes) -> PendingResponse:
+        if not isinstance(self._channel, PeerChannel):
+            return self._client.post(self._peer, f"slots/{lease_id}/{path}", body)
+        if self._is_over or self._has_released:
+            raise ConnectionResetError("The channel to the replica's gateway was closed.")
+        self._answer = RelayedAnswer(self._channel, path, body)
+        return self._answer
 
-    async def _run(self, topic: str) -> None:
-        try:
-            self._channel = await self._client.open_channel(self._peer, topic)
-            assert self.session is not None
-            if not self.is_releasing:
-                self.send(self.session.opening)
-                async for message in self._channel:
-                    self._receive(message)
-        except CONNECTION_ERRORS as error:
-            # The error's repr is not logged, since it can show the request's headers, and so the password.
-            logger.warning("The gateway on %s does not answer: %s %s", self._peer.node, type(error).__name__, error)
-        finally:
-            self._end()
-            if self._channel:
-                await self._channel.close()
+    def close(self, last: PeerMessage) -> asyncio.Future[None] | None:
+        """Sends the last message. If it returns a future, that is done once the peer has answered or had its time."""
+        if not (self._has_released or self._is_over):
+            if self._answer:  # The channel may be paused for it.
+                self._answer.abort()
+            self._channel.send(last)
+            self._has_released = True
+            if self._peer_has_released:
+                self._end(is_kept=True)
+            else:
+                self._channel.close_in(_CLOSE_WITHIN_S)
+                self._ended = asyncio.get_running_loop().create_future()
+        return self._ended
 
-    def _receive(self, message: PeerMessage) -> None:
-        if isinstance(message, ChannelKept):
-            self._end_session()
-            if not self._task.cancelling():
-                self._idle.append(self)
-                self._end_in(_KEEP_IDLE_S)
-        elif self.session:
-            if not self.is_releasing:
-                self._end_in(None)
-            self.session.is_ending |= isinstance(message, PeerRefusal)
-            self.session.on_message(message)
+    def _receive(self, incoming: Incoming) -> None:
+        if type(incoming) in _OF_ANSWER:
+            if self._answer:
+                self._answer.receive(incoming)
+        elif incoming is None:
+            self._end(is_kept=False)
+        else:
+            if not (self._was_answered or self._has_released):
+                self._channel.close_in(math.inf)
+            self._was_answered = True
+            self._was_refused |= type(incoming) is PeerRefusal
+            self._peer_has_released |= type(incoming) in _LAST_WORDS
+            self._on_incoming(incoming)
+            if self._has_released and self._peer_has_released:
+                self._end(is_kept=True)
 
-    def _end_in(self, seconds: float | None) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._deadline = None if seconds is None else asyncio.get_running_loop().call_later(seconds, self._give_up)
-
-    def _give_up(self) -> None:
-        self._leave_idle()
-        self._task.cancel()
-
-    def _end(self) -> None:
-        self._end_in(None)
-        self._leave_idle()
-        if self.session and not self.session.is_ending:
+    def _end(self, *, is_kept: bool) -> None:
+        if self._is_over:
+            return
+        self._is_over = True
+        if is_kept and isinstance(self._channel, PeerChannel):
+            self._client.keep(self._peer, self._channel)
+        elif not (self._has_released or self._peer_has_released or self._was_refused):
             self._client.directory.note_unreachable(self._peer.node, time.monotonic())
-        self._end_session()
+        if self._answer:
+            self._answer.receive(None)
+        if self._ended and not self._ended.done():
+            self._ended.set_result(None)
+        on_incoming, self._on_incoming = self._on_incoming, _ignore  # The collector then has no cycle to find.
+        on_incoming(None)
 
-    def _leave_idle(self) -> None:
-        if self in self._idle:
-            self._idle.remove(self)
 
-    def _end_session(self) -> None:
-        session, self.session, self.is_releasing = self.session, None, False
-        if session:
-            session.ended.set_result(None)
-            session.on_message(None)
+def _ignore(incoming: Incoming) -> None:
+    pass

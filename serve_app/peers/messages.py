@@ -1,36 +1,30 @@
 """The messages that two gateways send each other over a channel.
 
-A channel is one WebSocket, which stands for one slot lease or one rate limit permit at a time. That is given up when
-the channel closes, so nothing stays held if either gateway dies. The asking gateway speaks first:
+A channel stands for one slot lease or one rate limit permit at a time. That is given up when the channel closes, so
+nothing stays held if either gateway dies. The asking gateway speaks first:
 
-    AcquireSlots  ->  SlotsQueued, then SlotsGranted
-    ReleaseSlots  ->  SlotsReleased
-    AcquirePermit ->  PermitGranted
-    ReleasePermit
+    AcquireSlots         ->  SlotsQueued if the request must wait, then SlotsGranted
+    PostBody, the body   ->  AnswerBegun, the answer's parts, AnswerEnded
+    ReleaseSlots         ->  SlotsReleased
+    AcquirePermit        ->  PermitGranted
+    ReleasePermit        ->  PermitReleased
 
-The other gateway may send a PeerRefusal at any point, and either may send a LeaseEvent while a lease lasts. After a
-release it sends ChannelKept and waits for the next opening, or else it closes the channel, as an HTTP server may.
+The other gateway may send a PeerRefusal at any point, and either may send a LeaseEvent while a lease lasts. Each side's
+release is its last word, and after both the channel is free for the next opening. SlotsReleased follows a whole answer
+unasked if no booking is concerned, which spares the client a round trip.
 """
 
-import asyncio
 import hmac
-from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, ClassVar, Literal, Self
 
-import aiohttp
-from aiohttp import web
 from pydantic import BaseModel, Field, TypeAdapter
 
 from cluster.common import errors
 from cluster.protocol.callers import RateLimits
 from cluster.protocol.snapshot import PublishedBooking, Replica
 from serve_app.scheduler.request import AwaitedReplica, PreemptionCause, QueueReason, SeatOverflow
-
-PING_AFTER_S = 10
-"""A channel is pinged after this long a silence, and given up if no answer comes within half as long."""
 
 
 @lru_cache(maxsize=4096)
@@ -42,13 +36,7 @@ def peer_password(secret: bytes, gateway: str) -> str:
 class _Opening(BaseModel):
     """The first message of a lease or a permit."""
 
-    keeps_channel: bool = False
-    """The asking gateway would use the channel again."""
     request_id: str = ""
-
-
-class ChannelKept(BaseModel):
-    type: Literal["channel_kept"] = "channel_kept"
 
 
 class AcquireSlots(_Opening):
@@ -98,17 +86,35 @@ class SlotsQueued(BaseModel):
 class SlotsGranted(BaseModel):
     type: Literal["slots_granted"] = "slots_granted"
     lease_id: str
-    """The request's body is then posted to a path with this id."""
+    """A gateway of 0.4 posts the request's body to a path with this id."""
     replica: Replica
     booking: PublishedBooking | None
     overflow: SeatOverflow | None
     likely_cached_tokens: int
 
 
+class PostBody(BaseModel):
+    type: Literal["post_body"] = "post_body"
+    path: str
+    traceparent: str
+
+
+class AnswerBegun(BaseModel):
+    type: Literal["answer_begun"] = "answer_begun"
+    status: int
+    retry_after: str | None
+
+
+class AnswerEnded(BaseModel):
+    type: Literal["answer_ended"] = "answer_ended"
+    is_whole: bool
+    """Otherwise the connection to the replica broke, or could not be made."""
+
+
 class LeaseEvent(BaseModel):
     """The replica's gateway sends `booking_ended`. The asking gateway sends the others, for a SlotLease's methods."""
 
-    type: Literal["withdraw", "replica_failed", "cannot_continue", "booking_ended"]
+    type: Literal["withdraw", "replica_failed", "cannot_continue", "abort", "booking_ended"]
 
 
 class ReleaseSlots(BaseModel):
@@ -145,6 +151,10 @@ class ReleasePermit(BaseModel):
     tokens: int | None
 
 
+class PermitReleased(BaseModel):
+    type: Literal["permit_released"] = "permit_released"
+
+
 class PeerRefusal(BaseModel):
     """Carries a Refusal to the other gateway, which raises it as its own."""
 
@@ -170,40 +180,12 @@ class PeerRefusal(BaseModel):
 
 Opening = AcquireSlots | AcquirePermit
 _LeaseMessage = AcquireSlots | SlotsQueued | SlotsGranted | LeaseEvent | ReleaseSlots | SlotsReleased
-PeerMessage = _LeaseMessage | AcquirePermit | PermitGranted | ReleasePermit | PeerRefusal | ChannelKept
+_PermitMessage = AcquirePermit | PermitGranted | ReleasePermit | PermitReleased
+PeerMessage = _LeaseMessage | PostBody | AnswerBegun | AnswerEnded | _PermitMessage | PeerRefusal
 
-_PARSER: TypeAdapter[PeerMessage] = TypeAdapter(Annotated[PeerMessage, Field(discriminator="type")])
+decode_message: Callable[[bytes], PeerMessage]
+decode_message = TypeAdapter(Annotated[PeerMessage, Field(discriminator="type")]).validator.validate_json
 
 
-class PeerChannel:
-    """Sends and receives messages at either end of the WebSocket."""
-
-    def __init__(self, socket: aiohttp.ClientWebSocketResponse | web.WebSocketResponse) -> None:
-        self._socket = socket
-        self._unsent: deque[bytes] = deque()
-        self._sending: asyncio.Task[None] | None = None
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> PeerMessage:
-        """Gives messages until the channel is closed or broken. Pings are answered only while this is being read."""
-        if (frame := await self._socket.receive()).type != aiohttp.WSMsgType.BINARY:
-            raise StopAsyncIteration
-        return _PARSER.validate_json(frame.data)
-
-    def send(self, message: PeerMessage) -> None:
-        """Sends in the background, so that the scheduler's callbacks, which cannot wait, may call it."""
-        self._unsent.append(message.model_dump_json().encode())
-        if not self._sending or self._sending.done():
-            self._sending = asyncio.create_task(self._send())
-
-    async def close(self) -> None:
-        if self._sending:
-            await self._sending
-        await self._socket.close()
-
-    async def _send(self) -> None:
-        with suppress(ConnectionError):  # The channel's reader sees the broken connection too, and acts on it.
-            while self._unsent:
-                await self._socket.send_bytes(self._unsent.popleft())
+def encode_message(message: PeerMessage) -> bytes:
+    return message.__pydantic_serializer__.to_json(message)

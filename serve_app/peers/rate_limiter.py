@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from cluster.common.errors import RateLimited
 from cluster.protocol.callers import RateLimits
 from serve_app.limits.rate_limiter import KeyRateLimiter
+from serve_app.peers.channel import Incoming, MessageChannel, OnIncoming
 from serve_app.peers.client import PeerClient
-from serve_app.peers.messages import AcquirePermit, PeerChannel, PeerMessage, PeerRefusal, PermitGranted, ReleasePermit
+from serve_app.peers.messages import AcquirePermit, PeerRefusal, PermitGranted, PermitReleased, ReleasePermit
 
 
 class RateLimitPermit(NamedTuple):
@@ -52,7 +53,7 @@ class ClusterRateLimiter:
         directory = self._client.directory
         if not (home := directory.peers.get(directory.home_of(key, time.monotonic()))):
             return self._acquire_here(key, limits, tokens)
-        replies: asyncio.Queue[PeerMessage | None] = asyncio.Queue()
+        replies: asyncio.Queue[Incoming] = asyncio.Queue()
         opening = AcquirePermit(key=key, limits=limits, tokens=tokens)
         session = self._client.begin(home, opening, replies.put_nowait)
         try:
@@ -61,25 +62,27 @@ class ClusterRateLimiter:
             session.close(ReleasePermit(tokens=None))
             raise
         if isinstance(reply, PeerRefusal):
+            session.close(ReleasePermit(tokens=None))
             raise reply.refusal
         if isinstance(reply, PermitGranted):
             return RateLimitPermit(reply.headers, lambda used: session.close(ReleasePermit(tokens=used)))
         return self._acquire_here(key, limits, tokens)
 
-    async def serve_permit(self, channel: PeerChannel, opening: AcquirePermit) -> bool:
+    def serve_permit(self, channel: MessageChannel, opening: AcquirePermit) -> OnIncoming:
         """Holds a permit for another gateway's request. If the channel breaks, the expected tokens stay counted."""
+        held: list[RateLimitPermit] = []
         try:
-            permit = self._acquire_here(opening.key, opening.limits, opening.tokens)
+            held.append(self._acquire_here(opening.key, opening.limits, opening.tokens))
+            channel.send(PermitGranted(headers=held[0].headers))
         except RateLimited as refusal:
             channel.send(PeerRefusal.of(refusal))
-            return False
-        last = None
-        try:
-            channel.send(PermitGranted(headers=permit.headers))
-            last = await anext(channel, None)
-        finally:
-            permit.release(last.tokens if isinstance(last, ReleasePermit) else opening.tokens)
-        return last is not None
+
+        def release(last: Incoming) -> None:
+            if held:
+                held.pop().release(last.tokens if isinstance(last, ReleasePermit) else opening.tokens)
+            channel.send(PermitReleased())
+
+        return release
 
     def _acquire_here(self, key: str, limits: RateLimits, tokens: int) -> RateLimitPermit:
         limiter = self._by_key[key]

@@ -8,6 +8,7 @@ from cluster.common.errors import Moved, Refusal
 from cluster.protocol.heartbeat import Peer
 from serve_app.common.upstream_response import PendingResponse
 from serve_app.peers import messages
+from serve_app.peers.channel import Incoming
 from serve_app.peers.client import PeerClient, PeerSession
 from serve_app.routing.request_handle import Interrupt
 from serve_app.routing.upstreams import CancelHandle
@@ -49,7 +50,8 @@ class RemoteSlotLease:
             raise self.request.refusal
 
     def post(self, path: str, body: bytes) -> PendingResponse:
-        return self._cancel_handle.attach(self._client.post(self._peer, f"slots/{self._lease_id}/{path}", body))
+        assert self._session is not None
+        return self._cancel_handle.attach(self._session.post(self._lease_id, path, body))
 
     def withdraw(self) -> None:
         self._send(messages.LeaseEvent(type="withdraw"))
@@ -82,7 +84,7 @@ class RemoteSlotLease:
         if self._session:
             self._session.send(event)
 
-    def _on_message(self, message: messages.PeerMessage | None) -> None:
+    def _on_message(self, message: Incoming) -> None:
         request = self.request
         match message:
             case messages.SlotsQueued():
@@ -93,6 +95,7 @@ class RemoteSlotLease:
                 request.replica, request.booking, request.granted_s = message.replica, message.booking, time.monotonic()
                 self._lease_id, request.overflow = message.lease_id, message.overflow
                 request.likely_cached_tokens = message.likely_cached_tokens
+                self._queued.set()
                 self._decided.set()
             case messages.LeaseEvent() if not self._is_released:
                 self._on_booking_end()

@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import socket
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,28 +15,36 @@ from yarl import URL
 from cluster.common.errors import Refusal
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.deploy.proxy_limits import IDLE_WITHIN_S
-from serve_app.peers.messages import PING_AFTER_S, ChannelKept, Opening, PeerChannel, PeerRefusal
+from serve_app.peers.channel import Incoming, MessageChannel, OnIncoming, PeerChannel
+from serve_app.peers.messages import AcquirePermit, AcquireSlots, PeerRefusal
+from serve_app.peers.websocket_channel import WEBSOCKET_PING_S, WebSocketChannel
 
 PeerMethod = Callable[[bytes], Awaitable[bytes | None]]
 """Takes the body of a peer's call, and returns the body of the answer, if it has one."""
 
-ServeOpening = Callable[[PeerChannel, Any], Awaitable[bool]]
-"""Serves the lease or permit that an opening asks for, and says whether it ended with the asking gateway's release."""
+ServeOpening = Callable[[MessageChannel, Any], OnIncoming]
+"""Begins to serve the lease or permit that an opening asks for, and returns the function that gets what follows."""
 
 
-async def serve_channel(
-    channel: PeerChannel, topics: Mapping[str, ServeOpening], password: Callable[[bool], str]
+def serve_openings(
+    channel: MessageChannel, topics: Mapping[str, ServeOpening], password: Callable[[bool], str]
 ) -> None:
-    """Serves one opening after another, for as long as each ends cleanly and this gateway may admit anything."""
-    with suppress(Refusal):
-        async for opening in channel:
-            password(False)
-            assert isinstance(opening, Opening)
-            REQUEST_ID.set(opening.request_id or REQUEST_ID.get())
-            if not (await topics[opening.type](channel, opening) and opening.keeps_channel):
-                break
-            channel.send(ChannelKept())
-    await channel.close()
+    """Serves one opening after another, for as long as this gateway may admit anything."""
+    serving: OnIncoming | None = None
+
+    def receive(incoming: Incoming) -> None:
+        nonlocal serving
+        if type(incoming) is AcquireSlots or type(incoming) is AcquirePermit:
+            try:
+                password(False)
+                serving = topics[incoming.type](channel, incoming)
+            except Refusal:
+                serving = None
+                channel.close_in(0)
+        elif serving:
+            serving(incoming)
+
+    channel.on_incoming = receive
 
 
 @dataclass
@@ -49,7 +56,7 @@ class PeerServer:
     Its argument is True for a scrape of metrics, which admits nothing and is answered even then.
     """
     _relay: Handler
-    """Passes a leased request's body to its replica."""
+    """Passes a leased request's body to its replica, for a gateway of 0.4."""
     _topics: Mapping[str, ServeOpening]
     _methods: Mapping[str, PeerMethod]
 
@@ -63,7 +70,8 @@ class PeerServer:
         app = web.Application(middlewares=[self._authenticate], client_max_size=0)
         app.router.add_post("/slots/{lease}/{path:chat/completions|completions|embeddings|rerank}", self._relay)
         app.router.add_post("/methods/{method}", self._call_method)
-        app.router.add_get("/{topic}", self._serve_channel)
+        app.router.add_get("/channel", self._serve_channel)
+        app.router.add_get("/{topic:acquire_slots|acquire_permit}", self._serve_websocket)
         # The keep-alive timeout, an hour by default, is also aiohttp's deadline for a request's headers.
         runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, keepalive_timeout=IDLE_WITHIN_S
@@ -94,7 +102,25 @@ class PeerServer:
         except Refusal as refusal:
             return web.Response(status=PeerRefusal.STATUS, text=PeerRefusal.of(refusal).model_dump_json())
 
-    async def _serve_channel(self, request: web.Request) -> web.WebSocketResponse:
-        await (websocket := web.WebSocketResponse(heartbeat=PING_AFTER_S, compress=False)).prepare(request)
-        await serve_channel(PeerChannel(websocket), self._topics, self._password)
+    async def _serve_channel(self, request: web.Request) -> web.Response:
+        """Takes the connection away from aiohttp, which hears of it again only when it has ended."""
+        if transport := request.transport:
+            serve_openings(channel := PeerChannel(), self._topics, self._password)
+            transport.set_protocol(channel)
+            channel.accept(transport)
+            try:
+                await asyncio.wait([channel.closed])
+            finally:
+                channel.close()
+                request.protocol.connection_lost(None)
+        return web.Response()
+
+    async def _serve_websocket(self, request: web.Request) -> web.WebSocketResponse:
+        await (websocket := web.WebSocketResponse(heartbeat=WEBSOCKET_PING_S, compress=False)).prepare(request)
+        serve_openings(channel := WebSocketChannel(), self._topics, self._password)
+        channel.task = asyncio.create_task(channel.run(websocket))
+        try:
+            await asyncio.wait([channel.task])
+        finally:
+            channel.task.cancel()
         return websocket

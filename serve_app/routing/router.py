@@ -119,6 +119,11 @@ class LocalSlotLease:
         self.request.can_continue = False
         self._pool.replicas.note_cannot_continue(self.request.granted_replica)
 
+    def count_busy_time(self) -> None:
+        """Sets `busy_s` ahead of the release, for an answer that has ended."""
+        if replica := self._pool.replicas.get(self.request.granted_replica.id):
+            replica.count_busy_time(self.request, time.monotonic())
+
     def release(self) -> None:
         self._dispatcher.release(self.request)
 

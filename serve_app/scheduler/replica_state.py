@@ -217,9 +217,14 @@ class ReplicaState:
         if request.seat:
             request.progress.stop(request.seat.tokens_per_s, now_s)
         if request.tenant != INTERNAL_TENANT:
-            request.busy_s, self._busy_counted_until_s = now_s - self._busy_counted_until_s, now_s
+            self.count_busy_time(request, now_s)
             if not request.is_batch:
                 self.idle_since_s = self.wanted_s = now_s
+
+    def count_busy_time(self, request: ScheduledRequest, now_s: float) -> None:
+        """Gives the request the time that no other has been given. Only the first call does anything."""
+        if not request.busy_s:
+            request.busy_s, self._busy_counted_until_s = now_s - self._busy_counted_until_s, now_s
 
     def victims_beyond(self, spot_slots: int | None, covered: Set[str]) -> list[ScheduledRequest]:
         """Returns the newest spot requests, until the rest fit in `spot_slots`.

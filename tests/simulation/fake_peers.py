@@ -2,13 +2,13 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType
 
 import aiohttp
 
 from cluster.common.errors import Refusal
-from serve_app.peers.messages import PING_AFTER_S, PeerChannel
-from serve_app.peers.server import serve_channel
+from serve_app.peers.channel import PeerChannel
+from serve_app.peers.server import serve_openings
 from tests.simulation.loop import PROCESS
 from tests.simulation.network import End
 
@@ -19,7 +19,7 @@ class Server:
     def __init__(self, listener, password, relay, topics, peer_methods):
         self.process = PROCESS.get()
         self.url = f"peer://{self.process.name}"
-        self._password, self._relay_body, self._topics, self._methods = password, relay, topics, peer_methods
+        self._password, self._topics, self._methods = password, topics, peer_methods
         listener(self.url, self)
 
     async def serve_forever(self):
@@ -29,27 +29,16 @@ class Server:
         try:
             headers, body = await end.read() or ({}, None)
             if not self._admits(headers):
-                end.write(401)
+                end.write(b"HTTP/1.1 401" if body is None else 401)
             elif body is None:
-                end.write(101)
-                await serve_channel(PeerChannel(_WebSocket(end)), self._topics, self._password)
-            elif path.startswith("methods/"):
+                serve_openings(channel := PeerChannel(), self._topics, self._password)
+                channel.accept(_Transport(end))
+                await _feed(channel, end)
+            else:
                 end.write(200)
                 end.write(await self._methods[path.removeprefix("methods/")](body) or b"")
-            else:
-                end.on_close = asyncio.current_task().cancel
-                await self._relay(end, path, body)
         finally:
-            end.on_close = lambda: None
             end.close()
-
-    async def _relay(self, end, path, body):
-        async def read():
-            return body
-
-        match_info = dict(zip(("lease", "path"), path.split("/", 2)[1:], strict=True))
-        await self._relay_body(SimpleNamespace(read=read, match_info=match_info, transport=end))
-        end.write(b"")
 
     def _admits(self, headers):
         try:
@@ -58,33 +47,14 @@ class Server:
             return False
 
 
-class StreamResponse:
-    prepared, status = False, 200
-
-    def set_status(self, status):
-        self.status = status
-
-    async def prepare(self, request):
-        self.prepared, self._end = True, request.transport
-        self._end.write(self.status)
-
-    async def write(self, data):
-        self._end.write(data)
-
-
 class Session:
     def __init__(self, network, ports):
         self._network, self._ports = network, ports
 
-    async def ws_connect(self, url, headers, heartbeat):
-        end = self._connect(url, headers, None)
-        try:
-            if await end.read() != 101:
-                raise aiohttp.ClientConnectionError
-        except BaseException:
-            end.close()
-            raise
-        return _WebSocket(end)
+    async def run_channel(self, url, password, channel):
+        end = self._connect(f"{url}/channel", {"authorization": password}, None)
+        channel.connection_made(_Transport(end))
+        await _feed(channel, end)
 
     @asynccontextmanager
     async def post(self, url, data, headers):
@@ -93,9 +63,6 @@ class Session:
             yield Answer(await _read(end), lambda: _read(end), end.close)
         finally:
             end.close()
-
-    def pending_response(self, address, idle, method, url, headers, body):
-        return self.post(url, body, headers)
 
     def _connect(self, url, headers, body):
         *address, path = url.split("/", 3)
@@ -122,20 +89,26 @@ class Answer:
             raise aiohttp.ClientError(self.status)
 
 
-class _WebSocket:
+class _Transport:
     def __init__(self, end):
-        self._end = end
-        end.keep_alive(1.5 * PING_AFTER_S)
+        self._end, self.abort = end, end.close
 
-    async def receive(self):
-        data = await self._end.read()
-        return SimpleNamespace(type=aiohttp.WSMsgType.CLOSED if data is None else aiohttp.WSMsgType.BINARY, data=data)
+    def writelines(self, parts):
+        self._end.write(b"".join(parts))
 
-    async def send_bytes(self, data):
-        self._end.write(data)
+    def is_closing(self):
+        return False
 
-    async def close(self):
-        self._end.close()
+    def pause_reading(self):
+        """The network holds whatever is sent, as if its buffers had no end."""
+
+    resume_reading = pause_reading
+
+
+async def _feed(channel, end):
+    while (data := await end.read()) is not None:
+        channel.data_received(data)
+    channel.connection_lost(None)
 
 
 async def _read(end):

@@ -6,7 +6,7 @@ from copy import copy
 from functools import partial
 
 from cluster.common.errors import Refusal, Unavailable
-from tests.simulation.loop import PROCESS, later, now_s, require
+from tests.simulation.loop import PROCESS, later, require
 
 _GIVES_UP_WITHIN_S = 12
 
@@ -147,13 +147,6 @@ class End:
         self._is_closed = True
         self.process.on_death.pop(self, None)
         self._take(None)
-
-    def keep_alive(self, within_s, heard_s=None):
-        """Closes the connection once the other end has been silent for this long, as a WebSocket's pings do."""
-        if not self._has_ended and not self.process.is_dead:
-            is_heard = self._network.reaches(self.process.node, self.other.process.node)
-            heard_s = now_s() if heard_s is None or (is_heard and not self.other.process.is_paused) else heard_s
-            self.close() if now_s() - heard_s >= within_s else later(2.5, self.keep_alive, within_s, heard_s)
 
     def _die(self):
         self.write(None)

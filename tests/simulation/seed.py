@@ -190,8 +190,7 @@ def _simulated_machine(d, loop, folder):
         "serve_app.gateway.gateway.Upstreams": lambda: d.replicas,
         "cluster.control.plane.routes.DIALECTS": {"simulated": "vllm" if d.setup.has_providers else d.setup.dialect},
         "serve_app.gateway.gateway.PeerServer": fake_peers.Server,
-        "serve_app.peers.handler.web": SimpleNamespace(StreamResponse=fake_peers.StreamResponse),
-        "serve_app.peers.client._PendingPeerResponse": session.pending_response,
+        "serve_app.peers.client.run_channel": session.run_channel,
         "serve_app.peers.client.aiohttp": SimpleNamespace(
             **vars(aiohttp) | {"ClientSession": lambda **_: session, "TCPConnector": dict}
         ),

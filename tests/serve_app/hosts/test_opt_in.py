@@ -26,9 +26,8 @@ class AskingPeer:
         self.heard = []
         self.send = self.heard.append
 
-    async def __aiter__(self):
-        await eventually(lambda: self.heard)
-        yield messages.ReleaseSlots(used=None, cached_tokens=None)
+    def close_in(self, seconds):
+        pass
 
 
 @pytest.mark.parametrize("peer_says", [True, False, None], ids=["opted in", "not opted in", "0.4.0"])
@@ -39,7 +38,9 @@ async def test_a_peers_request_gets_slots_only_if_both_gateways_know_of_the_opt_
         del opening["untrusted_hosts"]
     dispatcher, peer = follow(Dispatcher("gateway", lambda: None), opted_in=opted_in), AskingPeer()
     asked = messages.AcquireSlots(model="m", waited_s=0, in_background=False, **opening)
-    await PeerHandler(dispatcher, None, None).serve_lease(peer, asked)
+    receive = PeerHandler(dispatcher, None, None).serve_lease(peer, asked)
+    await eventually(lambda: peer.heard)
+    receive(messages.ReleaseSlots(used=None, cached_tokens=None))
     assert any(message.type == "slots_granted" for message in peer.heard) == bool(peer_says and opted_in)
 
 
