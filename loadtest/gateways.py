@@ -1,7 +1,7 @@
 """Measures what a request costs when it passes through two gateways, and how much work no further gateway would take.
 
 Run it with `python -m loadtest.gateways`. The two gateways are those of one `slotbook up`. They ask each other exactly
-as those of two nodes do, but on loopback, so a real network adds three round trips to a request.
+as those of two nodes do, but on loopback, so a real network adds two round trips to a request.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import asyncio
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, suppress
 
 import orjson
@@ -18,7 +18,7 @@ import uvloop
 
 from cluster.common.paths import Paths
 from loadtest.bodies import HI
-from loadtest.harness import Slotbook, Target, slotbook
+from loadtest.harness import Slotbook, Target, slotbook, wait_until
 from loadtest.latency import INSTANT, PACED, REQUESTS_PER_TURN, STREAMS, TOKENS_PER_STREAM, one_token_ms
 from loadtest.load_client import LoadClient
 from loadtest.scoring import percentile
@@ -26,28 +26,39 @@ from loadtest.tables import print_table
 from serve_app.gateway.node_share import NodeShare
 
 _PATHS = {"one gateway": False, "two gateways": True}
+_SCALING = (
+    *("µs at the engine's gateway", "µs in the ledger, driver and Ray", "that serial share"),
+    *("gain of 2 gateways", "of 4", "of 4 with one engine"),
+)
 _SETTLE_S = 6
 """CPU time is read this long after the last answer, by when its usage has been shipped and recorded."""
+_GATEWAYS = {"ray::ServeReplica": "first", "ray::GatewayProcess": "sibling"}
 
 
 class Bench:
+    """Every request comes through the first gateway. One that `crosses` is for an engine of the sibling's."""
+
     def __init__(self, server: Slotbook) -> None:
         self._server, self._engines = server, server.engines()
         self._first = NodeShare(Paths.find(server.state).run, 0, 2)
+        (self._sibling,) = (process for process, part in self._processes() if part == "sibling")
 
-    async def connect(self, stack: AsyncExitStack, model: str, *, crosses: bool) -> LoadClient:
-        """Opens a connection, finds which gateway took it, and sends it to that one's engine or to the other's."""
+    async def connect(self, stack: AsyncExitStack, model: str, count: int, *, crosses: bool) -> list[LoadClient]:
+        """Opens connections while the sibling is paused, so that the first gateway takes them."""
         key = self._server.operator.headers["authorization"].removeprefix("Bearer ")
-        sender = await stack.enter_async_context(LoadClient(self._server.target(model, key)))
-        engines = [one for one in self._engines if one["model"] == model]
-        sender.headers["x-slotbook-replica"] = engines[0]["id"]
-        async with sender.post(HI.body) as answer:
-            answer.raise_for_status()
-            await answer.read()
-            wants_first = ("+" not in answer.headers["x-slotbook-gateway"]) != crosses
-        (engine,) = (one["id"] for one in engines if self._first.holds(one["devices"][0]) == wants_first)
-        sender.headers["x-slotbook-replica"] = engine
-        return sender
+        senders = [await stack.enter_async_context(LoadClient(self._server.target(model, key))) for _ in range(count)]
+        engines = (one for one in self._engines if one["model"] == model)
+        (engine,) = (one["id"] for one in engines if self._first.holds(one["devices"][0]) != crosses)
+        self._sibling.suspend()
+        try:
+            wait_until(lambda: self._sibling.status() == psutil.STATUS_STOPPED)
+            for sender in senders:
+                sender.headers["x-slotbook-replica"] = engine
+                async with sender.post_bytes(HI.path, b"{}") as refusal:
+                    await refusal.read()
+        finally:
+            self._sibling.resume()
+        return senders
 
     async def latencies_ms(self, direct: Target, turns: int) -> dict[str, list[float]]:
         samples, content = defaultdict[str, list[float]](list), orjson.dumps(HI.body | {"model": INSTANT.name})
@@ -57,7 +68,7 @@ class Bench:
                     if crosses is None:
                         sender = await stack.enter_async_context(LoadClient(direct))
                     else:
-                        sender = await self.connect(stack, INSTANT.name, crosses=crosses)
+                        (sender,) = await self.connect(stack, INSTANT.name, 1, crosses=crosses)
                     timings = [await one_token_ms(sender, HI.path, content) for _ in range(REQUESTS_PER_TURN)]
                 samples[name] += timings if turn else []
         return samples
@@ -65,22 +76,23 @@ class Bench:
     async def requests(self, crosses: bool) -> int:
         content = orjson.dumps(HI.body | {"model": INSTANT.name})
         async with AsyncExitStack() as stack:
-            sender = await self.connect(stack, INSTANT.name, crosses=crosses)
-            return len([await one_token_ms(sender, HI.path, content) for _ in range(20 * REQUESTS_PER_TURN)])
+            (sender,) = await self.connect(stack, INSTANT.name, 1, crosses=crosses)
+            return len([await one_token_ms(sender, HI.path, content) for _ in range(50 * REQUESTS_PER_TURN)])
 
     async def tokens(self, crosses: bool) -> int:
-        async def stream(stack: AsyncExitStack) -> int:
-            sender = await self.connect(stack, PACED.name, crosses=crosses)
-            if (result := await sender.stream(HI.body | {"max_tokens": TOKENS_PER_STREAM})).error:
+        async def stream(sender: LoadClient) -> int:
+            if (result := await sender.stream(HI.body | {"max_tokens": 2 * TOKENS_PER_STREAM})).error:
                 raise SystemExit(f"A stream failed: {result.error}")
             return result.tokens
 
         async with AsyncExitStack() as stack:
-            return sum(await asyncio.gather(*(stream(stack) for _ in range(STREAMS))))
+            senders = await self.connect(stack, PACED.name, STREAMS, crosses=crosses)
+            return sum(await asyncio.gather(*map(stream, senders)))
 
     async def costs_us(self, work: Callable[[bool], Awaitable[int]], turns: int) -> dict[str, dict[str, float]]:
         """Returns, for each path, the CPU time for a unit of the work, less what is used when idle."""
         spent, units = defaultdict[str, Counter[str]](Counter), Counter[str]()
+        await asyncio.sleep(_SETTLE_S)
         for _ in range(turns):
             for name, crosses in {**_PATHS, "idle": None}.items():
                 before = self._clocks_us()
@@ -94,13 +106,19 @@ class Bench:
         }
 
     def _clocks_us(self) -> Counter[str]:
-        root, engines = self._server.process, {engine["pid"] for engine in self._engines}
         clocks = Counter({"wall": round(1e6 * time.monotonic())})
+        for process, part in self._processes():
+            with suppress(psutil.NoSuchProcess):
+                clocks[part] += round(1e6 * sum(process.cpu_times()[:2]))
+        return clocks
+
+    def _processes(self) -> Iterator[tuple[psutil.Process, str]]:
+        """Yields each of Slotbook's processes but the engines, and the part that it counts toward."""
+        root, engines = self._server.process, {engine["pid"] for engine in self._engines}
         for process in (one for one in (root, *root.children(recursive=True)) if one.pid not in engines):
             with suppress(psutil.NoSuchProcess):
-                is_gateway = "".join(process.cmdline()).startswith(("ray::ServeReplica", "ray::GatewayProcess"))
-                clocks["gateways" if is_gateway else "serial"] += round(1e6 * sum(process.cpu_times()[:2]))
-        return clocks
+                title = "".join(process.cmdline())
+                yield process, next((part for start, part in _GATEWAYS.items() if title.startswith(start)), "serial")
 
 
 def report(latencies: dict[str, list[float]], costs: dict[str, dict[str, dict[str, float]]]) -> None:
@@ -110,12 +128,25 @@ def report(latencies: dict[str, list[float]], costs: dict[str, dict[str, dict[st
         "p99 latency, ms": {name: percentile(latencies[name], 99) for name in _PATHS},
     }
     for unit, cost in costs.items():
-        figures[f"Gateways' CPU for a {unit}, µs"] = {name: cost[name]["gateways"] for name in _PATHS}
+        figures[f"Gateways' CPU for a {unit}, µs"] = {name: one["first"] + one["sibling"] for name, one in cost.items()}
     rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}"] for name, one in figures.items() for a, b in [one.values()]]
     print_table(["through", *_PATHS, "ratio"], rows)
-    for unit, cost in costs.items():
-        serial, in_gateways = (sum(one.get(part, 0) for one in cost.values()) for part in ("serial", "gateways"))
-        print(f"The ledger, the driver and Ray take {serial / (serial + in_gateways):.1%} of the CPU for a {unit}.")
+    print_table(["for a", *_SCALING], [[unit, *_scaling(*cost.values())] for unit, cost in costs.items()])
+
+
+def _scaling(local: dict[str, float], crossing: dict[str, float]) -> list[str]:
+    """Works out what a node's gateways could carry on a core each, as a multiple of what one carries alone."""
+    alone, entry, engines = local["first"], crossing["first"], crossing["sibling"]
+    serial = (local["serial"] + crossing["serial"]) / 2
+
+    def with_engines_each(count: int) -> float:
+        return count * count * alone / (alone + (count - 1) * (entry + engines))
+
+    def with_one_engine(count: int) -> float:
+        return count * alone / max(entry, alone + (count - 1) * engines)
+
+    gains = (with_engines_each(2), with_engines_each(4), with_one_engine(4))
+    return [f"{engines:.1f}", f"{serial:.1f}", f"{serial / (serial + alone):.1%}", *(f"{gain:.1f}" for gain in gains)]
 
 
 async def measure(bench: Bench, direct: Target, options: argparse.Namespace) -> None:

@@ -119,9 +119,9 @@ class PeerClient:
 
 async def run_channel(url: str, password: str, channel: PeerChannel) -> None:
     """Connects the channel to a peer port, and returns when it has closed."""
-    port = URL(url)
+    host, port = str(URL(url).host), URL(url).port or 0
     async with asyncio.timeout(_ANSWER_WITHIN_S):
-        transport, _ = await asyncio.get_running_loop().create_connection(lambda: channel, port.host, port.port)
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: channel, host, port)
     if not transport.is_closing():
         transport.write(f"GET /channel HTTP/1.1\r\nhost: peer\r\nauthorization: {password}\r\n\r\n".encode())
     await asyncio.wait([channel.closed])
