@@ -29,7 +29,7 @@ class AnswerSink(Protocol):
 
     def begin_answer(self, answer: UpstreamResponse) -> Awaitable[object] | None: ...
 
-    def send_body(self, data: bytes) -> Awaitable[object] | None: ...
+    def send_body(self, data: bytes, *, more: bool = False) -> Awaitable[object] | None: ...
 
 
 class AnswerCopy:
@@ -52,7 +52,7 @@ class AnswerCopy:
         try:
             while data := await answer.read():
                 request.note_output(self._tokens_after(data), now_s := time.monotonic())
-                if waiting := self._sink.send_body(data):
+                if waiting := self._sink.send_body(data, more=answer.is_whole):
                     now_s = await self._wait_for_reader(waiting)
                 self._expect_more(data, now_s)
         except CONNECTION_ERRORS:

@@ -32,7 +32,7 @@ class MessageChannel(Protocol):
 
     on_incoming: OnIncoming
 
-    def send(self, message: PeerMessage) -> None:
+    def send(self, message: PeerMessage, *, more: bool = False) -> None:
         """Never waits, so that the scheduler's callbacks may call it."""
 
     def close_in(self, seconds: float) -> None:
@@ -44,8 +44,9 @@ class PeerChannel(asyncio.Protocol):
         self.on_incoming: OnIncoming = lambda _: None
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._transport: asyncio.Transport | None = None
-        self._unsent: list[bytes] | None = []
-        """Frames wait here until the first ping, before which they would be taken for HTTP."""
+        self._is_open = False
+        """The first ping has passed, before which frames would be taken for HTTP."""
+        self._unsent: list[bytes] = []
         self._unparsed, self._frame_bytes = bytearray(), 0
         self._writable: asyncio.Future[None] | None = None
         self._heard_s = now_s = time.monotonic()
@@ -55,23 +56,24 @@ class PeerChannel(asyncio.Protocol):
 
     def accept(self, transport: asyncio.Transport) -> None:
         """Takes over a connection whose HTTP request had the password."""
-        self._transport, self._unsent = transport, None
+        self._transport, self._is_open = transport, True
         self._write(_PING, b"")
-
-    def send(self, message: PeerMessage) -> None:
-        self._write(_MESSAGE, encode_message(message))
 
     @property
     def has_room(self) -> bool:
         return not self._writable
 
-    def begin_answer(self, answer: UpstreamResponse) -> None:
-        self.send(AnswerBegun(status=answer.status, retry_after=answer.headers.get("retry-after")))
+    def send(self, message: PeerMessage, *, more: bool = False) -> None:
+        """With `more`, it waits for the next frame, since each write wakes the other gateway."""
+        self._write(_MESSAGE, encode_message(message), more)
 
-    def send_body(self, data: bytes) -> asyncio.Future[None] | None:
+    def send_body(self, data: bytes, *, more: bool = False) -> asyncio.Future[None] | None:
         """Returns a future to wait for if the other end has not kept up."""
-        self._write(_BODY, data)
+        self._write(_BODY, data, more)
         return self._writable and asyncio.shield(self._writable)
+
+    def begin_answer(self, answer: UpstreamResponse) -> None:
+        self.send(AnswerBegun(status=answer.status, retry_after=answer.headers.get("retry-after")), more=True)
 
     def set_paused(self, is_paused: bool) -> None:
         """Stops or resumes reading, so that a slow client holds up its own replica and fills no memory."""
@@ -95,12 +97,12 @@ class PeerChannel(asyncio.Protocol):
                 self._transport.abort()
             self.on_incoming(None)
 
-    def _write(self, kind: bytes, payload: bytes) -> None:
-        frame = _HEADER.pack(kind, len(payload)), payload
-        if self._unsent is not None:
-            self._unsent += frame
-        elif self._transport and not self._transport.is_closing():
-            self._transport.writelines(frame)
+    def _write(self, kind: bytes, payload: bytes, more: bool = False) -> None:
+        self._unsent += _HEADER.pack(kind, len(payload)), payload
+        if self._is_open and not more:
+            frames, self._unsent = self._unsent, []
+            if self._transport and not self._transport.is_closing():
+                self._transport.write(b"".join(frames))
 
     def _watch_at(self, at_s: float, now_s: float) -> None:
         self._watch_s = at_s
@@ -140,9 +142,9 @@ class PeerChannel(asyncio.Protocol):
             payload, start = data[end - length : end], end
             if kind != _PING:
                 self.on_incoming(payload if kind == _BODY else decode_message(payload))
-            elif self._unsent is not None and self._transport:
-                self._transport.writelines(self._unsent)
-                self._unsent = None
+            elif not self._is_open:
+                self._is_open = True
+                self._write(_PING, b"")
         return None
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 
 import aiohttp
@@ -14,7 +15,7 @@ from cluster.common.errors import Unavailable
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.protocol.heartbeat import Peer
 from serve_app.common.replica_errors import CONNECTION_ERRORS
-from serve_app.common.upstream_response import AiohttpResponse, PendingResponse
+from serve_app.common.upstream_response import AiohttpResponse, PendingResponse, UpstreamResponse
 from serve_app.peers import messages
 from serve_app.peers.channel import Incoming, MessageChannel, OnIncoming, PeerChannel
 from serve_app.peers.messages import Opening, PeerMessage, PeerRefusal, peer_password
@@ -73,8 +74,10 @@ class PeerClient:
         channel.on_incoming = partial(self._while_idle, peer.gateway, channel)
         channel.close_in(_KEEP_IDLE_S)
 
-    def post(self, peer: Peer, path: str, body: bytes) -> PendingResponse:
-        return AiohttpResponse.of(self._session.post(f"{peer.url}/{path}", data=body, headers=self._headers(peer)))
+    @asynccontextmanager
+    async def post(self, peer: Peer, path: str, body: bytes) -> AsyncIterator[UpstreamResponse]:
+        async with self._session.post(f"{peer.url}/{path}", data=body, headers=self._headers(peer)) as response:
+            yield AiohttpResponse(response)
 
     async def close(self) -> None:
         for task in self._tasks:

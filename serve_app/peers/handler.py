@@ -5,8 +5,8 @@ a `RemoteSlotLease`. A lease lasts no longer than its channel.
 """
 
 import asyncio
+import itertools
 import math
-import secrets
 import time
 from dataclasses import replace
 
@@ -33,6 +33,7 @@ _RELEASE_WITHIN_S = 1
 class PeerHandler:
     def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, after_write: AfterWrite) -> None:
         self.leases: dict[str, _PeerLease] = {}
+        self.numbers = itertools.count()
         self.dispatcher, self.upstreams, self.after_write = dispatcher, upstreams, after_write
 
     def serve_lease(self, channel: MessageChannel, opening: messages.AcquireSlots) -> OnIncoming:
@@ -68,7 +69,7 @@ class _PeerLease:
         self, handler: PeerHandler, channel: MessageChannel, lease: LocalSlotLease, opening: messages.AcquireSlots
     ) -> None:
         self._handler, self._channel, self._lease, self._opening = handler, channel, lease, opening
-        self._id = secrets.token_hex(16)
+        self._id = str(next(handler.numbers))
         self._post: messages.PostBody | None = None
         self._is_interrupted = self._has_had_last_word = False
         self.relaying: asyncio.Task[object] | None = None
@@ -124,7 +125,9 @@ class _PeerLease:
             in_background = self._opening.in_background
             is_accepted = await lease.enter(self._interrupt, self._on_booking_end, in_background=in_background)
             if not request.replica or request.reason != "none" or request.awaited:
-                self._tell(messages.SlotsQueued(is_accepted=is_accepted, **vars(request)))
+                self._tell(
+                    messages.SlotsQueued(is_accepted=is_accepted, **request.as_dict()), more=bool(request.replica)
+                )
             if is_accepted:
                 await lease.wait_for_slots()
                 granted = messages.SlotsGranted(
@@ -151,7 +154,7 @@ class _PeerLease:
         # A booking's next request must find its stream free, so that release is waited for.
         if status == 200 and not (request.booking or request.stream_of or request.overflow):
             self._lease.count_busy_time()
-            self._say_last_word()
+            self._say_last_word(more=True)
         channel.send(messages.AnswerEnded(is_whole=status is not None))
 
     def _interrupt(self, refusal: Refusal) -> None:
@@ -175,7 +178,7 @@ class _PeerLease:
             self._say_last_word()
             self._channel.close_in(math.inf)
 
-    def _say_last_word(self) -> None:
+    def _say_last_word(self, *, more: bool = False) -> None:
         if not self._has_had_last_word:
             request = self._lease.request
             released = messages.SlotsReleased(
@@ -185,10 +188,10 @@ class _PeerLease:
                 preempted_for=request.preempted_for,
                 overflow=request.overflow,
             )
-            self._tell(released)
+            self._tell(released, more=more)
             self._has_had_last_word = True
 
-    def _tell(self, message: messages.PeerMessage) -> None:
+    def _tell(self, message: messages.PeerMessage, *, more: bool = False) -> None:
         """After the last word the channel may be another lease's."""
         if not self._has_had_last_word:
-            self._channel.send(message)
+            self._channel.send(message, more=more)

@@ -30,7 +30,7 @@ class RelayedAnswer(HasShortcut):
 
     async def __aenter__(self) -> UpstreamResponse:
         if not self._has_ended:
-            self._channel.send(PostBody(path=self._path, traceparent=TRACEPARENT.get()))
+            self._channel.send(PostBody(path=self._path, traceparent=TRACEPARENT.get()), more=True)
             self._channel.send_body(self._body)
         try:
             while not self.status:

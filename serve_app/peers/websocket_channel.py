@@ -29,7 +29,7 @@ class WebSocketChannel:
         self._has_sent = self._is_of_permit = False
         self._timer: asyncio.TimerHandle | None = None
 
-    def send(self, message: messages.PeerMessage) -> None:
+    def send(self, message: messages.PeerMessage, *, more: bool = False) -> None:
         if isinstance(message, messages.SlotsGranted) and not self._has_sent:
             self._unsent.put_nowait(_QUEUED)
         self._unsent.put_nowait(message)
@@ -70,8 +70,10 @@ class ResponseSink:
 
     def __init__(self, http: web.Request) -> None:
         self._http, self.response = http, web.StreamResponse()
-        self.send_body = self.response.write
 
     def begin_answer(self, answer: UpstreamResponse) -> Awaitable[object]:
         self.response.set_status(answer.status)
         return self.response.prepare(self._http)
+
+    def send_body(self, data: bytes, *, more: bool = False) -> Awaitable[object]:
+        return self.response.write(data)

@@ -91,10 +91,7 @@ class Answer:
 
 class _Transport:
     def __init__(self, end):
-        self._end, self.abort = end, end.close
-
-    def writelines(self, parts):
-        self._end.write(b"".join(parts))
+        self.write, self.abort = end.write, end.close
 
     def is_closing(self):
         return False

@@ -24,7 +24,9 @@ def follow(dispatcher, *, opted_in, trusted=False):
 class AskingPeer:
     def __init__(self):
         self.heard = []
-        self.send = self.heard.append
+
+    def send(self, message, more=False):
+        self.heard.append(message)
 
     def close_in(self, seconds):
         pass

@@ -41,7 +41,7 @@ async def test_frames_arrive_whole_however_they_are_cut(seed):
     rng, written, received = random.Random(seed), [], []
     sent = [rng.choice([BEGUN, b"", rng.randbytes(rng.randrange(300))]) for _ in range(50)]
     sender, receiver = PeerChannel(), PeerChannel()
-    sender.accept(SimpleNamespace(writelines=written.extend, is_closing=lambda: False))
+    sender.accept(SimpleNamespace(write=written.append, is_closing=lambda: False))
     for one in sent:
         sender.send_body(one) if isinstance(one, bytes) else sender.send(one)
     receiver.on_incoming, data = received.append, b"".join(written)
@@ -126,7 +126,7 @@ async def copied(parts, written, replica):
         return parts.pop(0) if parts else b""
 
     request = ScheduledRequest("acme", 1, 0, replica=replica)
-    answer = SimpleNamespace(read=read, headers={"content-type": "text/event-stream"})
-    sink = SimpleNamespace(begin_answer=lambda _: None, send_body=written.append)
+    answer = SimpleNamespace(read=read, is_whole=False, headers={"content-type": "text/event-stream"})
+    sink = SimpleNamespace(begin_answer=lambda _: None, send_body=lambda data, more: written.append(data))
     await AnswerCopy(answer, request, sink, lambda *_: None).run()
     return request.progress.tokens
