@@ -17,6 +17,7 @@ from serve_app.common.upstream_response import HasShortcut, UpstreamResponse
 from serve_app.scheduler.request import ScheduledRequest
 
 _NUMBER = re.compile(rb" ?(\d{1,9})[,}]")
+_FINISHED = b'"finish_reason":"'
 
 AfterWrite = Callable[[ScheduledRequest, UpstreamResponse], None]
 
@@ -51,10 +52,9 @@ class AnswerCopy:
         reader.shortcut = self._take
         try:
             while data := await answer.read():
-                request.note_output(self._tokens_after(data), now_s := time.monotonic())
-                if waiting := self._sink.send_body(data, more=answer.is_whole):
-                    now_s = await self._wait_for_reader(waiting)
-                self._expect_more(data, now_s)
+                if waiting := self._pass_on(data):
+                    await self._wait_for_reader(waiting)
+                self._expect_more()
         except CONNECTION_ERRORS:
             if not self._last.rstrip().endswith(b"[DONE]"):  # A replica may close its connection once it has said that.
                 raise
@@ -64,25 +64,28 @@ class AnswerCopy:
         request.progress.finish(request.progress.tokens)
 
     def _take(self, data: bytes) -> bytes:
-        """The last bytes are left to `run`, so that they go in one write with the messages that follow them."""
-        if not data or self._answer.is_whole or not self._sink.has_room:
+        if not (data and self._sink.has_room):
             return data
-        self._request.note_output(self._tokens_after(data), now_s := time.monotonic())
-        self._sink.send_body(data)
-        self._expect_more(data, now_s)
+        self._pass_on(data)
+        self._expect_more()
         return b""
 
-    def _expect_more(self, data: bytes, now_s: float) -> None:
-        self._last = data
-        self._request.stall_detector.expect_output(self._request, now_s)
+    def _pass_on(self, data: bytes) -> Awaitable[object] | None:
+        """What comes before the first token or with the last is not worth waking the other gateway by itself."""
+        tokens, self._last = self._tokens_after(data), data
+        more = tokens <= self._request.progress.tokens or _FINISHED in data or self._answer.is_whole
+        self._request.note_output(tokens, time.monotonic())
+        return self._sink.send_body(data, more=more)
+
+    def _expect_more(self) -> None:
+        self._request.stall_detector.expect_output(self._request, time.monotonic())
         self._after_write(self._request, self._answer)
 
-    async def _wait_for_reader(self, waiting: Awaitable[object]) -> float:
-        """Returns the time afterwards. The wait does not count against the replica's speed."""
+    async def _wait_for_reader(self, waiting: Awaitable[object]) -> None:
+        """The wait does not count against the replica's speed."""
         self._request.progress.writing_since_s = time.monotonic()
         await waiting
-        self._request.progress.written(now_s := time.monotonic())
-        return now_s
+        self._request.progress.written(time.monotonic())
 
     def _tokens_after(self, data: bytes) -> int:
         """Returns the tokens of the longest choice, or fewer if `data` does not show them.
@@ -93,8 +96,9 @@ class AnswerCopy:
         if not self._is_stream:
             return 0
         at = data.rfind(self._key) if self._key else -1
-        if at >= 0 and (found := _NUMBER.match(data, at + len(self._key))):
-            return min(int(found[1]), self._request.max_tokens or sys.maxsize)
+        found = _NUMBER.match(data, at + len(self._key)) if at >= 0 else None
+        if found and ((tokens := int(found[1])) or not self._last):  # Only the first event may count none.
+            return min(tokens, self._request.max_tokens or sys.maxsize)
         if data.startswith(b"data: [DONE]"):
             return 0
         events, counter = self._parser

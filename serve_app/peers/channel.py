@@ -18,6 +18,7 @@ PING_EVERY_S = 5
 _SILENT_PINGS = 3
 """A channel is given up once it has been silent for this many pings."""
 _LEAST_WAIT_S = 0.01
+_HOLD_S, _MOST_HELD_BYTES = 0.02, 16 * 1024
 _HEADER = struct.Struct("!cI")
 """A frame begins with its kind and the length of the rest."""
 _MESSAGE, _BODY, _PING = b"m", b"b", b"p"
@@ -47,6 +48,7 @@ class PeerChannel(asyncio.Protocol):
         self._is_open = False
         """The first ping has passed, before which frames would be taken for HTTP."""
         self._unsent: list[bytes] = []
+        self._flushing: asyncio.TimerHandle | None = None
         self._unparsed, self._frame_bytes = bytearray(), 0
         self._writable: asyncio.Future[None] | None = None
         self._heard_s = now_s = time.monotonic()
@@ -68,12 +70,15 @@ class PeerChannel(asyncio.Protocol):
         self._write(_MESSAGE, encode_message(message), more)
 
     def send_body(self, data: bytes, *, more: bool = False) -> asyncio.Future[None] | None:
-        """Returns a future to wait for if the other end has not kept up."""
-        self._write(_BODY, data, more)
+        """Returns a future to wait for if the other end has not kept up. With `more`, a small part waits a moment."""
+        self._write(_BODY, data, more := more and len(data) < _MOST_HELD_BYTES)
+        if more:
+            self._flush_soon()
         return self._writable and asyncio.shield(self._writable)
 
     def begin_answer(self, answer: UpstreamResponse) -> None:
         self.send(AnswerBegun(status=answer.status, retry_after=answer.headers.get("retry-after")), more=True)
+        self._flush_soon()
 
     def set_paused(self, is_paused: bool) -> None:
         """Stops or resumes reading, so that a slow client holds up its own replica and fills no memory."""
@@ -99,10 +104,20 @@ class PeerChannel(asyncio.Protocol):
 
     def _write(self, kind: bytes, payload: bytes, more: bool = False) -> None:
         self._unsent += _HEADER.pack(kind, len(payload)), payload
-        if self._is_open and not more:
+        if not more:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._flushing:
+            self._flushing.cancel()
+            self._flushing = None
+        if self._is_open and self._transport:
             frames, self._unsent = self._unsent, []
-            if self._transport and not self._transport.is_closing():
+            if not self._transport.is_closing():
                 self._transport.write(b"".join(frames))
+
+    def _flush_soon(self) -> None:
+        self._flushing = self._flushing or asyncio.get_running_loop().call_later(_HOLD_S, self._flush)
 
     def _watch_at(self, at_s: float, now_s: float) -> None:
         self._watch_s = at_s
@@ -144,7 +159,7 @@ class PeerChannel(asyncio.Protocol):
                 self.on_incoming(payload if kind == _BODY else decode_message(payload))
             elif not self._is_open:
                 self._is_open = True
-                self._write(_PING, b"")
+                self._flush()
         return None
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -111,7 +111,7 @@ def test_a_response_is_continued_and_cancelled_at_the_other(tenant):
 def test_a_sign_in_and_its_end_hold_at_once_at_the_other(tenant):
     for http in (tenant.first, tenant.http):
         del http.headers["authorization"]
-        http.headers["origin"] = str(http.base_url).rstrip("/")
+        http.headers["x-slotbook-console"] = "1"
     tenant.first.cookies = tenant.http.post("/api/v1/sign-in", json={"key": tenant.key}).raise_for_status().cookies
     assert tenant.first.get("/api/v1/sign-in").json()["caller"]["tenant"] == tenant.name
     tenant.first.delete("/api/v1/sign-in").raise_for_status()

@@ -77,6 +77,13 @@ async def test_a_slow_reader_holds_up_the_sender_and_loses_nothing():
         assert received == 4096 * parts
 
 
+async def test_a_part_that_waits_for_more_arrives_although_none_comes():
+    async with connected() as (asking, serving):
+        asking.on_incoming = (heard := []).append
+        serving.send_body(b"part", more=True)
+        await eventually(lambda: heard == [b"part"])
+
+
 async def test_the_rest_of_an_aborted_answer_does_not_reach_the_next():
     async with connected() as (asking, serving):
         serving.on_incoming = (heard := []).append
