@@ -14,6 +14,7 @@ from aiohttp import web
 
 from cluster.common.errors import Moved, Refusal
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
+from cluster.protocol.snapshot import Replica
 from serve_app.common.replica_errors import CONNECTION_ERRORS
 from serve_app.peers import messages
 from serve_app.peers.answer_copy import AfterWrite, AnswerCopy, AnswerSink
@@ -24,8 +25,8 @@ from serve_app.routing.router import LocalSlotLease
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.request import ScheduledRequest
 
-_NOT_OF_REQUEST = ("type", "request_id", "model", "waited_s", "in_background", "deadline_in_s")
 _ASK_AGAIN_AFTER_S = 0.1
+_MOST_BRIEFS = 64
 _RELEASE_WITHIN_S = 1
 """The other gateway has this long to end an interrupted run with the right error, before its lease is cut off."""
 
@@ -33,19 +34,26 @@ _RELEASE_WITHIN_S = 1
 class PeerHandler:
     def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, after_write: AfterWrite) -> None:
         self.leases: dict[str, _PeerLease] = {}
+        self._briefs: dict[str, tuple[Replica, Replica]] = {}
         self.numbers = itertools.count()
         self.dispatcher, self.upstreams, self.after_write = dispatcher, upstreams, after_write
 
     def serve_lease(self, channel: MessageChannel, opening: messages.AcquireSlots) -> OnIncoming:
         """Holds a place in a pool for the peer's request, until the peer releases it or the channel breaks."""
-        pool, fields, now_s = self.dispatcher.pool(opening.model), vars(opening).copy(), time.monotonic()
-        for name in _NOT_OF_REQUEST:
-            del fields[name]
+        pool, fields, now_s = self.dispatcher.pool(opening.model), messages.fields_of_request(opening), time.monotonic()
         deadline_s = None if opening.deadline_in_s is None else now_s + opening.deadline_in_s
         request = ScheduledRequest(arrived_s=now_s - opening.waited_s, deadline_s=deadline_s, **fields)
         request.untrusted_hosts &= self.dispatcher.has_opted_in(request.key)  # The peer's snapshot may be older.
         lease = LocalSlotLease(self.dispatcher, self.upstreams, pool, request)
         return _PeerLease(self, channel, lease, opening).receive
+
+    def in_brief(self, replica: Replica) -> Replica:
+        """Leaves out what only the scheduler needs. The copy is kept, since making it takes longer than sending it."""
+        whole, brief = self._briefs.get(replica.id, (None, replica))
+        if whole is not replica:
+            brief = replace(replica, profile=None, verification=None, bookings=())
+            self._briefs = dict(list(self._briefs.items())[-_MOST_BRIEFS:]) | {replica.id: (replica, brief)}
+        return brief
 
     async def relay(self, http: web.Request) -> web.StreamResponse:
         """Answers a gateway of 0.4, for which a broken answer must break the connection."""
@@ -125,14 +133,13 @@ class _PeerLease:
             in_background = self._opening.in_background
             is_accepted = await lease.enter(self._interrupt, self._on_booking_end, in_background=in_background)
             if not request.replica or request.reason != "none" or request.awaited:
-                self._tell(
-                    messages.SlotsQueued(is_accepted=is_accepted, **request.as_dict()), more=bool(request.replica)
-                )
+                why = {"reason": request.reason, "overflow": request.overflow, "awaited": request.awaited}
+                self._tell(messages.SlotsQueued(is_accepted=is_accepted, **why), more=bool(request.replica))
             if is_accepted:
                 await lease.wait_for_slots()
                 granted = messages.SlotsGranted(
                     lease_id=self._id,
-                    replica=replace(request.granted_replica, profile=None, verification=None, bookings=()),
+                    replica=self._handler.in_brief(request.granted_replica),
                     booking=request.booking,
                     overflow=request.overflow,
                     likely_cached_tokens=request.likely_cached_tokens,

@@ -17,14 +17,15 @@ unasked if no booking is concerned, which spares the client a round trip.
 import hmac
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Annotated, ClassVar, Literal, Self
+from operator import attrgetter
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
 
 from cluster.common import errors
 from cluster.protocol.callers import RateLimits
 from cluster.protocol.snapshot import PublishedBooking, Replica
-from serve_app.scheduler.request import AwaitedReplica, PreemptionCause, QueueReason, SeatOverflow
+from serve_app.scheduler.request import AwaitedReplica, PreemptionCause, QueueReason, ScheduledRequest, SeatOverflow
 
 
 @lru_cache(maxsize=4096)
@@ -72,6 +73,15 @@ class AcquireSlots(_Opening):
     untrusted_hosts: bool = False
     deadline_in_s: float | None = None
     """This stands for `deadline_s`, as `waited_s` does for the time of arrival."""
+
+
+_OF_REQUEST = tuple(name for name in AcquireSlots.model_fields if name in ScheduledRequest.__slots__)
+_values_of_request = attrgetter(*_OF_REQUEST)
+
+
+def fields_of_request(source: AcquireSlots | ScheduledRequest) -> dict[str, Any]:
+    """Returns the fields that the two have in common."""
+    return dict(zip(_OF_REQUEST, _values_of_request(source), strict=True))
 
 
 class SlotsQueued(BaseModel):

@@ -36,8 +36,9 @@ class RemoteSlotLease:
         self._interrupt, self._on_booking_end = interrupt, on_booking_end
         waited_s = time.monotonic() - self.request.arrived_s
         deadline_in_s = self.request.deadline_s and self.request.deadline_s - time.monotonic()
-        fields = self.request.as_dict() | {"deadline_in_s": deadline_in_s}
-        opening = messages.AcquireSlots(model=self._model, waited_s=waited_s, in_background=in_background, **fields)
+        fields = messages.fields_of_request(self.request)
+        fields.update(model=self._model, waited_s=waited_s, in_background=in_background, deadline_in_s=deadline_in_s)
+        opening = messages.AcquireSlots.model_validate(fields)
         self._session = self._client.begin(self._peer, opening, self._on_message)
         await self._queued.wait()
         if self.request.refusal:

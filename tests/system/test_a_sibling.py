@@ -10,6 +10,11 @@ import httpx
 import psutil
 import pytest
 
+from cluster.common.paths import Paths
+from cluster.control.registry import SCHEMA
+from cluster.ledger.log import Log
+from cluster.ledger.stores import Folder
+from cluster.protocol.records import UsageShipped
 from tests.support.joined import Joined, add_host
 from tests.support.local_http import free_port
 from tests.support.server import HI, Server
@@ -173,7 +178,6 @@ def test_after_a_reload_and_a_drain_a_host_serves_through_both_wherever_its_tunn
 
 
 def test_ctrl_c_lets_answers_finish_at_both_and_loses_no_usage(server, tenant):
-    earlier = tenant.usage()["output_tokens"]
     with ThreadPoolExecutor() as pool:
         body = CHAT | {"max_tokens": 500}
         running = [pool.submit(http.post, "/v1/chat/completions", json=body) for http in (tenant.first, tenant.http)]
@@ -181,5 +185,7 @@ def test_ctrl_c_lets_answers_finish_at_both_and_loses_no_usage(server, tenant):
         assert server.stop() == 0
         assert [answer.result().json()["usage"]["completion_tokens"] for answer in running] == [500, 500]
     assert (server.processes(), "Traceback" in server.output) == (set(), False)
-    server.start()
-    assert server.http(tenant.key).get("/api/v1/usage").json()["output_tokens"] == earlier + 1000
+    log = Log(Folder(Paths.find(server.state).ledger), SCHEMA).replay()
+    events = (event for record in log for change in record.changes for event in change.events)
+    runs = (run for event in events if isinstance(event, UsageShipped) for run in event.runs)
+    assert [run.output_tokens for run in runs if run.tenant == tenant.name] == [500, 500]
