@@ -70,9 +70,26 @@ def start(
         options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(_reserve_gpu(name, node_id))
     elif node_id:
         options["label_selector"] = on_node(node_id)
-    remote: Any = ray.remote(actor_class)
+    remote: Any = ray.remote(_shell_for(actor_class))
     remote = remote.options(name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True, **options)
-    return cast(T, _ActorProxy(_Connection(name, remote.remote(*arguments)), term))
+    return cast(T, _ActorProxy(_Connection(name, remote.remote(actor_class, *arguments)), term))
+
+
+def _shell_for(actor_class: type) -> type:
+    """Returns the class that Ray is given, which has the actor's name and passes calls on to it.
+
+    Ray unpickles that class in every process that finds the actor, and looks each of its methods up there by name. So
+    it must refer to nothing of Slotbook's, which a process of another build may lack.
+    """
+
+    def __init__(self: Any, inner: type, *arguments: object) -> None:
+        self._inner = inner(*arguments)
+
+    async def receive(self: Any, sender: str, is_for_any_build: bool, call: bytes) -> Any:
+        return await self._inner.receive(sender, is_for_any_build, call)
+
+    attributes = {"__init__": __init__, "receive": receive, "__module__": actor_class.__module__}
+    return type(actor_class.__name__, (), attributes)
 
 
 def find(name: str, term: int | None = None) -> Any:
@@ -158,7 +175,9 @@ class _Connection:
         while True:
             handle, for_any_build = self.handle, self.is_other_build
             try:
-                reply = await handle.receive.remote(BUILD, for_any_build, encode(call, for_any_build=for_any_build))
+                # Ray takes only keywords for a class that it cannot unpickle here, as may be so of one of 0.4.
+                encoded = encode(call, for_any_build=for_any_build)
+                reply = await handle.receive.remote(sender=BUILD, is_for_any_build=for_any_build, call=encoded)
             except ActorDiedError:
                 # A ledger is replaced only once it takes no more calls, and the others' calls can be repeated.
                 if not await self._follow_replacement(handle):

@@ -43,6 +43,8 @@ def _change(source):
         for found in (node for node in module.body if isinstance(node, ast.ClassDef) and node.name in classes):
             found.body += ast.parse("novelty: Novelty = Novelty()").body
         (source / file).write_text(ast.unparse(module))
+    with (source / "cluster/common/fence.py").open("a") as fence:  # Every actor gains a method.
+        fence.write("\n    def novelty(self) -> None: ...\n")
     projection = source / "cluster/ledger/projection.py"
     projection.write_text(re.sub(r"projection-\d+", "projection-999", projection.read_text()))
     page = source / "serve_app/console/static/index.html"
