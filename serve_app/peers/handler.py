@@ -6,6 +6,7 @@ a `RemoteSlotLease`. A lease lasts no longer than its channel.
 
 import asyncio
 import itertools
+import logging
 import math
 import time
 from dataclasses import replace
@@ -24,6 +25,8 @@ from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.router import LocalSlotLease
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.request import ScheduledRequest
+
+logger = logging.getLogger(__name__)
 
 _ASK_AGAIN_AFTER_S = 0.1
 _MOST_BRIEFS = 64
@@ -79,6 +82,7 @@ class _PeerLease:
         self._handler, self._channel, self._lease, self._opening = handler, channel, lease, opening
         self._id = str(next(handler.numbers))
         self._post: messages.PostBody | None = None
+        self._status = 0
         self._is_interrupted = self._has_had_last_word = False
         self.relaying: asyncio.Task[object] | None = None
         """The task that passes the replica's answer on, which is cancelled when the lease ends."""
@@ -106,22 +110,22 @@ class _PeerLease:
             case None:
                 self._end()
 
-    async def relay(self, path: str, body: bytes, sink: AnswerSink) -> int | None:
-        """Posts the body to the replica and passes the answer on. It returns the status if all of that came."""
-        lease, request, status = self._lease, self._lease.request, None
+    async def relay(self, path: str, body: bytes, sink: AnswerSink) -> bool:
+        """Posts the body to the replica, passes the answer on, and says whether all of it came."""
+        lease, request, self._status = self._lease, self._lease.request, 0
         if not lease.is_current:
-            return None
+            return False
         try:
             async with lease.post(path, body) as answer:
-                status = answer.status
+                self._status = answer.status
                 await AnswerCopy(answer, request, sink, self._handler.after_write).run()
         except CONNECTION_ERRORS:
             # An error in the middle of a write is of the connection to the peer, and not of the replica.
             has_crashed = not request.granted_replica.is_provider and request.progress.writing_since_s is None
-            if has_crashed or not status:
+            if has_crashed or not self._status:
                 lease.note_unreachable()
-            return None
-        return status
+            return False
+        return True
 
     async def _admit(self) -> None:
         REQUEST_ID.set(self._opening.request_id or REQUEST_ID.get())
@@ -154,15 +158,16 @@ class _PeerLease:
         channel, request = self._channel, self._lease.request
         assert isinstance(channel, PeerChannel)
         try:
-            status = await self.relay(post.path, body, channel)
+            is_whole = await self.relay(post.path, body, channel)
         except Exception:
-            channel.close()
-            raise
+            logger.exception("An answer could not be passed on")
+            if is_whole := not self._status:  # A broken connection would have the request sent again.
+                channel.send(messages.AnswerBegun(status=500, retry_after=None))
         # A booking's next request must find its stream free, so that release is waited for.
-        if status == 200 and not (request.booking or request.stream_of or request.overflow):
+        if is_whole and self._status == 200 and not (request.booking or request.stream_of or request.overflow):
             self._lease.count_busy_time()
             self._say_last_word(more=True)
-        channel.send(messages.AnswerEnded(is_whole=status is not None))
+        channel.send(messages.AnswerEnded(is_whole=is_whole))
 
     def _interrupt(self, refusal: Refusal) -> None:
         if not self._is_interrupted:
