@@ -236,8 +236,10 @@ class LedgerLink:
         if reply.peers is not None:
             predecessors = len(gateway.directory.predecessors)
             gateway.directory.update(reply.peers)
-            # A host may have come here from the retired gateway of any node.
-            gateway.dispatcher.inherit([peer.held for peer in gateway.directory.peers.values() if peer.retired_from])
+            # A host may have come here from the retired gateway of any node. The directory lacks that of this node
+            # for as long as it stands in for this gateway.
+            retired = (peer for peer in reply.peers.values() if peer.retired_from and peer.gateway != gateway.id)
+            gateway.dispatcher.inherit([peer.held for peer in retired])
             if len(gateway.directory.predecessors) < predecessors:  # It may have died with usage unshipped.
                 gateway.journal.adopt_abandoned()
         if reply.recorded:

@@ -50,9 +50,11 @@ async def test_a_successor_takes_the_queue_and_grants_no_slot_that_the_retired_g
 
         async with handed_over(n, node):
             queued += [asyncio.create_task(n.chat(entry, key)) for entry in ("old", "head")]
-            n.start(node)
+            dispatcher, in_use = n.start(node).dispatcher, set()
+            update = dispatcher.update
+            dispatcher.update = lambda *snapshot: (update(*snapshot), in_use.add(n.slots_in_use()[node]))
             await eventually(lambda: n.gateways[node].is_ready and waiting_at(n.gateways[node]) == 4)
-            assert n.slots_in_use()[node] == 2
+            assert {*in_use, n.slots_in_use()[node]} == {2}
             assert not any(request.done() for request in queued)
             for entry in ("old", node, "head"):
                 page = (await n.call(entry, "GET", "/api/v1/requests", key)).json()
