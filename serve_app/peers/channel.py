@@ -80,6 +80,15 @@ class PeerChannel(asyncio.Protocol):
         self.send(AnswerBegun(status=answer.status, retry_after=answer.headers.get("retry-after")), more=True)
         self._flush_soon()
 
+    def flush(self) -> None:
+        if self._flushing:
+            self._flushing.cancel()
+            self._flushing = None
+        if self._unsent and self._is_open and self._transport:
+            frames, self._unsent = self._unsent, []
+            if not self._transport.is_closing():
+                self._transport.write(b"".join(frames))
+
     def set_paused(self, is_paused: bool) -> None:
         """Stops or resumes reading, so that a slow client holds up its own replica and fills no memory."""
         if self._transport and is_paused != self._is_paused and not self._transport.is_closing():
@@ -105,19 +114,10 @@ class PeerChannel(asyncio.Protocol):
     def _write(self, kind: bytes, payload: bytes, more: bool = False) -> None:
         self._unsent += _HEADER.pack(kind, len(payload)), payload
         if not more:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._flushing:
-            self._flushing.cancel()
-            self._flushing = None
-        if self._is_open and self._transport:
-            frames, self._unsent = self._unsent, []
-            if not self._transport.is_closing():
-                self._transport.write(b"".join(frames))
+            self.flush()
 
     def _flush_soon(self) -> None:
-        self._flushing = self._flushing or asyncio.get_running_loop().call_later(_HOLD_S, self._flush)
+        self._flushing = self._flushing or asyncio.get_running_loop().call_later(_HOLD_S, self.flush)
 
     def _watch_at(self, at_s: float, now_s: float) -> None:
         self._watch_s = at_s
@@ -159,7 +159,7 @@ class PeerChannel(asyncio.Protocol):
                 self.on_incoming(payload if kind == _BODY else decode_message(payload))
             elif not self._is_open:
                 self._is_open = True
-                self._flush()
+                self.flush()
         return None
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -164,11 +164,13 @@ class PeerSession:
         if not (self._has_released or self._is_over):
             if self._answer:  # The channel may be paused for it.
                 self._answer.abort()
-            self._channel.send(last)
             self._has_released = True
-            if self._peer_has_released:
+            if self._peer_has_released and isinstance(self._channel, PeerChannel):
+                self._channel.send(last, more=True)
+                asyncio.get_running_loop().call_soon(self._channel.flush)  # The client's last bytes go first.
                 self._end(is_kept=True)
             else:
+                self._channel.send(last)
                 self._channel.close_in(_CLOSE_WITHIN_S)
                 self._ended = asyncio.get_running_loop().create_future()
         return self._ended
