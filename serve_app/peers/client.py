@@ -20,7 +20,7 @@ from serve_app.peers import messages
 from serve_app.peers.channel import Incoming, MessageChannel, OnIncoming, PeerChannel
 from serve_app.peers.messages import Opening, PeerMessage, PeerRefusal, peer_password
 from serve_app.peers.relayed_answer import RelayedAnswer
-from serve_app.peers.websocket_channel import WEBSOCKET_PING_S, WebSocketChannel
+from serve_app.peers.websocket_channel import WEBSOCKET_PING_S, WebSocketToPeer
 from serve_app.scheduler.node_directory import NodeDirectory
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class PeerClient:
         """Connects in the background. What is sent meanwhile waits in the channel."""
         self._idle = {gateway: idle for gateway, idle in self._idle.items() if idle}
         if peer.siblings is None:  # Only a gateway of 0.4 knows nothing of those.
-            old = WebSocketChannel()
+            old = WebSocketToPeer()
             old.task = self._start(peer, self._run_websocket(f"{peer.url}/{opening.type}", self._headers(peer), old))
             old.task.add_done_callback(lambda _: old.on_incoming(None))
             return old
@@ -112,7 +112,7 @@ class PeerClient:
         task.add_done_callback(log_failure)
         return task
 
-    async def _run_websocket(self, url: str, headers: Mapping[str, str], channel: WebSocketChannel) -> None:
+    async def _run_websocket(self, url: str, headers: Mapping[str, str], channel: WebSocketToPeer) -> None:
         await channel.run(await self._session.ws_connect(url, headers=headers, heartbeat=WEBSOCKET_PING_S))
 
     def _headers(self, peer: Peer) -> dict[str, str]:

@@ -17,7 +17,7 @@ from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.deploy.proxy_limits import IDLE_WITHIN_S
 from serve_app.peers.channel import Incoming, MessageChannel, OnIncoming, PeerChannel
 from serve_app.peers.messages import AcquirePermit, AcquireSlots, PeerRefusal
-from serve_app.peers.websocket_channel import WEBSOCKET_PING_S, WebSocketChannel
+from serve_app.peers.websocket_channel import WEBSOCKET_PING_S, WebSocketToPeer
 
 PeerMethod = Callable[[bytes], Awaitable[bytes | None]]
 """Takes the body of a peer's call, and returns the body of the answer, if it has one."""
@@ -117,7 +117,7 @@ class PeerServer:
 
     async def _serve_websocket(self, request: web.Request) -> web.WebSocketResponse:
         await (websocket := web.WebSocketResponse(heartbeat=WEBSOCKET_PING_S, compress=False)).prepare(request)
-        serve_openings(channel := WebSocketChannel(), self._topics, self._password)
+        serve_openings(channel := WebSocketToPeer(), self._topics, self._password)
         channel.task = asyncio.create_task(channel.run(websocket))
         try:
             await asyncio.wait([channel.task])

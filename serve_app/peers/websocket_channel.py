@@ -18,7 +18,7 @@ _QUEUED = messages.SlotsQueued(is_accepted=True, reason="none", overflow=None, a
 _WebSocket = aiohttp.ClientWebSocketResponse | web.WebSocketResponse
 
 
-class WebSocketChannel:
+class WebSocketToPeer:
     """Implements `MessageChannel`, for as long as the task that `run`s it lasts."""
 
     task: asyncio.Task[object]
