@@ -159,7 +159,7 @@ class ChaosDeployment:
         require(node.name in map(node_of_gateway, answers), f"the gateways on {node.name} get no requests")
         metrics = self.client.metrics(node)  # HAProxy keeps its connections, so one gateway may get all of those.
         for name in (gateway_name(node.name, number) for number in range(GATEWAYS_PER_NODE)):
-            require(f'node="{name}"' in metrics, f"the gateway {name} gives no metrics")
+            require(f'gateway_up{{node="{name}"}} 1' in metrics, f"the gateway {name} gives no metrics")
 
     def require_serve(self) -> None:
         gateways = self.ray.get_dashboard("/api/serve/applications/")["applications"]["slotbook"]["deployments"][

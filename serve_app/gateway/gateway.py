@@ -238,10 +238,14 @@ class Gateway:
         return time.monotonic() - self.link.answered_s
 
     @property
+    def siblings(self) -> tuple[str, ...]:
+        """The names of the node's other gateways, whether or not they run. A retired gateway has none."""
+        return () if self.directory.is_retired else self._share.siblings(self.directory.node)
+
+    @property
     def is_acquainted(self) -> bool:
         """The gateway has a snapshot, and knows its siblings, without which it would count keys that are theirs."""
-        siblings = self._share.siblings(self.directory.node)
-        return self.link.snapshot is not None and all(name in self.directory.peers for name in siblings)
+        return self.link.snapshot is not None and all(name in self.directory.peers for name in self.siblings)
 
     @property
     def is_ready(self) -> bool:
@@ -348,7 +352,7 @@ class Gateway:
             return Peer(self.id, f"{node}~{self.id}", url, retired_from=node, held=dispatcher.held_slots(), siblings=())
         name, share = gateway_name(node, self._share.number), self._share
         peer = Peer(self.id, name, url, dispatcher.capacities(), dispatcher.new_conversations(name))
-        return replace(peer, siblings=share.siblings(node), devices=share.devices)
+        return replace(peer, siblings=self.siblings, devices=share.devices)
 
 
 @lru_cache(maxsize=4096)

@@ -34,7 +34,9 @@ router = APIRouter(dependencies=STAFF_ONLY, tags=["metrics"])
 
 @router.get(PATH, response_class=Response)
 async def metrics(gateway: TheGateway) -> Response:
-    nodes = {*gateway.last_snapshot.nodes, *gateway.directory.peers}
+    peers = gateway.directory.peers
+    siblings = (name for peer in peers.values() for name in peer.siblings or ())
+    nodes = {*gateway.last_snapshot.nodes, *peers, *siblings, *gateway.siblings}
     of_ledger, of_nodes = await asyncio.gather(_ledger_samples(gateway), gateway_samples(gateway))
     samples = [*of_ledger, *of_nodes]
 

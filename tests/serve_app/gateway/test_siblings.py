@@ -51,3 +51,19 @@ async def test_an_engine_that_changes_gateways_has_no_slot_granted_twice(nodes, 
         usage = await n.usage("acme")
         assert usage["requests"] == 2 + len(queued)
         assert usage["balance_nanos"] == 10**9 - 1000 * usage["input_tokens"] - 2000 * usage["output_tokens"]
+
+
+async def test_a_sibling_that_does_not_run_is_down_in_every_gateways_metrics(nodes):
+    async with nodes() as n:
+        await n.stop("one")
+        n.start("one", NodeShare(n.paths["one"].run, 0, 2))
+
+        async def all_say_so():
+            scrapes = [(await n.call(name, "GET", "/metrics")).text for name in n.gateways]
+            return all(
+                f'gateway_up{{node="{name}"}} {up}' in text
+                for text in scrapes
+                for name, up in (("one", 1), ("one+1", 0))
+            )
+
+        await eventually(all_say_so)
