@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, chdir, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -282,7 +282,7 @@ class Listener(Fenced):
 
 @contextmanager
 def ray_call() -> Iterator[RayCall]:
-    with tempfile.TemporaryDirectory() as folder, PortClaims() as claims:
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), PortClaims() as claims:  # Ray changes the folder too.
         paths = Paths(Path(folder), Path(folder))
         with state_dir.run_folder(paths), embedded_head(paths, 0, claims, gpus=0):
             from cluster.deploy import actors  # Ray may be imported only once its settings are in place.

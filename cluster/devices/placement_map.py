@@ -103,12 +103,15 @@ class PlacementMap:
     def reserve(self, placement: EnginePlacement) -> None:
         """Counts the least that the placement needs as taken for the rest of the plan. `grow` hands out the rest."""
         spec = placement.spec
-        self._replica_counts[spec.model.name, spec.devices[0].node] += 1
+        self.count_replica(spec.model, spec.devices[0].node)
         least = self._sizer.like(spec.model, spec.metadata, spec.devices, spec.device_ids, 0)
         held = _EngineShare(min(self._bytes_of(spec), least.footprint.total_bytes), spec)
         for device in spec.devices:
             self._room(device).add(held)
             self._allocations[device.id].append(held)
+
+    def count_replica(self, model: ModelConfig, node: str) -> None:
+        self._replica_counts[model.name, node] += 1
 
     def grow(self, specs: Sequence[EngineSpec]) -> Iterator[EngineSpec]:
         """Shares each device's spare memory evenly among its reserved engines, and yields `specs` at their full size.

@@ -40,7 +40,7 @@ class Plan:
 
 
 def plan(target: TargetState, actual: ActualState, now: datetime, skipped: Set[str] = frozenset()) -> Plan:
-    """Returns the plan for this moment. It keeps memory for engines on the `skipped` nodes, but starts none there."""
+    """Returns the plan for this moment. On the `skipped` nodes it places engines, but goes no further."""
     if not (actual.hosts or target.may_rent):
         return _staged(target, actual, now, skipped).finish()
     division = TrustDivision(target, actual)
@@ -231,6 +231,8 @@ class _Planner:
             return ServingProblem(refusal)
         if devices[0].node not in locations.inspected:
             return self._starter.inspect(model, [devices[0].node], required=True)
+        if len(devices) == 1 and self._starter.defer_booked(model, devices[0]):
+            return None
         found = placements(self._placement_map, model, locations, devices, self._inventory.evictable)
         if placement := next(found, None):
             return self._starter.start(placement, f"booking {booking.id}", required=True)

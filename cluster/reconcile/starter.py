@@ -41,6 +41,8 @@ class Starter:
         """These devices may be back at any moment, so no request is refused for want of their memory yet."""
         self._starting: dict[str, tuple[EngineSpec, str]] = {}
         """These engines start for these reasons, at a size that is settled once all have been placed."""
+        self._suited: dict[object, list[Device]] = {}
+        """Most models suit the same kinds of device, and share one list of them."""
         self.started: set[str] = set()
         self.starting_on: set[str] = set()
         self.lacking: dict[str, float] = {}
@@ -96,7 +98,9 @@ class Starter:
         engines = inventory.spot_engines[model.name]
         failed = {engine.spec.devices[0].id for engine in engines if inventory.has_failed(engine)}
         locations = self.locations[model.name]
-        suited = devices_for(model, self._open_devices, locations.metadata)
+        kinds = frozenset((one.kind, one.bookable) for one in devices_for(model, self._kinds, locations.metadata))
+        if (suited := self._suited.get(kinds)) is None:
+            suited = self._suited[kinds] = devices_for(model, self._open_devices, locations.metadata)
         if not (locations.refusals or device_type or failed or self._has_booked_cpu):
             return suited
         return [
@@ -119,8 +123,26 @@ class Starter:
         return [device for device in unblocked if device.kind == "cpu" or device.id not in taken]
 
     @cached_property
+    def _kinds(self) -> list[Device]:
+        return list({(device.kind, device.bookable): device for device in self._open_devices}.values())
+
+    @cached_property
     def _has_booked_cpu(self) -> bool:
         return not self._inventory.next_bookings.keys().isdisjoint(device.id for device in self._open_devices)
+
+    def defer_booked(self, model: ModelConfig, device: Device) -> bool:
+        """Returns True if a booking's engine waits only for its node's turn. It then needs no size yet."""
+        locations = self.locations[model.name]
+        if device.node not in self._skipped or device.kind == "cpu" or not locations.on(device.node).fetched:
+            return False
+        found = self._placement_map.candidates(model, locations.metadata, [device], {})
+        if not found or found[0].blocked or model.gpus > 1:
+            return False
+        self._placement_map.count_replica(model, device.node)
+        self.starting_on.add(device.node)
+        self.started.add(model.name)
+        self.unsettle(device.node, required=True)
+        return True
 
     def start(self, placement: EnginePlacement, reason: str, *, required: bool) -> ServingProblem | None:
         """Reserves the placement's memory, and takes the next step toward its engine."""

@@ -6,7 +6,7 @@ node that was given one is polled again next, or its memory could be given out t
 
 from collections.abc import Iterable, Mapping, Set
 
-CALLS_A_ROUND = 48
+CALLS_A_ROUND = 36
 """A cluster with no more actors than this has no turns."""
 QUIET_CALLS_A_ROUND = 20
 """Nodes on which nothing is known to happen get no more of them than this."""
