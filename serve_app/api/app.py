@@ -56,6 +56,7 @@ from serve_app.pipeline.context import RunOptions
 logger = logging.getLogger(__name__)
 
 _MODEL_PATHS = ("/v1/", "/v2/")
+_ANSWERED_PATHS = (*_MODEL_PATHS, "/api/", scrape.PATH)
 _KEYLESS_PATHS = (sign_in.PATH, feeds.PATH)
 """The routes under these check a secret of their own."""
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
@@ -87,7 +88,7 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket" and scope["path"] == TUNNEL_PATH:
             return await self._tunnels(scope, receive, send)
-        if scope["type"] != "http" or not scope["path"].startswith((*_MODEL_PATHS, "/api/", scrape.PATH)):
+        if scope["type"] != "http" or not scope["path"].startswith(_ANSWERED_PATHS):
             return await self._api(scope, receive, send)
         if scope["path"].startswith(_MODEL_PATHS) and _may_cross_origins(dict(scope["headers"])):
             return await self._answer_with_cors(scope, receive, send)

@@ -237,6 +237,11 @@ class EventReader:
         self._backlog = data[_BYTES_PER_TURN:]
         return data[:_BYTES_PER_TURN]
 
+    def poll(self) -> None:
+        """Spares the next `receive` a turn of the event loop, where an event is sent right behind the last."""
+        if isinstance(self._answer, HasShortcut) and not self._answer.is_whole:
+            self._answer.poll()
+
     def parse(self, data: bytes) -> list[Json]:
         """Returns the chunks of the events that `data` completes."""
         if self.is_done:
@@ -271,8 +276,7 @@ class EventReader:
 
     async def _read_tail(self) -> bytes:
         """Reads what follows the last token. The answer is whole by then, so a failure only ends the stream."""
-        if isinstance(self._answer, HasShortcut) and not self._answer.is_whole:
-            self._answer.poll()  # It has mostly come while the last token was handled.
+        self.poll()
         if self._answer.is_whole:
             return b"" if self.is_done else await self._answer.read()
         now = asyncio.get_running_loop().time()

@@ -82,8 +82,10 @@ class GenerationHandler:
     async def count_prompt(self, gateway: Gateway, route: Route) -> tuple[Demand, PromptCount]:
         request, salt, prompt = self._request, self._cache_salt, self._request.prompt
         self._gateway, self._route = gateway, route
-        request.prompt = prompt._replace(text=b"")  # A waiting request is to take no more memory than its body did.
-        counted, share = await gateway.tokenizers.count(route, prompt.text, salt) if prompt.text else (0, 0)
+        counted, share = 0, 0.0
+        if prompt.text:
+            request.prompt = prompt._replace(text=b"")  # A waiting request is to take no more memory than its body did.
+            counted, share = await gateway.tokenizers.count(route, prompt.text, salt)
         features = prompt.features(counted, share)
         if share:
             request.input_tokens, self._demand = fixed_estimate(features), None
@@ -252,6 +254,8 @@ class GenerationHandler:
                     attempt.after_write()  # Tokens that are held back end a pause too.
                 if goes_on := counter.longest > 1 and not counter.is_finished:
                     self._learn_soon(counter)
+                elif not counter.longest:
+                    events.poll()  # The first token follows the role.
                 if transcript and transcript.has_met_stop and not counter.is_finished:
                     return  # The replica lacks the stop string, or its start, so it would go on.
                 scheduled.stall_detector.expect_output(scheduled, time.monotonic())

@@ -97,16 +97,18 @@ class DialectFields:
         """`encoded` has the fields of the body that the caller has already encoded."""
         self.labels: Labels = NO_LABELS if LABEL_FIELDS.isdisjoint(body) else labels_in_body(body)
         """No dialect is sent these fields."""
-        given = {name: value for name, value in body.items() if name in DEFINED_FIELDS[endpoint] and value is not None}
-        encoded = {name: encoded.get(name) or _encoded(value) for name, value in given.items()}
-        self.given = encoded
+        defined, given = DEFINED_FIELDS[endpoint], {}
+        self.given: Json = {}
+        for name, value in body.items():
+            if name in defined and value is not None:
+                given[name], self.given[name] = value, encoded.get(name) or _encoded(value)
         self._offers_tools = bool(given.get("tools")) and given.get("tool_choice") != "none"
         self._echoes = bool(given.get("echo"))
         self._fields: dict[Dialect, Json] = {}
         self._refusals: dict[Dialect, Invalid] = {}
         for dialect, adapter in DIALECT_ADAPTERS.items():
             if adapter.honoured[endpoint].issuperset(given) and adapter.rewritten.isdisjoint(given):
-                self._fields[dialect] = encoded
+                self._fields[dialect] = self.given
                 continue
             try:
                 fields = translate_fields(endpoint, dialect, given, parse_object, substitutes)
@@ -114,7 +116,7 @@ class DialectFields:
                 self._refusals[dialect] = copy(refusal)  # A copy has no traceback, which would hold the whole body.
             else:
                 self._fields[dialect] = {
-                    name: encoded[name] if value is given.get(name) else _encoded(value)
+                    name: self.given[name] if value is given.get(name) else _encoded(value)
                     for name, value in fields.items()
                 }
         if not self._fields:
@@ -127,6 +129,8 @@ class DialectFields:
 
     def unsuitable(self, replicas: Sequence[Replica]) -> frozenset[str]:
         """Returns the ids of the replicas that cannot honour the request, and refuses it if that is all of them."""
+        if not (self._refusals or self._offers_tools or self._echoes):
+            return frozenset()
         refusals = {replica.id: refusal for replica in replicas if (refusal := self._refusal(replica))}
         if refusals and len(refusals) == len(replicas):
             raise copy(refusals[replicas[0].id])
@@ -362,11 +366,12 @@ def _chat_prompt(body: Json, encoded: Mapping[str, bytes], settings: bytes) -> P
     pieces = [tools, _as_text(body.get("documents"))]
     layout, media, call_bytes, reasoning_bytes = pieces.copy(), 0, 0, 0
     for message in body["messages"]:
-        reasoning = _as_text(message.get("reasoning_content"))
-        calls, content = _as_text(message.get("tool_calls")), message.get("content")
+        reasoning = _as_text(message["reasoning_content"]) if "reasoning_content" in message else b""
+        calls = _as_text(message["tool_calls"]) if "tool_calls" in message else b""
+        name, content = _as_text(message["name"]) if "name" in message else b"", message.get("content")
         call_bytes, reasoning_bytes = call_bytes + len(calls), reasoning_bytes + len(reasoning)
         pieces += (b"\n", reasoning)
-        layout += (b"\0%b %b\0" % (message["role"].encode(), _as_text(message.get("name"))), reasoning)
+        layout += (b"\0%b %b\0" % (message["role"].encode(), name), reasoning)
         for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
             if (kind := part.get("type")) in TEXT_PARTS:
                 pieces.append(said := _as_text(part.get("text") or part.get(kind)))

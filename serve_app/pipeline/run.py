@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from cluster.common.chunks import Json
 from cluster.common.errors import Abandoned, Refusal, Unavailable
 from cluster.protocol.callers import Caller
 from serve_app.common.bodies import JsonReply, within_if_waiting
@@ -39,6 +40,7 @@ class Run:
     _wait_for_disconnect: Callable[[], Awaitable[object]] | None = None
     _disconnect: asyncio.Future[object] | None = None
     _interruption: Refusal | None = None
+    _usage: Json | None = None
     refusal: Refusal | None = None
     """The refusal says why the answer is not whole, if it is not."""
 
@@ -96,7 +98,8 @@ class Run:
                     except Refusal as refusal:  # Another model may yet answer in this one's place.
                         await relay.fall_back(refusal)
                 if isinstance(reply := self._handler.reply, JsonReply):
-                    await reply.announce(self._handler.usage())
+                    self._usage = self._handler.usage()
+                    await reply.announce(self._usage)
         except TimeoutError:
             self.fail(self._interruption or self._time_limit(run)[1]())
         except Exception as error:
@@ -158,7 +161,7 @@ class Run:
 
     async def _end_answer(self) -> None:
         reply, within_s = self._handler.reply, self._gateway.dispatcher.config.slow_reader_timeout.total_seconds()
-        ending = reply.fail(self.refusal) if self.refusal else reply.finish(self._handler.usage())
+        ending = reply.fail(self.refusal) if self.refusal else reply.finish(self._usage or self._handler.usage())
         with suppress(TimeoutError):  # The client may not be reading.
             await within_if_waiting(within_s, ending)
         if self.refusal and not reply.has_delivered:  # Only a keep-alive kept it from being the status.

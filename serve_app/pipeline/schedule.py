@@ -105,7 +105,8 @@ class RunScheduler:
         run = self._run
         run.demand, self._prompt = await run.handler.count_prompt(run.gateway, run.route)
         self.request.input_tokens, self.request.input_error = self._prompt
-        if (too_short := self._replicas_too_short()) and not (run.options.replica or self.is_booked):
+        too_short = self._replicas_too_short() if len(run.route.replicas) > 1 else None
+        if too_short and not (run.options.replica or self.is_booked):
             run.demand = run.demand._replace(unsuitable=run.demand.unsuitable | too_short)
             self.request.avoid |= too_short
 
