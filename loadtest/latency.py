@@ -160,7 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
     parser.add_argument("--latency-turns", type=int, default=8, help=f"of {REQUESTS_PER_TURN} requests to each target")
-    parser.add_argument("--cpu-turns", type=int, default=2, help=f"of {STREAMS} streams through each target")
+    parser.add_argument("--cpu-turns", type=int, default=5, help=f"of {STREAMS} streams through each target")
     options = parser.parse_args()
 
     with side_by_side((INSTANT, PACED), options.targets) as (targets, engines):
