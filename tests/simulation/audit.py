@@ -141,6 +141,8 @@ class Audit:
 
     def note_heartbeat(self, report):
         if report.gateway == self._d.entries[report.node].gateway.id:
+            if now_s() > self._due_s[report.node]:  # It may have become overdue since the last check.
+                self.check_money()
             self._due_s[report.node] = now_s() + LEASE_S
             self._unheard.discard(report.node)
             self._forgivable += self._at_stake.pop(report.node, 0)
