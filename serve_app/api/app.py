@@ -130,6 +130,9 @@ class App:
     async def _serve(
         self, scope: Scope, receive: Receive, send: Send, headers: Mapping[bytes, bytes], record: RequestRecord | None
     ) -> None:
+        writer = BodyWriter(*scope["connection"]) if "connection" in scope else None
+        if writer and writer.flow.write_paused:  # Or a run would hold its slots while an earlier answer lies unread.
+            await writer.flow.drain()
         if (path := scope["path"]).startswith(_KEYLESS_PATHS):
             return await self._serve_with_fastapi(scope, receive, send)
         caller = self._caller(scope["method"], path, headers)  # The key comes first, so no stranger's body is read.
@@ -142,7 +145,6 @@ class App:
             self._body_limiter, caller.tenant, self._gateway.snapshot.config, receive, size, _encoding(headers)
         )
         try:
-            writer = BodyWriter(*scope["connection"]) if "connection" in scope else None
             call = ClientCall(path, headers, caller, options, body, receive, send, writer)
             return await self._protocols[RUN_PATHS[path]].serve(call)
         finally:

@@ -8,8 +8,9 @@ import os
 import re
 import resource
 from binascii import hexlify
+from collections import deque
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from cluster.deploy.proxy_limits import CONNECTIONS_PER_FILE, HEADERS_WITHIN_S, MOST_HEADER_BYTES, OPEN_FILES
 
@@ -42,6 +43,8 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._earlier: deque[RequestResponseCycle] = deque()
+        """These requests were unanswered when the next came, which is the only one that uvicorn looks after."""
         self._start_header_timer()
         if len(self.connections) > CONNECTIONS_PER_FILE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             transport.close()
@@ -60,6 +63,8 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
         self._stop_header_timer()
+        if self._answering():
+            self._earlier.append(self.cycle)
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -74,9 +79,25 @@ class BoundedProtocol(HttpToolsProtocol):
         self._is_between_requests = True
         super().on_message_complete()
 
+    def send_400_response(self, msg: str) -> None:
+        """Closes in silence if the refusal would pass for an earlier request's answer, or for a part of one."""
+        if (answering := self._answering()) and (answering.response_started or not answering.more_body):
+            return self.transport.close()
+        return super().send_400_response(msg)
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_header_timer()
+        if answering := self._answering():
+            answering.disconnected = True
+            answering.message_event.set()
         super().connection_lost(exc)
+
+    def _answering(self) -> RequestResponseCycle | None:
+        """Returns the request whose answer is under way, if any is."""
+        while self._earlier and self._earlier[0].response_complete:
+            self._earlier.popleft()
+        first = self._earlier[0] if self._earlier else self.cycle
+        return first if first and not first.response_complete else None
 
     def _start_header_timer(self) -> None:
         self._header_timer = self._header_timer or self.loop.call_later(HEADERS_WITHIN_S, self.transport.close)
@@ -100,4 +121,5 @@ class GatewayProtocol(BoundedProtocol):
         super().on_headers_complete()
         if self.cycle is not earlier:  # A WebSocket has none.
             self.cycle.default_headers = [*self.cycle.default_headers, (b"x-request-id", request_id)]
-            self.scope["connection"] = self.transport, self.flow  # type: ignore[typeddict-unknown-key]
+            if self.scope["http_version"] == "1.1":  # No other version promises that a stream is sent in chunks.
+                self.scope["connection"] = self.transport, self.flow  # type: ignore[typeddict-unknown-key]

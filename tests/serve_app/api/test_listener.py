@@ -120,6 +120,16 @@ async def test_an_endless_path_header_or_trailer_is_cut_off(paths, monkeypatch, 
         assert (await (await server.connect()).ask(POST + b"x: %b\r\n\r\n" % (b"x" * 60_000)))[0].split()[1] == b"200"
 
 
+@pytest.mark.parametrize(
+    ("before", "answer"),
+    [(b"", b"HTTP/1.1 400"), (POST + b"transfer-encoding: chunked\r\n\r\n", b"HTTP/1.1 400"), (GET, b"")],
+)
+async def test_the_refusal_of_nonsense_never_passes_for_the_answer_to_an_earlier_request(paths, before, answer):
+    async with serving(paths) as server:
+        (client := await server.connect()).writer.write(before + b"nonsense\r\n")
+        assert (await client.reader.read())[:12] == answer
+
+
 async def test_a_large_body_that_is_refused_unread_leaves_its_connection_usable(paths):
     async with serving(paths) as server:
         client = await server.connect()
