@@ -24,9 +24,6 @@ from serve_app.api.tls_listener import TlsListener
 from serve_app.gateway.gateway import Gateway
 from serve_app.gateway.node_share import NodeShare
 
-_ACQUAINTED_WITHIN_S = 20
-_POLL_EVERY_S = 0.02
-
 
 class GatewayProcess:
     """It grants slots only while it has the lock of its number, since the last with that number may not be dead."""
@@ -53,9 +50,7 @@ class GatewayProcess:
 
     async def take_endpoint(self, name: str) -> None:
         """Accepts clients on the socket that is offered under this name. Those who have waited must not be refused."""
-        until_s = time.monotonic() + _ACQUAINTED_WITHIN_S
-        while time.monotonic() < until_s and not self.gateway.is_acquainted:
-            await asyncio.sleep(_POLL_EVERY_S)
+        await self.gateway.until_acquainted()
         self._plain.listen(await asyncio.to_thread(endpoint.take, self._identity.paths, name))
 
     async def check(self, *, is_stopping: bool) -> tuple[str | None, int]:

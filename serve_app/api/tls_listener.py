@@ -8,15 +8,20 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from starlette.types import ASGIApp
 from yarl import URL
 
+from cluster.common import files
+from cluster.common.certificates import Certificate
 from cluster.common.clock import utc_now
 from cluster.common.errors import Refusal, explain
 from cluster.control.plane.certificates import TlsSettings
 from cluster.deploy.proxy_limits import HEADERS_WITHIN_S
+from cluster.protocol.callers import sha256
 from cluster.protocol.hosts import PINNED_NAME
 from serve_app.api.listener import Listener
 from serve_app.gateway.gateway import Gateway
@@ -41,6 +46,7 @@ class TlsListener:
         return self._listener.stop()
 
     async def _follow(self) -> None:
+        await self._gateway.until_acquainted()
         try:
             self._apply(await self._gateway.ledger.certificates.settings())
             self._gateway.tls_fault = None
@@ -52,13 +58,13 @@ class TlsListener:
         if not settings or self._is_stopped:
             return self._close()
         if (wanted := (settings, utc_now().month)) != self._applied:  # An issued certificate is renewed monthly.
-            served = settings.operators or settings.made.issue(_own_names(settings), utc_now())
+            served = settings.operators or _issued_for_node(settings, self._gateway.paths.run)
             self._for_hosts, self._for_clients = settings.made.server_context(), served.server_context()
             self._applied = wanted
         if (address := (settings.config.host, settings.config.port)) != self._address:
             self._close()
             (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).sni_callback = self._choose_certificate
-            # A gateway shares the port with the one that replaces it, so that an upgrade refuses nobody.
+            # A gateway shares the port with its siblings, and with its successor so that an upgrade refuses nobody.
             family = socket.AF_INET6 if ":" in settings.config.host else socket.AF_INET
             port = socket.create_server(address, family=family, reuse_port=True)
             self._listener.listen(port, ssl=context, ssl_handshake_timeout=HEADERS_WITHIN_S)
@@ -71,6 +77,16 @@ class TlsListener:
     def _close(self) -> None:
         self._listener.close()
         self._address = None
+
+
+def _issued_for_node(settings: TlsSettings, run_folder: Path) -> Certificate:
+    """A node's gateways all show the same one, since a browser that has been told to accept one refuses any other."""
+    terms = f"{settings.made.sha256} {settings.config.names} {settings.public_url} {utc_now():%Y-%m}"
+    if not (file := run_folder / f"issued-{sha256(terms)[:16]}.pem").exists():
+        issued = settings.made.issue(_own_names(settings), utc_now())
+        with suppress(FileExistsError):  # A sibling was quicker.
+            files.create(file, issued.chain + issued.key)
+    return Certificate.parse(content := file.read_bytes(), content, str(file), str(file))
 
 
 def _own_names(settings: TlsSettings) -> Iterator[str]:

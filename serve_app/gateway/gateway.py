@@ -54,7 +54,7 @@ from serve_app.scheduler.request import ScheduledRequest
 
 _IN_CONTACT_S = 2
 _PEERS_WITHIN_S = 1.5
-_MEETS_HEAD_WITHIN_S = 20
+_MEETS_PEERS_WITHIN_S = 20
 """This is longer than a new ledger waits to hear from every node, before which it lists no peers."""
 _BUSY_RUNS, _LONG_ANSWER_S = 16, 0.5
 """With this many runs in flight, an answer that has streamed for this long is read a few tokens at a time."""
@@ -247,6 +247,11 @@ class Gateway:
         """The gateway has a snapshot, and knows its siblings, without which it would count keys that are theirs."""
         return self.link.snapshot is not None and all(name in self.directory.peers for name in self.siblings)
 
+    async def until_acquainted(self) -> None:
+        """Call this before taking clients on a port that others share, which would serve them meanwhile."""
+        while not self.is_acquainted and time.monotonic() - self.started_s < _MEETS_PEERS_WITHIN_S:
+            await asyncio.sleep(0.02)
+
     @property
     def is_ready(self) -> bool:
         """Once the gateway is ready it stays so, until it drains, fails or is cut off."""
@@ -259,7 +264,7 @@ class Gateway:
     @property
     def _has_met_providers(self) -> bool:
         """Other gateways reach providers through the head's, and would refuse their requests until they know of it."""
-        directory, is_overdue = self.directory, time.monotonic() - self.started_s > _MEETS_HEAD_WITHIN_S
+        directory, is_overdue = self.directory, time.monotonic() - self.started_s > _MEETS_PEERS_WITHIN_S
         knows_head = not self.server or directory.ledger_node in (directory.name, *directory.peers)
         return self.prober.has_probed_providers and (knows_head or is_overdue)
 

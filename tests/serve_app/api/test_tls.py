@@ -1,14 +1,17 @@
 """A real gateway serves TLS to real clients."""
 
 import asyncio
+import math
 import socket
 import ssl
 import stat
 import subprocess
+from contextlib import suppress
 
 import aiohttp
 import httpx
 import pytest
+from starlette.responses import PlainTextResponse
 
 from cluster.common.certificates import Certificate
 from cluster.common.clock import utc_now
@@ -17,9 +20,12 @@ from cluster.devices.node import find_devices
 from cluster.protocol.hosts import PINNED_NAME
 from loadtest.ray_cluster import BIN
 from serve_app.api import tls_listener
+from serve_app.api.tls_listener import TlsListener
+from serve_app.gateway import gateway
+from serve_app.gateway.node_share import NodeShare
 from tests.support.local_http import free_port
 from tests.support.standalone import OPERATOR_KEY, Standalone
-from tests.support.waiting import until
+from tests.support.waiting import eventually, until
 
 
 @pytest.fixture
@@ -112,6 +118,30 @@ def test_a_renewal_reaches_clients_and_locks_no_host_out_and_a_bad_one_is_report
         file.write_text("half written")
         until(lambda: "holds no whole certificate" in server.api.get("/api/v1/faults").text)
         assert answers(server, second)
+
+
+async def test_a_gateway_listens_once_it_knows_its_sibling_and_shows_the_same_certificate(nodes, monkeypatch):
+    monkeypatch.setattr(tls_listener, "ASK_EVERY_S", 0.01)
+    monkeypatch.setattr(gateway, "_MEETS_PEERS_WITHIN_S", math.inf)
+    address = "127.0.0.1", free_port()
+
+    async def shown():
+        with suppress(OSError):
+            return await asyncio.to_thread(ssl.get_server_certificate, address)
+
+    async with nodes(tls={"host": address[0], "port": address[1]}) as n:
+        await n.stop("one")
+        first = n.start("one", NodeShare(n.paths["one"].run, 0, 2))
+        listener = TlsListener(first, PlainTextResponse())
+        await eventually(lambda: first.link.snapshot)
+        assert not await shown()
+
+        sibling = n.start("one", NodeShare(n.paths["one"].run, 1, 2))
+        of_first = await eventually(shown)
+        await eventually(listener.stop)
+        listener = TlsListener(sibling, PlainTextResponse())
+        assert await eventually(shown) == of_first
+        await eventually(listener.stop)
 
 
 def test_a_port_that_is_taken_is_reported_and_used_once_it_is_free(start):
