@@ -175,8 +175,10 @@ class _Sibling:
         try:
             async with asyncio.timeout(within_s):
                 return self._actor and await getattr(self._actor, method).remote(*arguments, **keywords)
-        except (RayError, TimeoutError) as error:
-            return self._kill(f"It gave no answer to {method}: {type(error).__name__}.")
+        except TimeoutError:
+            return self._kill(f"It gave no answer to {method} in {within_s} s.")
+        except RayError as error:  # The sibling's own log does not have the cause.
+            return self._kill(f"It failed at {method}: {error}")
 
     def _kill(self, reason: str) -> None:
         if self._actor:

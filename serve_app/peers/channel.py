@@ -44,9 +44,9 @@ class PeerChannel(asyncio.Protocol):
     def __init__(self) -> None:
         self.on_incoming: OnIncoming = lambda _: None
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._transport: asyncio.Transport | None = None
-        self._is_open = False
+        self.was_opened = False
         """The first ping has passed, before which frames would be taken for HTTP."""
+        self._transport: asyncio.Transport | None = None
         self._unsent: list[bytes] = []
         self._flushing: asyncio.TimerHandle | None = None
         self._unparsed, self._frame_bytes = bytearray(), 0
@@ -58,7 +58,7 @@ class PeerChannel(asyncio.Protocol):
 
     def accept(self, transport: asyncio.Transport) -> None:
         """Takes over a connection whose HTTP request had the password."""
-        self._transport, self._is_open = transport, True
+        self._transport, self.was_opened = transport, True
         self._write(_PING, b"")
 
     @property
@@ -84,7 +84,7 @@ class PeerChannel(asyncio.Protocol):
         if self._flushing:
             self._flushing.cancel()
             self._flushing = None
-        if self._unsent and self._is_open and self._transport:
+        if self._unsent and self.was_opened and self._transport:
             frames, self._unsent = self._unsent, []
             if not self._transport.is_closing():
                 self._transport.write(b"".join(frames))
@@ -157,8 +157,8 @@ class PeerChannel(asyncio.Protocol):
             payload, start = data[end - length : end], end
             if kind != _PING:
                 self.on_incoming(payload if kind == _BODY else decode_message(payload))
-            elif not self._is_open:
-                self._is_open = True
+            elif not self.was_opened:
+                self.was_opened = True
                 self.flush()
         return None
 

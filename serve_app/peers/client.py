@@ -128,6 +128,8 @@ async def run_channel(url: str, password: str, channel: PeerChannel) -> None:
     if not transport.is_closing():
         transport.write(f"GET /channel HTTP/1.1\r\nhost: peer\r\nauthorization: {password}\r\n\r\n".encode())
     await asyncio.wait([channel.closed])
+    if not channel.was_opened:
+        raise ConnectionRefusedError(f"{url} took the connection, but opened no channel.")
 
 
 class PeerSession:

@@ -1,8 +1,11 @@
 import asyncio
 
+import pytest
 from yarl import URL
 
 from serve_app.peers import server
+from serve_app.peers.channel import PeerChannel
+from serve_app.peers.client import run_channel
 from tests.support.waiting import PATIENCE_S
 
 
@@ -15,3 +18,9 @@ async def test_a_connection_that_sends_no_whole_request_is_closed(nodes, monkeyp
             writer.write(sent)
             assert await reader.read() == b""
             writer.close()
+
+
+async def test_a_channel_with_a_wrong_password_fails_with_a_cause_for_the_log(nodes):
+    async with nodes() as n:
+        with pytest.raises(ConnectionRefusedError, match="opened no channel"):
+            await run_channel(n.gateways["one"].server.url, "Bearer wrong", PeerChannel())
