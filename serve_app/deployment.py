@@ -65,11 +65,11 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         if not (count := self._config.gateway.per_node):
             here, most = ray.get_runtime_context().get_node_id(), self._config.cluster.gpus_per_node
             nodes = ray.nodes()  # type: ignore[no-untyped-call]
-            gpus = next(int(node["Resources"].get("GPU", 0)) for node in nodes if node["NodeID"] == here)
-            gpus = min(gpus, most) if self._is_deployed and most is not None else gpus
+            gpus_by_node = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes if node["Alive"]}
+            gpus = min(gpus_by_node[here], most) if self._is_deployed and most is not None else gpus_by_node[here]
             # Serve's default proxy sends all of a node's requests to one process, and is slower than that.
             is_proxied = self._is_deployed and not ray_internals.replicas_have_ports()
-            count = 1 if is_proxied else default_count(usable_cores(), gpus)
+            count = 1 if is_proxied else default_count(usable_cores(), gpus, sum(map(bool, gpus_by_node.values())))
         while count > 1:
             with suppress(Unavailable):
                 # A gateway that knows nothing of siblings would ask only the first for all of the node's engines.

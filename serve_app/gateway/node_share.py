@@ -11,10 +11,13 @@ from cluster.protocol.heartbeat import gateway_name
 
 _CORES_EACH, _GPUS_EACH = 8, 2
 """A request that passes through two gateways costs more, so a node has several only where one would not keep up."""
+_MOST_IN_ALL = 32
+"""Each heartbeat's reply lists every gateway, so the ledger's work grows with the square of their number."""
 
 
-def default_count(cores: int, gpus: int) -> int:
-    return max(1, min(cores // _CORES_EACH, gpus // _GPUS_EACH))
+def default_count(cores: int, gpus: int, gpu_nodes: int) -> int:
+    """Returns the number of gateways for a node with these cores and GPUs, in a cluster of that many `gpu_nodes`."""
+    return max(1, min(cores // _CORES_EACH, gpus // _GPUS_EACH, _MOST_IN_ALL // max(1, gpu_nodes)))
 
 
 @dataclass

@@ -113,6 +113,8 @@ class GatewayRegistry:
         for name, peer in list(found.items()):
             if peer.retired_from and peer.retired_from not in found:
                 found[peer.retired_from] = found.pop(name)
+            elif peer.overdue and _is_left_over(peer, found):
+                del found[name]
         return found
 
     def all_know(self, version: SnapshotVersion, now: datetime, *, besides: str | None = None) -> bool:
@@ -170,6 +172,12 @@ class GatewayRegistry:
 
     def _recency(self, heartbeat: Heartbeat) -> int:
         return heartbeat.version.number if heartbeat.version and heartbeat.version.epoch == self.epoch else 0
+
+
+def _is_left_over(peer: Peer, peers: Mapping[str, Peer]) -> bool:
+    """Says whether its node has begun again with fewer gateways, to which this one's engines now belong."""
+    first = peers.get(node_of_gateway(peer.node), peer)
+    return first is not peer and not first.retired_from and peer.node not in (first.siblings or ())
 
 
 def _longest(waits: Iterable[Mapping[str, float]]) -> dict[str, float]:

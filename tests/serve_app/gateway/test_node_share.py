@@ -1,6 +1,7 @@
 """A node's several gateways agree on who schedules each engine, and the ledger waits for them all."""
 
 import random
+from datetime import timedelta
 
 import pytest
 
@@ -25,7 +26,24 @@ def route(*replicas):
 
 @pytest.mark.parametrize(("cores", "gpus", "count"), [(2, 8, 1), (64, 0, 1), (64, 3, 1), (16, 8, 2), (192, 8, 4)])
 def test_only_a_node_with_many_cores_and_gpus_has_several_gateways(cores, gpus, count):
-    assert default_count(cores, gpus) == count
+    assert default_count(cores, gpus, int(gpus > 0)) == count
+
+
+def test_siblings_add_few_gateways_to_a_large_cluster_even_if_it_grew_node_by_node():
+    assert [default_count(64, 8, nodes) for nodes in (8, 10, 16, 17, 125)] == [4, 3, 2, 1, 1]
+    assert sum(default_count(64, 8, nodes) - 1 for nodes in range(1, 1000)) < 40
+
+
+@pytest.mark.parametrize(("siblings", "listed"), [((), ["one"]), (("one+1",), ["one+1", "one"])])
+def test_a_dead_sibling_keeps_its_engines_only_while_its_node_is_to_have_it(siblings, listed):
+    gateways, later = GatewayRegistry("this"), NOW + timedelta(seconds=5)
+    dead, first = (
+        Peer("dead", "one+1", "", siblings=("one",), devices=("b",)),
+        Peer("new", "one", "", siblings=siblings),
+    )
+    for peer, heard_at in ((dead, NOW), (first, later)):
+        gateways.record_heartbeat(Heartbeat(peer.gateway, SnapshotVersion("this", 1), 1, peer.node, peer), heard_at)
+    assert list(gateways.peers(later, ["one"])) == listed
 
 
 @pytest.mark.parametrize("seed", range(10))
