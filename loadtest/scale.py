@@ -193,38 +193,44 @@ class Actor:
 
     call: RayCall
     read: Callable[[], bytes]
+    changed: asyncio.Future[None] | None = None
 
     async def report(self, *arguments: object) -> object:
         await self.call(*arguments)
         return pickle.loads(self.read())
+
+    def until_changed(self) -> asyncio.Future[None]:
+        self._watching, self.changed = asyncio.ensure_future(self.call()), asyncio.Future()
+        return self.changed
 
     def __getattr__(self, method: str) -> RayCall:
         return self.call
 
 
 class Reports:
-    """Has the actors' reports ready, each pickled apart. The first engine that is polled in a step may change."""
+    """Has the actors' reports ready, each pickled apart."""
 
     def __init__(self, cluster: Cluster, call: RayCall) -> None:
         self._cluster = cluster
         caches = {node: pickle.dumps(cache) for node, cache in cluster.observed().caches.items()}
+        self._owners = {device: Actor(call, partial(self._read, device.id)) for device in cluster.devices}
         self.clients = ActorClients(
-            {device: cast(RuntimeOwner, Actor(call, partial(self._read, device))) for device in cluster.devices},
+            {device: cast(RuntimeOwner, owner) for device, owner in self._owners.items()},
             {node: cast(ModelCache, Actor(call, partial(caches.__getitem__, node))) for node in caches},
         )
 
     def prepare(self, turn: int, *, changes: bool, restarts: bool) -> None:
-        self._turn, self._changes, self._restarts = turn, changes, restarts
-        self._pickled = {
-            device.id: pickle.dumps(self._cluster.status(device, turn)) for device in self._cluster.devices
-        }
+        """Has every reading follow the turn, and with `changes` one engine too."""
+        cluster = self._cluster
+        device = cluster.devices[turn * 37 % len(cluster.devices)]
+        if changes and (engine := cluster.engines.get(device)):
+            cluster.engines[device] = replace(engine, pid=turn, generation=engine.generation + restarts)
+            if changed := self._owners[device].changed:
+                changed.set_result(None)
+        self._pickled = {device.id: pickle.dumps(cluster.status(device, turn)) for device in cluster.devices}
 
-    def _read(self, device: Device) -> bytes:
-        if self._changes and (engine := self._cluster.engines.get(device)):
-            changed = replace(engine, pid=self._turn, generation=engine.generation + self._restarts)
-            self._cluster.engines[device], self._changes = changed, False
-            return pickle.dumps(self._cluster.status(device, self._turn))
-        return self._pickled[device.id]
+    def _read(self, device_id: str) -> bytes:
+        return self._pickled[device_id]
 
 
 async def step_ms(ledger: Ledger, reconciler: Reconciler, prepare: Callable[[int], Awaitable[None]]) -> float:
@@ -232,6 +238,7 @@ async def step_ms(ledger: Ledger, reconciler: Reconciler, prepare: Callable[[int
     spent, position = [], None
     for turn in range(_FIRST_STEPS + _STEPS):
         await prepare(turn)
+        await asyncio.sleep(0)
         others, began_s = asyncio.all_tasks(), time.process_time()
         await reconciler.step()
         await asyncio.gather(*(asyncio.all_tasks() - others if not reconciler.actual.hosts else ()))  # No host answers.

@@ -13,6 +13,7 @@ from cluster.common.errors import Conflict, Invalid, SlotbookError, explain
 from cluster.common.fence import Fenced
 from cluster.common.ids import stable_hash
 from cluster.common.paths import Paths
+from cluster.common.report_watch import ReportWatch
 from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
@@ -54,6 +55,7 @@ class ModelCache(Fenced):
         self._clock = LedgerClock()
         self._store = ModelStore(paths.models, limits)
         self._models: dict[str, _CachedModel] = {}
+        self._watch = ReportWatch[dict[str, CacheStatus]]()
 
     def __repr__(self) -> str:
         return f"ModelCache({self._devices[0].node})"
@@ -63,7 +65,12 @@ class ModelCache(Fenced):
         self._clock.follow(now)
         if limits:
             self._store.disk.limits = limits
-        return {name: cached.status for name, cached in self._models.items()}
+        self._watch.reported = await self._look()
+        return self._watch.reported
+
+    async def until_changed(self) -> None:
+        """Returns once the last report no longer holds, in anything but how far a fetch has come."""
+        await self._watch.until_changed(self._look, lambda one, last: one != last and _stages(one) != _stages(last))
 
     async def check(self, model: ModelConfig, devices: Sequence[DeviceStatus]) -> None:
         """Refuses a model that could never run on these devices, before any weights are downloaded."""
@@ -122,6 +129,7 @@ class ModelCache(Fenced):
         """Begins a fetch of the model and its adapters, and returns at once. `report` shows how it goes."""
         self._cached(model).loras_to_pull = list(model.loras.values())
         self._begin_fetch(model)
+        self._watch.look_now()
 
     async def cancel(self, name: str) -> None:
         """Cancels the model's fetches. It waits only briefly, as a stalled download notices when its read times out."""
@@ -129,6 +137,7 @@ class ModelCache(Fenced):
             if cached.status.model.name == name and cached.fetching:
                 cached.cancelled = True
                 await asyncio.wait([cached.fetching], timeout=_STOPPED_WITHIN_S)
+        self._watch.look_now()
 
     async def verify(self, model: ModelConfig, digest: str) -> bool | None:
         """Says whether the files that an engine loaded are unchanged, or None if there is no telling."""
@@ -146,6 +155,9 @@ class ModelCache(Fenced):
                 await asyncio.to_thread(self._store.hold, cached.status.model)
             cached.update(held=key in in_use and cached.status.inspected)
         self._release_unused()
+
+    async def _look(self) -> dict[str, CacheStatus]:
+        return {name: cached.status for name, cached in self._models.items()}
 
     def _begin_fetch(self, model: ModelConfig) -> asyncio.Task[Weights | None]:
         cached = self._cached(model)
@@ -218,3 +230,7 @@ class ModelCache(Fenced):
 
     def _cached(self, model: ModelConfig) -> _CachedModel:
         return self._models.setdefault(cache_key(model), _CachedModel(CacheStatus(model)))
+
+
+def _stages(report: dict[str, CacheStatus]) -> dict[str, CacheStatus]:
+    return {key: replace(status, progress=None) for key, status in report.items()}

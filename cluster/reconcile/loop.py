@@ -7,6 +7,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, cast
@@ -28,6 +29,7 @@ from cluster.reconcile.clients import ANSWER_WITHIN_S, ActorClients
 from cluster.reconcile.hosts import HostClients, TunnelsClient
 from cluster.reconcile.plan import Plan
 from cluster.reconcile.standing_plan import StandingPlan
+from cluster.reconcile.turns import Turns
 from cluster.runtime.owner import RuntimeOwner
 
 logger = logging.getLogger(__name__)
@@ -79,8 +81,7 @@ class Reconciler:
         self._errors = {"round": 0, "step": 0}
         self._metrics_sent_s = -math.inf
         self._plan = StandingPlan()
-        self._is_behind = False
-        """Steps wait for their nodes' turns, so the next round follows sooner."""
+        self._turns = Turns()
         self._targets, self._observations = StateReceiver(TargetState({})), StateSender(new_id("driver"))
         self._told: LogPosition | None = None
         """The ledger has the actual state up to here."""
@@ -101,7 +102,7 @@ class Reconciler:
                     await self.step()
                     self._times.observe(time.monotonic() - began_s)
                     backoff = _Backoff()
-                    await asyncio.sleep(_TICK_S / 10 if self._is_behind else _TICK_S)
+                    await asyncio.sleep(_TICK_S / 10 if self._turns.waiting else _TICK_S)
                 except Superseded:
                     raise
                 except Exception as error:
@@ -110,6 +111,7 @@ class Reconciler:
                     _log_failure("reconcile", error, pause_s)
                     await asyncio.sleep(pause_s)
         finally:
+            self._clients.polls.close()
             for task in self._running.values():
                 task.cancel()
 
@@ -126,7 +128,7 @@ class Reconciler:
         self._targets.take(await self._ledger.target_changes(self._targets.position))
         target = self._targets.state
         self._clock.follow(target.now, time.monotonic() - asked_s)
-        decided = self._plan.plan(target, self.actual, target.now or self._clock(), self._clients.turns.skipped)
+        decided = self._plan.plan(target, self.actual, target.now or self._clock(), self._turns.skipped)
         _log_faults(self.target, target)
         self.target = target
         for booking in decided.status.bookings.keys() - self.status.bookings.keys():
@@ -142,20 +144,13 @@ class Reconciler:
 
     def _begin_all(self, decided: Plan) -> list[tuple[steps.Step, asyncio.Task[None]]]:
         """Begins the steps of the nodes whose turn it is, and of the hosts that are connected."""
-        turns, nodes = self._clients.turns, list(map(steps.node_of, decided.steps))
-        held = {
-            node for node in nodes if node in turns.skipped or (node in self.actual.hosts and self._hosts.is_away(node))
-        }
-        due = [step for step, node in zip(decided.steps, nodes, strict=True) if node not in held]
-        names = set(map(str, due))
-        self._backoffs = {n: one for n, one in self._backoffs.items() if n in names or one.node in turns.skipped}
-        begun = [(step, task) for step in due if (task := self._begin(step))]
-        turns.hurry(waiting := turns.skipped & (held | decided.starting_on))
-        # A gateway is the first to know that an engine has died.
-        if down := {replica for replica, load in self.target.loads.items() if load.down}:
-            turns.hurry(engine.spec.devices[0].node for engine in self.actual.engines if engine.spec.id in down)
-        self._is_behind = bool(begun and waiting)
-        return begun
+        skipped, nodes = self._turns.skipped, list(map(steps.node_of, decided.steps))
+        held = skipped.union(node for node in nodes if node in self.actual.hosts and self._hosts.is_away(node))
+        due = {str(step): step for step, node in zip(decided.steps, nodes, strict=True) if node not in held}
+        self._backoffs = {name: one for name, one in self._backoffs.items() if name in due or one.node in skipped}
+        ready = {name: step for name, step in due.items() if self._may_begin(name)}
+        chosen = self._turns.take(Counter(map(steps.node_of, ready.values())))
+        return [(step, self._begin(step, name)) for name, step in ready.items() if steps.node_of(step) in chosen]
 
     async def _tell_ledger(self) -> None:
         for told in (self._told, None):  # A ledger that has restarted needs the whole state.
@@ -170,25 +165,24 @@ class Reconciler:
             errors = (MetricSample("reconcile_errors_total", (kind,), count) for kind, count in self._errors.items())
             await self._ledger.report_metrics([MetricSample("reconcile_seconds", (), self._times.value()), *errors])
 
-    def _begin(self, step: steps.Step) -> asyncio.Task[None] | None:
-        """Starts a task for the step, unless it is still running or is pausing after a failure."""
-        name = str(step)
-        if name in self._running or time.monotonic() < self._backoffs.get(name, _Backoff()).until:
-            return None
-        self._clients.turns.note_step(steps.node_of(step), has_ended=False)
+    def _may_begin(self, name: str) -> bool:
+        """Says whether the step is neither still running nor pausing after a failure."""
+        return name not in self._running and time.monotonic() >= self._backoffs.get(name, _Backoff()).until
+
+    def _begin(self, step: steps.Step, name: str) -> asyncio.Task[None]:
+        self._clients.polls.ask_next([steps.actor_of(step)])
         self._running[name] = asyncio.create_task(self._attempt(step, name))
         return self._running[name]
 
     async def _attempt(self, step: steps.Step, name: str) -> None:
-        node = steps.node_of(step)
         try:
             await self._apply(step)
         except Exception as error:
             self._errors["step"] += 1
-            _log_failure(name, error, self._backoffs.setdefault(name, _Backoff(node)).failed())
+            _log_failure(name, error, self._backoffs.setdefault(name, _Backoff(steps.node_of(step))).failed())
         finally:
             del self._running[name]
-            self._clients.turns.note_step(node, has_ended=True)
+            self._clients.polls.ask_next([steps.actor_of(step)])
 
     def _cache(self, node: str) -> ModelCache:
         return cast(ModelCache, self._hosts.proxy(node)) if node in self.actual.hosts else self._clients.caches[node]

@@ -153,8 +153,12 @@ class Stop(EngineStep):
 Step = Inspect | Fetch | PrepareForHosts | Retain | NoteBooking | Allocate | Deallocate | StartWorkspace | EngineStep
 
 
-def node_of(step: Step) -> str:
-    """Returns the node or host whose actor takes the step."""
+def actor_of(step: Step) -> Device | str:
+    """Returns the device whose owner takes the step, or else the node or host whose cache does."""
     if isinstance(step, EngineStep | StartWorkspace):
-        return step.spec.devices[0].node
-    return step.device.node if isinstance(step, NoteBooking | Allocate | Deallocate) else step.node
+        return step.spec.devices[0]
+    return step.device if isinstance(step, NoteBooking | Allocate | Deallocate) else step.node
+
+
+def node_of(step: Step) -> str:
+    return actor if isinstance(actor := actor_of(step), str) else actor.node

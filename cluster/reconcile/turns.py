@@ -1,48 +1,33 @@
-"""Has the nodes of a large cluster take turns, since a call through Ray costs the driver half a millisecond.
+"""Has the nodes take turns when a plan has more steps than a round has time for."""
 
-In its turn a node's actors are polled, and are then given the plan's steps. So no step follows from an old report. A
-node that was given one is polled again next, or its memory could be given out twice.
-"""
+from collections.abc import Iterable, Mapping
 
-from collections.abc import Iterable, Mapping, Set
-
-CALLS_A_ROUND = 36
-"""A cluster with no more actors than this has no turns."""
-QUIET_CALLS_A_ROUND = 20
-"""Nodes on which nothing is known to happen get no more of them than this."""
+STEPS_A_ROUND = 12
+"""Once a round has begun this many steps, other nodes wait. Each step costs two calls, since a poll follows it."""
 
 
 class Turns:
     def __init__(self) -> None:
         self.skipped: frozenset[str] = frozenset()
-        """It is not these nodes' turn in this round."""
-        self._round = self._steps = 0
-        self._last_turn: dict[str, int] = {}
-        self._stepped: set[str] = set()
-        self._urgent: set[str] = set()
+        """These nodes still wait in the next round, so its plan need not size their engines."""
+        self.waiting: dict[str, int] = {}
+        """Maps the nodes that wait, the first to come first, to the number of steps that they had."""
 
-    def hurry(self, nodes: Iterable[str]) -> None:
-        """Notes that something is happening on these nodes, or should, which brings their next turn forward."""
-        self._urgent.update(nodes)
+    def take(self, steps: Mapping[str, int]) -> set[str]:
+        """Takes the number of steps that could begin on each node, and returns the nodes whose turn it is."""
+        still = {node: count for node, count in self.waiting.items() if node in self.skipped or node in steps}
+        queue = still | {node: count for node, count in steps.items() if node not in self.skipped}
+        chosen = _first_round((node, count) for node, count in queue.items() if node not in self.skipped)
+        self.waiting = {node: count for node, count in queue.items() if node not in chosen}
+        self.skipped = frozenset(self.waiting.keys() - _first_round(self.waiting.items()))
+        return chosen
 
-    def note_step(self, node: str, *, has_ended: bool) -> None:
-        self._steps += not has_ended
-        self._stepped.add(node)
 
-    def begin_round(self, actors: Mapping[str, int], unknown: Set[str]) -> set[str]:
-        """Takes the number of actors on each node, and returns the nodes to poll. The `unknown` ones cannot wait."""
-        self._round += 1
-        polled, total = (self._stepped | unknown) & actors.keys(), sum(actors.values())
-        calls = self._steps + sum(map(actors.__getitem__, polled))
-        # An urgent node passes the others until they have waited twice as long as usual.
-        usual, last, urgent = total / QUIET_CALLS_A_ROUND, self._last_turn, self._urgent
-        chosen = set[str]()
-        for node in sorted(actors, key=lambda node: last.get(node, 0) + usual * (node not in urgent)):
-            most = CALLS_A_ROUND if node in urgent else QUIET_CALLS_A_ROUND
-            if total <= CALLS_A_ROUND or not chosen or calls + actors[node] <= most:
-                chosen.add(node)
-                calls += actors[node]
-        self._last_turn = {node: self._round if node in chosen else last.get(node, 0) for node in actors}
-        self.skipped = frozenset(actors.keys() - chosen)
-        self._steps, self._stepped, self._urgent = 0, set(), self._urgent & self.skipped
-        return polled | chosen
+def _first_round(queue: Iterable[tuple[str, int]]) -> set[str]:
+    nodes, steps = set[str](), 0
+    for node, count in queue:
+        if steps >= STEPS_A_ROUND:
+            break
+        nodes.add(node)
+        steps += count
+    return nodes

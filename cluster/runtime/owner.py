@@ -9,6 +9,7 @@ from cluster.common.clock import LedgerClock
 from cluster.common.errors import Conflict
 from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
+from cluster.common.report_watch import ReportWatch
 from cluster.common.units import format_size
 from cluster.config.models import ModelConfig
 from cluster.devices.node import read_host_memory
@@ -21,6 +22,7 @@ from cluster.runtime.device_lock import DeviceLock
 from cluster.runtime.engine import EngineContext, EngineSupervisor, WeightsSource
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
 from cluster.runtime.local_device import LocalDevice
+from cluster.runtime.readings import RecentUtilization, matters
 from cluster.runtime.workspace import WorkspaceContext, WorkspaceSupervisor
 
 _LOST_AFTER_READINGS = 5
@@ -56,6 +58,8 @@ class RuntimeOwner(Fenced):
         self._failed_readings = 0
         self._booked = False
         self._wake_lock = WakeLock()
+        self._watch = ReportWatch[DeviceStatus]()
+        self._utilization = RecentUtilization()
         self._stops: dict[str, asyncio.Task[None]] = {}
         own = (record for record in registry.records() if record.status.spec.devices[0] == device)
         self._engines = {record.status.spec.id: EngineSupervisor(record, self._context) for record in own}
@@ -69,28 +73,18 @@ class RuntimeOwner(Fenced):
         `now` is by the ledger's clock, which the owner then follows.
         """
         self._clock.follow(now)
-        self._wake_lock.set(self._booked or any(engine.status.state == "loading" for engine in self._engines.values()))
-        status = DeviceStatus(self._device, owner=self._name)
-        try:
-            status, self._failed_readings = replace(status, reading=await self._read()), 0
-        except DeviceLost as error:
-            self._failed_readings += 1
-            if self._failed_readings >= _LOST_AFTER_READINGS:
-                status = replace(status, state="lost", cause=str(error))
-        if status.state == "ready" and (quarantine := self._local.quarantine):
-            status = replace(status, state="restart_required", cause=quarantine.cause)
-        engines = [engine.status for engine in self._engines.values()]
-        return replace(
-            status,
-            foreign_bytes=self._foreign_bytes,
-            engines=tuple(engine for engine in engines if engine.state != "sleeping"),
-            asleep=tuple(engine for engine in engines if engine.state == "sleeping"),
-            host_memory=read_host_memory(self._device) if any(engine.spec.sleeps for engine in engines) else None,
-            warnings=self._warnings(status.reading) + self._allocator.warnings(status.reading),
-            allocation=self._allocator.allocation,
-            workspace=self._workspace.status,
-            booked=self._booked,
-        )
+        status = await self._look()
+        self._watch.reported = status = replace(status, reading=self._utilization.averaged(status.reading))
+        return status
+
+    async def until_changed(self) -> None:
+        """Reads the device five times a second, and returns once the last report no longer holds."""
+
+        async def look() -> DeviceStatus:
+            self._utilization.add((status := await self._look()).reading)
+            return status
+
+        await self._watch.until_changed(look, matters)
 
     async def start(self, spec: EngineSpec) -> None:
         """Begins to load an engine, or to wake it if it sleeps. It returns at once, and `report` shows the rest."""
@@ -160,6 +154,7 @@ class RuntimeOwner(Fenced):
     async def clear_quarantine(self) -> None:
         await self._local.clear_quarantine()
         self._context.lock.reopen()
+        self._watch.look_now()
 
     async def close(self) -> None:
         """Stops every engine and the workspace, and lets no other start."""
@@ -172,6 +167,30 @@ class RuntimeOwner(Fenced):
             del self._engines[engine_id]
         finally:
             del self._stops[engine_id]
+
+    async def _look(self) -> DeviceStatus:
+        self._wake_lock.set(self._booked or any(engine.status.state == "loading" for engine in self._engines.values()))
+        status = DeviceStatus(self._device, owner=self._name)
+        try:
+            status, self._failed_readings = replace(status, reading=await self._read()), 0
+        except DeviceLost as error:
+            self._failed_readings += 1
+            if self._failed_readings >= _LOST_AFTER_READINGS:
+                status = replace(status, state="lost", cause=str(error))
+        if status.state == "ready" and (quarantine := self._local.quarantine):
+            status = replace(status, state="restart_required", cause=quarantine.cause)
+        engines = [engine.status for engine in self._engines.values()]
+        return replace(
+            status,
+            foreign_bytes=self._foreign_bytes,
+            engines=tuple(engine for engine in engines if engine.state != "sleeping"),
+            asleep=tuple(engine for engine in engines if engine.state == "sleeping"),
+            host_memory=read_host_memory(self._device) if any(engine.spec.sleeps for engine in engines) else None,
+            warnings=self._warnings(status.reading) + self._allocator.warnings(status.reading),
+            allocation=self._allocator.allocation,
+            workspace=self._workspace.status,
+            booked=self._booked,
+        )
 
     async def _read(self) -> DeviceTelemetry:
         """Reads the device, and notes what other programs use unless an engine's memory was changing meanwhile.

@@ -1,4 +1,4 @@
-"""In a large cluster the nodes take turns. The real reconciler and ledger drive machines that only pretend to load."""
+"""A large cluster keeps a small one's promises. The real reconciler and ledger drive machines that pretend to load."""
 
 import asyncio
 import random
@@ -7,123 +7,166 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.config.schema import Config
-from cluster.control.plane.actor import Ledger
-from cluster.protocol.callers import BootInfo
+from cluster.common.units import GIB
+from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.protocol.devices import DeviceTelemetry
-from cluster.protocol.heartbeat import Heartbeat
-from cluster.protocol.reconcile import ReplicaLoad
+from cluster.protocol.models import cache_key
 from cluster.reconcile import clients
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.reconcile.plan import plan
+from cluster.reconcile.polls import QUIET_POLLS_A_ROUND
 from cluster.reconcile.steps import Start, node_of
-from cluster.reconcile.turns import CALLS_A_ROUND, QUIET_CALLS_A_ROUND
-from tests.support.builders import NOW, FakeClock, actual_state, booking, engine, gpu, model, target_state
+from cluster.reconcile.turns import STEPS_A_ROUND, Turns
+from tests.support.builders import NOW, actual_state, after, booking, engine, gpu, model, target_state
 from tests.support.host_world import Machine
+from tests.support.world import World
 
-NODES, GPUS = [f"node-{number:02}" for number in range(30)], 4
-MODELS = (model("large", gib=20, min_replicas=70), model("small", gib=10, min_replicas=45))
+NODES, GPUS = [f"node-{number:02}" for number in range(25)], 4
+ACTORS = len(NODES) * (GPUS + 1)
+MODELS = (model("large", gib=20, min_replicas=60), model("small", gib=10, min_replicas=35))
 
 
-class Actor:
+class Actor(Machine):
     """Stands for the owner of a device, or else for the node's cache."""
 
-    def __init__(self, fleet, node, device=None):
-        self._fleet, self._node, self._device, self._machine = fleet, node, device, fleet.machines[node]
+    def __init__(self, fleet, node, *devices):
+        super().__init__(devices, fleet.clock)
+        self.fleet, self.node, self.foreign_bytes = fleet, node, 0
+        self.reported = self.watch = None
+
+    def look(self):
+        if not self.devices:
+            return dict(self.cache)
+        return replace(self.statuses()[0], reading=DeviceTelemetry(0), foreign_bytes=self.foreign_bytes)
 
     async def report(self, *_):
-        self._fleet.polls[self._node] += 1
-        if self._node in self._fleet.cut_off:
+        self.fleet.polls[self] += 1
+        if self.node in self.fleet.silent:
             await asyncio.Future()
-        if not self._device:
-            return dict(self._machine.cache)
-        (status,) = (one for one in self._machine.statuses() if one.device == self._device)
-        return replace(status, reading=DeviceTelemetry(0))
+        self.reported = self.look()
+        return self.reported
 
-    def __getattr__(self, method):
-        self._fleet.steps[self._node] += 1
-        return getattr(self._machine, method)
+    def until_changed(self):
+        self.watch = asyncio.Future()
+        return self.watch
 
 
-class Fleet:
-    def __init__(self, paths):
-        self.clock, self.cut_off = FakeClock(), set()
-        self.machines = {node: Machine([gpu(f"{node}-{n}", node) for n in range(GPUS)], self.clock) for node in NODES}
-        owners = {d: Actor(self, node, d) for node, machine in self.machines.items() for d in machine.devices}
-        self.ledger = Ledger(Config(models=MODELS), paths, BootInfo("boot"), self.clock)
-        self.reconciler = Reconciler(self.ledger, ActorClients(owners, {node: Actor(self, node) for node in NODES}))
+class Fleet(World):
+    def __init__(self, paths, models=MODELS, nodes=NODES, gpus=GPUS, **config):
+        super().__init__(paths, [gpu(f"{node}-{n}", node) for node in nodes for n in range(gpus)], models, **config)
+        self.owners = {device: Actor(self, device.node, device) for device in self.devices}
+        self.caches = {node: Actor(self, node) for node in nodes}
+        self.reconciler = None
 
-    async def round(self):
-        self.polls, self.steps = Counter(), Counter()
-        self.clock.advance(seconds=1)
+    async def look(self):
+        """Runs a round, which takes a tenth of a second, and the pause that follows it."""
+        self.reconciler = self.reconciler or Reconciler(self.ledger, ActorClients(self.owners, self.caches))
+        self.polls = Counter()
+        self.clock.advance(seconds=0.12 if self.reconciler._turns.waiting else 0.3)
+        for actor in (*self.owners.values(), *self.caches.values()):
+            if actor.watch and not actor.watch.done() and actor.look() != actor.reported:
+                actor.watch.set_result(None)
+        await self._report()
+        await asyncio.sleep(0)
         await self.reconciler.step()
+        self.begun = len(self.reconciler._running)
         await asyncio.gather(*self.reconciler._running.values())
 
     async def settle(self):
-        await self.round()
-        for _ in range(200):
-            stepped = set(self.steps)
-            await self.round()
-            assert stepped | self.steps.keys() <= self.polls.keys()
-            assert self.polls.total() <= CALLS_A_ROUND + GPUS + 1
-            if self.reconciler.status.settled and not (self.steps or stepped):
-                return
+        for _ in range(300):
+            await self.look()
+            if self.reconciler.status.settled and not self.begun and len(self.polls) <= QUIET_POLLS_A_ROUND:
+                return self
         raise AssertionError("The cluster did not settle.")
 
 
-async def settled_fleet(paths):
-    await (fleet := Fleet(paths)).ledger.close()
-    await fleet.settle()
-    return fleet
+async def settled_fleet(paths, *models, **keywords):
+    return await (await Fleet(paths, models or MODELS, **keywords).open()).settle()
 
 
-async def test_every_engine_starts_once_with_few_calls_a_round_and_every_node_has_its_turn(paths):
+async def test_every_engine_starts_once_and_every_actor_is_polled_with_few_calls_a_round(paths):
     fleet = await settled_fleet(paths)
-    machines = fleet.machines.values()
-    running = Counter(one.spec.model.name for machine in machines for one in machine.engines.values())
-    assert (running, sum(machine.starts for machine in machines)) == ({"large": 70, "small": 45}, 115)
-    polled = set()
-    for _ in range(2 * len(NODES) * (GPUS + 1) // QUIET_CALLS_A_ROUND):
-        await fleet.round()
+    owners, polled = fleet.owners.values(), set()
+    running = Counter(one.spec.model.name for owner in owners for one in owner.engines.values())
+    assert (running, sum(owner.starts for owner in owners)) == ({"large": 60, "small": 35}, 95)
+    for _ in range(2 * ACTORS // QUIET_POLLS_A_ROUND):
+        await fleet.look()
         polled |= fleet.polls.keys()
-    assert polled == set(NODES)
+        assert fleet.polls.total() <= QUIET_POLLS_A_ROUND
+    assert len(polled) == ACTORS
 
 
-async def test_a_node_whose_replica_is_down_is_polled_before_its_turn(paths):
-    fleet = await settled_fleet(paths)
-    for _ in range(len(NODES)):
-        await fleet.round()
-    node = next(node for node in fleet.polls if fleet.machines[node].engines)
-    name, dead = next(iter(fleet.machines[node].engines.items()))
-    await fleet.ledger.report(Heartbeat("gateway", loads={name: ReplicaLoad(dead.generation, down=True)}))
-    await fleet.round()
-    assert node not in fleet.polls
-    await fleet.round()
-    assert node in fleet.polls
+async def test_the_ledger_knows_of_any_change_on_any_node_after_one_round(paths):
+    fleet = await settled_fleet(paths, model("cold", min_replicas=0))
+    chance, cold = random.Random(1), fleet.config.models[0]
+    for round_ in range(1, 8):
+        changed, cache = chance.sample(fleet.devices, 5), fleet.caches[node := chance.choice(NODES)]
+        for device in changed:
+            fleet.owners[device].foreign_bytes = round_ * GIB
+        cache.cache[cache_key(cold)] = replace(cache.cache[cache_key(cold)], fetching=True)
+        await fleet.look()
+        actual = fleet.ledger.plane.cluster.actual
+        assert {actual.by_id[device.id].foreign_bytes for device in changed} == {round_ * GIB}
+        assert actual.cached(node, cold).fetching
 
 
-async def test_once_one_node_is_silent_all_are_polled_so_that_a_lost_rack_holds_up_only_two_rounds(paths, monkeypatch):
-    fleet = await settled_fleet(paths)
-    await fleet.round()
-    monkeypatch.setattr(clients, "ANSWER_WITHIN_S", 0)
-    fleet.cut_off = set(NODES)
+async def test_a_hundred_bookings_that_must_each_evict_an_engine_begin_on_time(paths):
+    models = model("spot", gib=20, min_replicas=99), model("booked", gib=20, min_replicas=1)
+    fleet = await settled_fleet(paths, *models, capacity={"gpus_at_once": 100})
+    booked = [await fleet.book("booked", at=10) for _ in fleet.devices]
+    live = fleet.state[LIVE_BOOKINGS]
+    fleet.clock.now = min(booking.taken_at for booking in live.values())
+    while fleet.clock() < after(minutes=10):
+        await fleet.look()
+        assert fleet.begun < STEPS_A_ROUND + 2 * (GPUS + 1)
+        if all(live[one.id].check for one in booked):
+            fleet.clock.now = after(minutes=10)
     for _ in range(2):
-        await fleet.round()
-    assert len(fleet.reconciler.actual.silent_s) == len(NODES) * GPUS
-    await fleet.round()
-    assert not fleet.polls and len(fleet.reconciler.actual.silent_s) == len(NODES) * GPUS
+        await fleet.look()
+    assert {(live[one.id].state, live[one.id].start) for one in booked} == {("active", after(minutes=10))}
 
 
-async def test_reports_that_a_failed_step_has_lost_are_polled_again(paths):
+async def test_a_silent_node_is_found_before_its_actors_have_all_had_their_turns(paths, monkeypatch):
     fleet = await settled_fleet(paths)
-    for machine in fleet.machines.values():
-        machine.booked = True
-    fleet.polls.clear()
+    monkeypatch.setattr(clients, "ANSWER_WITHIN_S", 0)
+    fleet.silent = set(NODES[-3:])
+    for _ in range(len(NODES) // QUIET_POLLS_A_ROUND + 2):
+        await fleet.look()
+    assert fleet.reconciler.actual.silent_s.keys() == {one.id for one in fleet.devices if one.node in fleet.silent}
+
+
+async def test_a_change_is_not_lost_with_the_step_that_polled_it(paths):
+    fleet = await settled_fleet(paths)
+    (owner := fleet.owners[device := fleet.devices[0]]).foreign_bytes = GIB
+    owner.watch.set_result(None)
+    await asyncio.sleep(0)
     await fleet.reconciler._clients.observe(fleet.reconciler.actual, None)
-    lost = set(fleet.polls)
-    await fleet.round()
-    assert lost and lost <= fleet.polls.keys()
+    await fleet.look()
+    assert fleet.reconciler.actual.by_id[device.id].foreign_bytes == GIB
+
+
+async def test_an_actor_that_cannot_be_watched_is_polled_in_every_round(paths):
+    """An owner of 0.4 has no such method."""
+
+    async def unknown():
+        raise AttributeError("until_changed")
+
+    (old := (fleet := Fleet(paths)).owners[fleet.devices[0]]).until_changed = unknown
+    await fleet.open()
+    for _ in range(10):
+        await fleet.look()
+        assert old in fleet.polls
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_node_waits_for_more_rounds_than_there_are_nodes(seed):
+    chance, turns, waited = random.Random(seed), Turns(), Counter()
+    for _ in range(100):
+        busy = [node for node in NODES if waited[node] or chance.random() < 0.7]
+        chosen = turns.take({node: chance.randint(1, 20) for node in busy if node not in turns.skipped})
+        waited = Counter({node: waited[node] + 1 for node in busy if node not in chosen})
+        assert max(waited.values(), default=0) < len(NODES)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -1,0 +1,83 @@
+"""Chooses the actors to poll in a round, since a call through Ray costs the driver half a millisecond.
+
+In a large cluster each actor is left a call that it answers once it has changed, and it is then polled at once. The
+others are polled in rotation, for their readings and to find those that have fallen silent.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Collection, Iterable, Mapping
+from itertools import chain, zip_longest
+from typing import Protocol
+
+from cluster.protocol.devices import Device
+
+ALL_POLLED_UP_TO = 36
+"""With no more actors than this, each is polled in every round."""
+QUIET_POLLS_A_ROUND = 20
+"""The rotation takes this many actors, and gives up to half of its places to those that have changed."""
+
+ActorKey = Device | str
+"""A device stands for its owner, and a node's name for its cache."""
+
+
+class WatchedActor(Protocol):
+    def until_changed(self) -> Awaitable[None]: ...
+
+
+class Polls:
+    def __init__(self) -> None:
+        self._watches: dict[ActorKey, asyncio.Future[None]] = {}
+        self._due: set[ActorKey] = set()
+        self._rotation = deque[ActorKey]()
+
+    def ask_next(self, actors: Iterable[ActorKey]) -> None:
+        self._due.update(actors)
+
+    def choose(self, actors: Mapping[ActorKey, WatchedActor]) -> Collection[ActorKey]:
+        """An actor that is not watched is new, has changed or restarted, or is of a build that takes no such call."""
+        due, self._due, everyone = self._due, set(), set(actors)
+        watched = set(self._watches)
+        for gone in watched - everyone:
+            self._watches.pop(gone).cancel()
+        if len(actors) <= ALL_POLLED_UP_TO:
+            return actors.keys()
+        due |= everyone - watched
+        if len(self._rotation) < QUIET_POLLS_A_ROUND:
+            self._rotation += _across_nodes(actors)
+        quiet = max(QUIET_POLLS_A_ROUND - len(due), QUIET_POLLS_A_ROUND // 2)
+        return everyone & due.union(self._rotation.popleft() for _ in range(quiet))
+
+    def note_answers(self, actors: Mapping[ActorKey, WatchedActor], answers: Mapping[ActorKey, object]) -> None:
+        """Watches the actors that have reported. The others are asked again, along with the rest of their nodes."""
+        if silent := {_node(key) for key, answer in answers.items() if isinstance(answer, Exception)}:
+            self.ask_next(key for key in actors if _node(key) in silent)
+        for key in answers if len(actors) > ALL_POLLED_UP_TO else ():
+            if key not in self._watches and not isinstance(answers[key], Exception):
+                self._watch(key, actors[key])
+
+    def close(self) -> None:
+        while self._watches:
+            self._watches.popitem()[1].cancel()
+
+    def _watch(self, key: ActorKey, actor: WatchedActor) -> None:
+        def forget(watch: asyncio.Future[None]) -> None:
+            if self._watches.get(key) is watch:
+                del self._watches[key]
+            if not watch.cancelled():
+                watch.exception()  # The poll that follows finds the cause.
+
+        self._watches[key] = asyncio.ensure_future(actor.until_changed())
+        self._watches[key].add_done_callback(forget)
+
+
+def _node(key: ActorKey) -> str:
+    return key.node if isinstance(key, Device) else key
+
+
+def _across_nodes(actors: Iterable[ActorKey]) -> Iterable[ActorKey]:
+    """Takes one actor of each node before a second of any, so that a silent node is soon found."""
+    by_node = defaultdict[str, list[ActorKey]](list)
+    for key in actors:
+        by_node[_node(key)].append(key)
+    return filter(None, chain.from_iterable(zip_longest(*by_node.values())))
