@@ -3,6 +3,7 @@
 How long the pages take with 500 devices and a month of bookings. The server shares this process, and runs no engine.
 """
 
+import asyncio
 import statistics
 import tempfile
 import time
@@ -31,6 +32,9 @@ class IdleOwner:
 
     async def report(self, now):
         return self._status
+
+    async def until_changed(self):
+        await asyncio.Future()
 
     async def close(self):
         pass
