@@ -377,7 +377,7 @@ class EventStream(ClientReply):
     """
 
     writer: BodyWriter | None = field(default=None, kw_only=True)
-    """Only the gateway's own server has one."""
+    """Only the gateway's own server has one, and only for HTTP/1.1."""
     has_begun: bool = field(default=False, init=False)
     """The status has been sent, so a refusal can only be an event."""
     _has_ended: bool = field(default=False, init=False)

@@ -37,10 +37,12 @@ class Run:
     _context: RunContext | None = None
     _deadline: asyncio.Timeout | None = None
     _keeping_alive: asyncio.Handle | asyncio.Task[None] | None = None
+    """This is first the call of `_watch`, then the timer that it sets, and then the task of `_keep_alive`."""
     _wait_for_disconnect: Callable[[], Awaitable[object]] | None = None
     _disconnect: asyncio.Future[object] | None = None
     _interruption: Refusal | None = None
     _usage: Json | None = None
+    """The usage that a `JsonReply` was given with its status."""
     refusal: Refusal | None = None
     """The refusal says why the answer is not whole, if it is not."""
 
@@ -97,6 +99,8 @@ class Run:
                             run.outcome = "completed"
                     except Refusal as refusal:  # Another model may yet answer in this one's place.
                         await relay.fall_back(refusal)
+
+                # The client can read the status while the slots are released and the run is settled.
                 if isinstance(reply := self._handler.reply, JsonReply):
                     self._usage = self._handler.usage()
                     await reply.announce(self._usage)
