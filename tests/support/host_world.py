@@ -12,7 +12,7 @@ from cluster.protocol.host_offer import HostOffer
 from cluster.protocol.hosts import HostReport, HostToken
 from cluster.protocol.models import CacheStatus, Sharing, cache_key
 from cluster.reconcile.loop import Reconciler
-from cluster.reconcile.turns import Turns
+from cluster.reconcile.polls import Polls
 from tests.support.builders import device_status
 from tests.support.world import AS_OPERATOR, World
 
@@ -114,7 +114,7 @@ class HostWorld(World):
         super().__init__(*arguments, **keywords)
         self.hosts, self.own = {}, Machine(self.devices, self.clock)
         self.owners, self.caches = dict.fromkeys(self.devices, self.own), {self.node: self.own}
-        self.reconciler, self.turns = None, Turns()
+        self.reconciler, self.polls = None, Polls()
 
     async def open(self, boot=None):
         """If `boot` is that of the last start only the ledger restarts, and otherwise the driver does too."""
