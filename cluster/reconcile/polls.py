@@ -7,7 +7,6 @@ others are polled in rotation, for their readings and to find those that have fa
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Collection, Iterable, Mapping
-from itertools import chain, zip_longest
 from typing import Protocol
 
 from cluster.protocol.devices import Device
@@ -76,8 +75,9 @@ def _node(key: ActorKey) -> str:
 
 
 def _across_nodes(actors: Iterable[ActorKey]) -> Iterable[ActorKey]:
-    """Takes one actor of each node before a second of any, so that a silent node is soon found."""
+    """Spreads each node's actors evenly over the rotation, so that a silent node is soon found."""
     by_node = defaultdict[str, list[ActorKey]](list)
     for key in actors:
         by_node[_node(key)].append(key)
-    return filter(None, chain.from_iterable(zip_longest(*by_node.values())))
+    places = {key: number / len(keys) for keys in by_node.values() for number, key in enumerate(keys)}
+    return sorted(places, key=places.__getitem__)
