@@ -16,7 +16,7 @@ from cluster.common.errors import Refusal
 from cluster.common.logs import REQUEST_ID, TRACEPARENT
 from cluster.deploy.proxy_limits import IDLE_WITHIN_S
 from serve_app.peers.channel import Incoming, MessageChannel, OnIncoming, PeerChannel
-from serve_app.peers.messages import AcquirePermit, AcquireSlots, PeerRefusal
+from serve_app.peers.messages import AcquirePermit, AcquireSlots, PeerRefusal, ReleaseSlots
 from serve_app.peers.websocket_channel import WEBSOCKET_PING_S, WebSocketToPeer
 
 PeerMethod = Callable[[bytes], Awaitable[bytes | None]]
@@ -43,6 +43,8 @@ def serve_openings(
                 channel.close_in(0)
         elif serving:
             serving(incoming)
+            if type(incoming) is ReleaseSlots:  # An idle channel would otherwise keep the request's body in memory.
+                serving = None
 
     channel.on_incoming = receive
 

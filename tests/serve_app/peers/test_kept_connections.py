@@ -1,6 +1,8 @@
 """Gateways keep their connections to each other, and lose none of what a connection's end stands for."""
 
 import asyncio
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -57,6 +59,17 @@ async def test_requests_share_connections_and_a_cut_still_frees_slots_and_permit
         await eventually(lambda: not n.gateways[holder].unfinished)
         assert b"replica_failed" in await stream.aread()
         assert (await n.chat("head", key)).status_code == 200
+
+
+async def test_an_idle_channel_keeps_nothing_of_its_last_lease(nodes):
+    async with nodes(simulated()) as n:
+        stream = await n.chat("head", await n.key("acme"), ENDLESS, stream=True)
+        (lease,) = map(weakref.ref, n.gateways[node_of(stream)]._peer_handler.leases.values())
+        await stream.aclose()
+        await eventually(lambda: any(n.gateways["head"].peers._idle.values()))
+        await eventually(lambda: not any(gateway.runs_in_flight for gateway in n.gateways.values()))
+        gc.collect()
+        assert lease() is None
 
 
 async def test_a_gateway_of_0_4_is_asked_and_served_over_websockets(nodes, connections, monkeypatch):
