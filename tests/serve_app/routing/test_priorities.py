@@ -56,6 +56,7 @@ async def test_the_scheduler_learns_that_streams_with_one_prefix_hold_it_only_on
         await book(n, await n.key("acme"), **SEAT)
         asking, messages = client(n, await n.key("other")), [{"role": "user", "content": "same " * 1000}]
         replicas = [r for g in n.gateways.values() for pool in g.dispatcher.pools.values() for r in pool.replicas]
+        await chat(asking, messages=messages)  # From this the gateway learns the prompt's true length.
         streams = [await chat(asking, messages=messages, max_tokens=3000, stream=True) for _ in range(2)]
         await eventually(lambda: any(-1100 < replica.kv_correction < -900 for replica in replicas))
         for stream in streams:
