@@ -1,7 +1,7 @@
-"""Chooses the actors to poll in a round, since a call through Ray costs the driver half a millisecond.
+"""Chooses the actors to poll in a round, since a call through Ray costs the driver about a millisecond.
 
-In a large cluster each actor is left a call that it answers once it has changed, and it is then polled at once. The
-others are polled in rotation, for their readings and to find those that have fallen silent.
+Actors are polled in rotation, for their readings and to find those that have fallen silent. If one round cannot take
+them all, each is also left a call that it answers once it has changed, and it is then polled at once.
 """
 
 import asyncio
@@ -11,10 +11,8 @@ from typing import Protocol
 
 from cluster.protocol.devices import Device
 
-ALL_POLLED_UP_TO = 36
-"""With no more actors than this, each is polled in every round."""
-QUIET_POLLS_A_ROUND = 20
-"""The rotation takes this many actors, and gives up to half of its places to those that have changed."""
+QUIET_POLLS_A_ROUND = 8
+"""The rotation takes this many. With 500 GPUs it reaches each node every 2 s, and each GPU every 17 s."""
 
 ActorKey = Device | str
 """A device stands for its owner, and a node's name for its cache."""
@@ -39,19 +37,18 @@ class Polls:
         watched = set(self._watches)
         for gone in watched - everyone:
             self._watches.pop(gone).cancel()
-        if len(actors) <= ALL_POLLED_UP_TO:
+        if len(actors) <= QUIET_POLLS_A_ROUND:
             return actors.keys()
         due |= everyone - watched
         if len(self._rotation) < QUIET_POLLS_A_ROUND:
             self._rotation += _across_nodes(actors)
-        quiet = max(QUIET_POLLS_A_ROUND - len(due), QUIET_POLLS_A_ROUND // 2)
-        return everyone & due.union(self._rotation.popleft() for _ in range(quiet))
+        return everyone & due.union(self._rotation.popleft() for _ in range(QUIET_POLLS_A_ROUND))
 
     def note_answers(self, actors: Mapping[ActorKey, WatchedActor], answers: Mapping[ActorKey, object]) -> None:
         """Watches the actors that have reported. The others are asked again, along with the rest of their nodes."""
         if silent := {_node(key) for key, answer in answers.items() if isinstance(answer, Exception)}:
             self.ask_next(key for key in actors if _node(key) in silent)
-        for key in answers if len(actors) > ALL_POLLED_UP_TO else ():
+        for key in answers if len(actors) > QUIET_POLLS_A_ROUND else ():
             if key not in self._watches and not isinstance(answers[key], Exception):
                 self._watch(key, actors[key])
 

@@ -231,6 +231,8 @@ def apply_booking_event(state: LedgerState, event: BookingEvent | UsageShipped, 
             for month, nanos in event.credit_nanos.items():
                 transfer(state, event.tenant, "bookings", "available", nanos)
                 count_spending(state, dict.fromkeys(spend_quotas(event.tenant, event.key, month), -nanos))
+        case BookingInterrupted() | BookingResumed():  # An outage moves no money until the booking ends.
+            state[LIVE_BOOKINGS].put(event.booking, _changed(state[LIVE_BOOKINGS][event.booking], event, at))
         case _:
             _put(state, old := state[LIVE_BOOKINGS][event.booking], _changed(old, event, at))
 

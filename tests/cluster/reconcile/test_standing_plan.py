@@ -7,18 +7,24 @@ from dataclasses import replace
 import pytest
 
 from cluster.protocol.actual_state import ActualState
+from cluster.protocol.agenda import in_order
 from cluster.protocol.devices import DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import ReplicaLoad, TargetState
 from cluster.protocol.state_changes import LoadFilter, StateReceiver, StateSender
 from cluster.protocol.verification import CheckResults
 from cluster.reconcile import standing_plan, steps
+from cluster.reconcile.plan import plan
 from cluster.reconcile.standing_plan import StandingPlan, whole_plan
 from tests.support.builders import FakeClock, booking, gpu, model, target_state
 from tests.support.host_world import Machine
 
-DEVICES = [gpu(name) for name in "abcd"]
-MODELS = (model("kept", gib=20, max_replicas=3), model("cold", gib=20, min_replicas=0, max_replicas=2))
+DEVICES = [gpu(name) for name in "abcdef"]
+MODELS = (
+    model("kept", gib=20, max_replicas=3),
+    model("cold", gib=20, min_replicas=0, max_replicas=2),
+    *(model(name, gib=8) for name in ("small", "its-neighbour")),
+)
 
 
 class History:
@@ -39,12 +45,12 @@ class History:
             case 0 | 1 | 2:
                 self.target = replace(self.target, waiting_s={one.name: 0})
             case 3:
-                self.target = replace(self.target, bookings=chance.choice(((), (booking(one, device),))))
+                self.book(one, device)
             case 4:
                 self.target = replace(self.target, blocked=chance.choice((frozenset(), frozenset([device.id]))))
             case 5:
                 written = model("cold", gib=20, min_replicas=0, max_replicas=2, slots=MODELS[1].slots)
-                models = {"kept": MODELS[0], "cold": chance.choice((MODELS[1], written))}
+                models = self.target.models | {"cold": chance.choice((MODELS[1], written))}
                 self.target = replace(self.target, models=models)
             case 6 | 7 | 8:
                 self.used_at[engine] = now
@@ -56,6 +62,20 @@ class History:
                 self.checks[engine] = CheckResults(model_check="failed", rejected=True)
             case 14 if engine:
                 self.machine.engines[engine] = replace(self.machine.engines[engine], state="failed", since=now)
+            case 15 | 16 | 17 if engine and (found := self.machine.engines[engine]).state == "ready":
+                state = chance.choice(("ready", "loading"))
+                self.machine.engines[engine] = replace(found, state=state, since=now, generation=found.generation + 1)
+            case 18 | 19 if engine:
+                self.book((spec := self.machine.engines[engine].spec).model, *spec.devices)
+            case 20:
+                self.machine.engines.pop(engine, None)
+
+    def book(self, one, device):
+        """Keeps some of the bookings on other devices, and mostly adds one."""
+        chance = self.chance
+        kept = [other for other in self.target.bookings if other.devices != (device.id,) and chance.random() < 0.5]
+        made = booking(one, device, state=chance.choice(("active", "active", "preparing")))
+        self.target = replace(self.target, bookings=tuple(in_order([kept, [made] * (chance.random() < 0.8)])))
 
     def states(self):
         now, engines = self.clock(), self.machine.engines
@@ -126,6 +146,27 @@ async def test_the_plan_is_the_same_as_one_from_scratch_as_deadlines_pass(seed, 
         for step in decided.steps:
             await history.obey(step)
     assert len(made) < 330
+
+
+async def test_only_the_model_whose_engine_restarts_is_planned_again(monkeypatch):
+    history, standing, planned = History(random.Random(0)), StandingPlan(), []
+    for _ in range(10):
+        history.clock.advance(seconds=20)
+        for step in standing.plan(*history.states(), history.clock()).steps:
+            await history.obey(step)
+
+    def noting(target, actual, *rest):
+        planned.append(([*target.models], len(actual.devices)))
+        return plan(target, actual, *rest)
+
+    monkeypatch.setattr(standing_plan, "plan", noting)
+    engines, settled = history.machine.engines, []
+    (name,) = (name for name, engine in engines.items() if engine.spec.model.name == "kept")
+    engines[name] = replace(engines[name], state="loading", since=history.clock(), generation=100)
+    for _ in range(4):
+        history.clock.advance(seconds=4)
+        settled.append(standing.plan(*history.states(), history.clock()).status.settled)
+    assert (planned, settled) == ([(["kept"], 1)] * 3, [False, False, True, True])
 
 
 def test_changes_that_are_late_or_follow_unknown_ones_are_refused():
