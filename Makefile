@@ -9,7 +9,7 @@ RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
 CHROMIUM := $(SLOTBOOK_TEST_CHROMIUM)$(shell for name in chromium-headless-shell chromium chromium-browser google-chrome; do command -v $$name; done; true)
 LACKING := $(strip $(if $(CHROMIUM),,chromium-headless-shell fonts-dejavu-core) $(if $(shell command -v npm),,npm) $(if $(shell command -v curl),,curl) \
 	$(if $(shell command -v tinyproxy),,tinyproxy-bin) $(if $(shell PATH=$$PATH:/usr/sbin command -v nft),,nftables) $(if $(shell command -v ip),,iproute2))
-BENCHMARKS := latency shapes gateways stalls traces affinity flood idle_time failover hosts seams fairness soak runtime embeddings fingerprints trust decisions restart growth crashes changes scale metrics
+BENCHMARKS := latency shapes gateways stalls traces affinity flood idle_time failover hosts seams fairness soak runtime embeddings fingerprints trust decisions waitlist restart growth crashes changes scale metrics
 
 .PHONY: up test programs test-fast test-clients test-vllm test-autoscaler simulate chaos bench lint pins
 
@@ -51,9 +51,10 @@ chaos: $(VENV)/dev.installed $(VENV)/bench.installed  ## A hundred faults under 
 	$(BIN)/python -m compileall -q cluster serve_app loadtest
 	$(BIN)/python -m loadtest.chaos $(ARGS)
 
-bench: $(VENV)/dev.installed $(VENV)/bench.installed .venv-peers/installed  ## The figures in docs/benchmarks.md
+bench: $(VENV)/dev.installed $(VENV)/bench.installed .venv-peers/installed programs  ## The figures in docs/benchmarks.md
 	for name in $(BENCHMARKS); do $(BIN)/python -m loadtest.$$name || exit; done
 	$(BIN)/python -m tests.simulation.week
+	$(BIN)/python -m tests.console.large
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

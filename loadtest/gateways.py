@@ -26,13 +26,10 @@ from loadtest.tables import print_table
 from serve_app.gateway.node_share import NodeShare
 
 _PATHS = {"one gateway": False, "two gateways": True}
-_SCALING = (
-    *("µs at the engine's gateway", "µs in the ledger, driver and Ray", "that serial share"),
-    *("gain of 2 gateways", "of 4", "of 4 with one engine"),
-)
+_SCALING = ("µs at the engine's gateway", "gain of 2 gateways", "of 4", "of 4 with one engine")
 _SETTLE_S = 6
 """CPU time is read this long after the last answer, by when its usage has been shipped and recorded."""
-_GATEWAYS = {"ray::ServeReplica": "first", "ray::GatewayProcess": "sibling"}
+_PARTS = {"ray::ServeReplica": "first", "ray::GatewayProcess": "sibling", "ray::Ledger": "ledger"}
 
 
 class Bench:
@@ -77,7 +74,7 @@ class Bench:
         content = orjson.dumps(HI.body | {"model": INSTANT.name})
         async with AsyncExitStack() as stack:
             (sender,) = await self.connect(stack, INSTANT.name, 1, crosses=crosses)
-            return len([await one_token_ms(sender, HI.path, content) for _ in range(50 * REQUESTS_PER_TURN)])
+            return len([await one_token_ms(sender, HI.path, content) for _ in range(100 * REQUESTS_PER_TURN)])
 
     async def tokens(self, crosses: bool) -> int:
         async def stream(sender: LoadClient) -> int:
@@ -113,12 +110,11 @@ class Bench:
         return clocks
 
     def _processes(self) -> Iterator[tuple[psutil.Process, str]]:
-        """Yields each of Slotbook's processes but the engines, and the part that it counts toward."""
-        root, engines = self._server.process, {engine["pid"] for engine in self._engines}
-        for process in (one for one in (root, *root.children(recursive=True)) if one.pid not in engines):
+        """Yields the processes that do some work for each request, and their parts. The driver and Ray's do none."""
+        for process in self._server.process.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 title = "".join(process.cmdline())
-                yield process, next((part for start, part in _GATEWAYS.items() if title.startswith(start)), "serial")
+                yield from ((process, part) for start, part in _PARTS.items() if title.startswith(start))
 
 
 def report(latencies: dict[str, list[float]], costs: dict[str, dict[str, dict[str, float]]]) -> None:
@@ -132,12 +128,14 @@ def report(latencies: dict[str, list[float]], costs: dict[str, dict[str, dict[st
     rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}"] for name, one in figures.items() for a, b in [one.values()]]
     print_table(["through", *_PATHS, "ratio"], rows)
     print_table(["for a", *_SCALING], [[unit, *_scaling(*cost.values())] for unit, cost in costs.items()])
+    for name, one in costs["request"].items():  # No token reaches the ledger.
+        share = one["ledger"] / (one["ledger"] + one["first"] + one["sibling"])
+        print(f"Through {name}, the ledger takes {one['ledger']:.0f} µs for a request: a serial share of {share:.1%}")
 
 
 def _scaling(local: dict[str, float], crossing: dict[str, float]) -> list[str]:
     """Works out what a node's gateways could carry on a core each, as a multiple of what one carries alone."""
     alone, entry, engines = local["first"], crossing["first"], crossing["sibling"]
-    serial = (local["serial"] + crossing["serial"]) / 2
 
     def with_engines_each(count: int) -> float:
         return count * count * alone / (alone + (count - 1) * (entry + engines))
@@ -146,7 +144,7 @@ def _scaling(local: dict[str, float], crossing: dict[str, float]) -> list[str]:
         return count * alone / max(entry, alone + (count - 1) * engines)
 
     gains = (with_engines_each(2), with_engines_each(4), with_one_engine(4))
-    return [f"{engines:.1f}", f"{serial:.1f}", f"{serial / (serial + alone):.1%}", *(f"{gain:.1f}" for gain in gains)]
+    return [f"{engines:.1f}", *(f"{gain:.1f}" for gain in gains)]
 
 
 async def measure(bench: Bench, direct: Target, options: argparse.Namespace) -> None:

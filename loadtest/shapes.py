@@ -6,6 +6,7 @@ Run it with `python -m loadtest.shapes`. With `--targets slotbook` it needs neit
 import argparse
 import asyncio
 import statistics
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -23,6 +24,8 @@ AGENT = replace(INSTANT, name="agent", context=32_768)
 EMBEDDER = replace(INSTANT, name="embedder", task="embed")
 TOKENS_PER_STREAM, STEP_MS = 100, 100
 _RAMP_S = 2
+_SETTLE_S = 6
+"""CPU time is read this long after the last answer, by when its usage has been shipped and recorded."""
 
 
 def report_latencies(targets: Mapping[str, Mapping[str, Target]], turns: int) -> None:
@@ -39,16 +42,22 @@ def report_latencies(targets: Mapping[str, Mapping[str, Target]], turns: int) ->
 
 
 async def open_streams(target: Target, streams: int, engines: Collection[int]) -> list[str]:
-    """Holds that many streams open at once. The CPU time includes what the target uses when idle."""
+    """Holds that many streams open at once. The CPU time leaves out what the target uses in as long a pause."""
 
     async def stream(number: int) -> StreamResult:
         await asyncio.sleep(_RAMP_S * number / streams)
         return await sender.stream(bodies.HI.body | {"max_tokens": TOKENS_PER_STREAM})
 
+    def used_s() -> float:
+        return cpu_s(target.process, engines) if target.process else 0
+
     async with LoadClient(target) as sender:
-        before_s = cpu_s(target.process, engines) if target.process else 0
+        began_s, before_s = time.monotonic(), used_s()
         results = await asyncio.gather(*map(stream, range(streams)))
-        spent_s = cpu_s(target.process, engines) - before_s if target.process else 0
+        await asyncio.sleep(_SETTLE_S)
+        after_s = used_s()
+        await asyncio.sleep(time.monotonic() - began_s)
+        spent_s = (after_s - before_s) - (used_s() - after_s)
     whole = [result for result in results if not result.error]
     waits = ([one.first_s - one.sent_s for one in whole], [one.longest_gap_s for one in whole])
     tails = [f"{1000 * percentile(times, 99):.0f}" if whole else "" for times in waits]
