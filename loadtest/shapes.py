@@ -23,7 +23,7 @@ from serve_app.api.connections import allow_many_files
 AGENT = replace(INSTANT, name="agent", context=32_768)
 EMBEDDER = replace(INSTANT, name="embedder", task="embed")
 TOKENS_PER_STREAM, STEP_MS = 100, 100
-_RAMP_S = 2
+_RAMP_S, _IDLE_S = 2, 18
 _SETTLE_S = 6
 """CPU time is read this long after the last answer, by when its usage has been shipped and recorded."""
 
@@ -42,7 +42,7 @@ def report_latencies(targets: Mapping[str, Mapping[str, Target]], turns: int) ->
 
 
 async def open_streams(target: Target, streams: int, engines: Collection[int]) -> list[str]:
-    """Holds that many streams open at once. The CPU time leaves out what the target uses in as long a pause."""
+    """Holds that many streams open at once. The CPU time leaves out what the target uses when idle."""
 
     async def stream(number: int) -> StreamResult:
         await asyncio.sleep(_RAMP_S * number / streams)
@@ -55,9 +55,9 @@ async def open_streams(target: Target, streams: int, engines: Collection[int]) -
         began_s, before_s = time.monotonic(), used_s()
         results = await asyncio.gather(*map(stream, range(streams)))
         await asyncio.sleep(_SETTLE_S)
-        after_s = used_s()
-        await asyncio.sleep(time.monotonic() - began_s)
-        spent_s = (after_s - before_s) - (used_s() - after_s)
+        took_s, after_s = time.monotonic() - began_s, used_s()
+        await asyncio.sleep(_IDLE_S)
+        spent_s = after_s - before_s - (used_s() - after_s) * took_s / _IDLE_S
     whole = [result for result in results if not result.error]
     waits = ([one.first_s - one.sent_s for one in whole], [one.longest_gap_s for one in whole])
     tails = [f"{1000 * percentile(times, 99):.0f}" if whole else "" for times in waits]
