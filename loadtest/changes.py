@@ -90,6 +90,7 @@ async def measure(count: int) -> dict[str, float]:
         gateway, services = Gateway(across_processes(ledger), paths, "node"), ledger.services
         origin = ChangeContext(OPERATOR)
         await until_ready()
+        await gateway.link.next_heartbeat()  # A change waits only for the gateways that are known to have a snapshot.
         for turn in range(_TURNS):
             key = await timed("Create a key", services.keys.create(origin, _LARGE, None))
             await timed("Revoke a key", services.keys.revoke(origin, key.id))

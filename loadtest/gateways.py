@@ -21,6 +21,7 @@ from loadtest.bodies import HI
 from loadtest.harness import Slotbook, Target, slotbook, wait_until
 from loadtest.latency import INSTANT, PACED, REQUESTS_PER_TURN, STREAMS, TOKENS_PER_STREAM, one_token_ms
 from loadtest.load_client import LoadClient
+from loadtest.scale import recording_us
 from loadtest.scoring import percentile
 from loadtest.tables import print_table
 from serve_app.gateway.node_share import NodeShare
@@ -29,7 +30,8 @@ _PATHS = {"one gateway": False, "two gateways": True}
 _SCALING = ("µs at the engine's gateway", "gain of 2 gateways", "of 4", "of 4 with one engine")
 _SETTLE_S = 6
 """CPU time is read this long after the last answer, by when its usage has been shipped and recorded."""
-_PARTS = {"ray::ServeReplica": "first", "ray::GatewayProcess": "sibling", "ray::Ledger": "ledger"}
+_RUNS_A_SHIPMENT = 1000
+_PARTS = {"ray::ServeReplica": "first", "ray::GatewayProcess": "sibling"}
 
 
 class Bench:
@@ -74,7 +76,7 @@ class Bench:
         content = orjson.dumps(HI.body | {"model": INSTANT.name})
         async with AsyncExitStack() as stack:
             (sender,) = await self.connect(stack, INSTANT.name, 1, crosses=crosses)
-            return len([await one_token_ms(sender, HI.path, content) for _ in range(100 * REQUESTS_PER_TURN)])
+            return len([await one_token_ms(sender, HI.path, content) for _ in range(50 * REQUESTS_PER_TURN)])
 
     async def tokens(self, crosses: bool) -> int:
         async def stream(sender: LoadClient) -> int:
@@ -110,7 +112,7 @@ class Bench:
         return clocks
 
     def _processes(self) -> Iterator[tuple[psutil.Process, str]]:
-        """Yields the processes that do some work for each request, and their parts. The driver and Ray's do none."""
+        """Yields the gateways' processes, and the part that each counts toward."""
         for process in self._server.process.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 title = "".join(process.cmdline())
@@ -128,9 +130,12 @@ def report(latencies: dict[str, list[float]], costs: dict[str, dict[str, dict[st
     rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}"] for name, one in figures.items() for a, b in [one.values()]]
     print_table(["through", *_PATHS, "ratio"], rows)
     print_table(["for a", *_SCALING], [[unit, *_scaling(*cost.values())] for unit, cost in costs.items()])
-    for name, one in costs["request"].items():  # No token reaches the ledger.
-        share = one["ledger"] / (one["ledger"] + one["first"] + one["sibling"])
-        print(f"Through {name}, the ledger takes {one['ledger']:.0f} µs for a request: a serial share of {share:.1%}")
+
+
+def report_serial_share(gateway_us: float) -> None:
+    """Only the ledger works for every gateway's requests. It is timed apart, since its idle time would hide that."""
+    ledger_us = asyncio.run(recording_us(_RUNS_A_SHIPMENT))
+    print(f"The ledger takes {ledger_us:.0f} µs for a request: {ledger_us / (ledger_us + gateway_us):.1%} is serial.")
 
 
 def _scaling(local: dict[str, float], crossing: dict[str, float]) -> list[str]:
@@ -147,10 +152,12 @@ def _scaling(local: dict[str, float], crossing: dict[str, float]) -> list[str]:
     return [f"{engines:.1f}", *(f"{gain:.1f}" for gain in gains)]
 
 
-async def measure(bench: Bench, direct: Target, options: argparse.Namespace) -> None:
+async def measure(bench: Bench, direct: Target, options: argparse.Namespace) -> float:
+    """Prints the figures, and returns the CPU time in µs that one gateway takes for a request."""
     latencies = await bench.latencies_ms(direct, options.latency_turns)
     works = {"request": bench.requests, "token": bench.tokens}
-    report(latencies, {unit: await bench.costs_us(work, options.cpu_turns) for unit, work in works.items()})
+    report(latencies, costs := {unit: await bench.costs_us(work, options.cpu_turns) for unit, work in works.items()})
+    return costs["request"]["one gateway"]["first"]
 
 
 def main() -> None:
@@ -163,7 +170,8 @@ def main() -> None:
     config = {"models": models, "gateway": {"per_node": 2}}
     with INSTANT.alone() as direct, slotbook(config, "--simulate=2") as server:
         server.wait_for_profiles()
-        uvloop.run(measure(Bench(server), direct, options))
+        gateway_us = uvloop.run(measure(Bench(server), direct, options))
+    report_serial_share(gateway_us)
 
 
 if __name__ == "__main__":

@@ -320,6 +320,24 @@ async def rate(call: Callable[[int], Awaitable[object]], callers: int) -> list[s
     return [f"{callers}", f"{calls / took_s:.0f}", f"{calls / cpu_s:.0f}"]
 
 
+def _runs(number: int) -> tuple[UsageRecord, ...]:
+    fields = {"id": "r", "at": NOW, "key": "k", "model": "model-0", "replica": "r", "tier": "spot", "nanos": 100}
+    fields |= {"input_tokens": 300, "output_tokens": 100, "outcome": "completed"}
+    return tuple(UsageRecord.model_validate(fields | {"tenant": TENANTS[n % 10]}) for n in range(number))
+
+
+async def recording_us(runs_a_shipment: int) -> float:
+    """Returns the CPU time that the ledger takes for each run that it is sent, from unpickling to the synced write."""
+    runs, spent_s = _runs(runs_a_shipment), []
+    async with Cluster(USUAL, _SIZES[-1]).ledger() as ledger:
+        for turn in range(_STEPS):
+            usage = UsageShipped(journal="gateway", first=turn * len(runs), runs=runs)
+            sent, began_s = pickle.dumps(Heartbeat("gateway", usage=usage)), time.process_time()
+            assert (await ledger.report(pickle.loads(sent))).recorded
+            spent_s.append(time.process_time() - began_s)
+    return 1e6 * statistics.median(spent_s) / len(runs)
+
+
 async def report_row(size: int) -> list[str]:
     """Measures heartbeats from a gateway on each node, which also waits for snapshots.
 
@@ -327,9 +345,7 @@ async def report_row(size: int) -> list[str]:
     """
     cluster, shipped = Cluster(USUAL, size), count(0, _RUNS_A_SHIPMENT)
     reports = cluster.reports()
-    fields = {"id": "r", "at": NOW, "key": "k", "model": "model-0", "replica": "r", "tier": "spot", "nanos": 100}
-    fields |= {"input_tokens": 300, "output_tokens": 100, "outcome": "completed"}
-    runs = tuple(UsageRecord.model_validate(fields | {"tenant": TENANTS[n % 10]}) for n in range(_RUNS_A_SHIPMENT))
+    runs = _runs(_RUNS_A_SHIPMENT)
     async with cluster.ledger() as ledger:
 
         async def send(number: int) -> None:
