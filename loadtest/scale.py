@@ -333,8 +333,9 @@ async def recording_us(runs_a_shipment: int) -> float:
         for turn in range(_STEPS):
             usage = UsageShipped(journal="gateway", first=turn * len(runs), runs=runs)
             sent, began_s = pickle.dumps(Heartbeat("gateway", usage=usage)), time.process_time()
-            assert (await ledger.report(pickle.loads(sent))).recorded
+            reply = await ledger.report(pickle.loads(sent))
             spent_s.append(time.process_time() - began_s)
+            assert reply and reply.recorded
     return 1e6 * statistics.median(spent_s) / len(runs)
 
 
