@@ -85,6 +85,8 @@ def _part_for(places: Set[Place], target: TargetState, actual: ActualState) -> t
     engines = (engine for engine in actual.engines if engine.spec.model.name in names)
     used = (*places, *map(_place_of, engines), *(place for place in target.bookings_at if place[0] in names))
     devices = {device for _, device_set in used for device in device_set}
+    # An engine on several GPUs is reported only with the first.
+    devices |= {one.spec.device_ids[0] for one in actual.engines if not devices.isdisjoint(one.spec.device_ids)}
     groups = {place: group for place, group in target.bookings_at.items() if not devices.isdisjoint(place[1])}
     models = {name: model for name, model in target.models.items() if name in names}
     statuses = tuple(one for one in actual.devices if one.device.id in devices or one.state != "ready")

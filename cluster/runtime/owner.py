@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from dataclasses import replace
 from datetime import datetime
 
@@ -25,8 +26,8 @@ from cluster.runtime.local_device import LocalDevice
 from cluster.runtime.readings import RecentUtilization, matters
 from cluster.runtime.workspace import WorkspaceContext, WorkspaceSupervisor
 
-_LOST_AFTER_READINGS = 5
-"""A device is lost after this many failed readings in a row. A single one is no reason to end a booking."""
+_LOST_AFTER_READINGS, _LOST_AFTER_S = 5, 0.8
+"""A device is lost once so many readings in a row have failed, for so long. A hiccup is no reason to end a booking."""
 
 
 class RuntimeOwner(Fenced):
@@ -55,7 +56,7 @@ class RuntimeOwner(Fenced):
         self._context = EngineContext(paths, DeviceLock(), registry, cache, memory_returns_within_s, self._clock)
         self._workspace = WorkspaceSupervisor(device, paths, workspaces or WorkspaceContext(), self._clock)
         self._foreign_bytes = 0
-        self._failed_readings = 0
+        self._failed_readings, self._failing_since_s = 0, 0.0
         self._booked = False
         self._wake_lock = WakeLock()
         self._watch = ReportWatch[DeviceStatus]()
@@ -174,8 +175,10 @@ class RuntimeOwner(Fenced):
         try:
             status, self._failed_readings = replace(status, reading=await self._read()), 0
         except DeviceLost as error:
-            self._failed_readings += 1
-            if self._failed_readings >= _LOST_AFTER_READINGS:
+            self._failed_readings, now_s = self._failed_readings + 1, time.monotonic()
+            if self._failed_readings == 1:
+                self._failing_since_s = now_s
+            if self._failed_readings >= _LOST_AFTER_READINGS and now_s - self._failing_since_s >= _LOST_AFTER_S:
                 status = replace(status, state="lost", cause=str(error))
         if status.state == "ready" and (quarantine := self._local.quarantine):
             status = replace(status, state="restart_required", cause=quarantine.cause)

@@ -3,11 +3,13 @@
 import pickle
 import random
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
 from cluster.protocol.actual_state import ActualState
 from cluster.protocol.agenda import in_order
+from cluster.protocol.booking import NO_MODEL, BareTerms
 from cluster.protocol.devices import DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import ReplicaLoad, TargetState
@@ -16,7 +18,7 @@ from cluster.protocol.verification import CheckResults
 from cluster.reconcile import standing_plan, steps
 from cluster.reconcile.plan import plan
 from cluster.reconcile.standing_plan import StandingPlan, whole_plan
-from tests.support.builders import FakeClock, booking, gpu, model, target_state
+from tests.support.builders import NOW, FakeClock, actual_state, booking, engine, gpu, model, target_state
 from tests.support.host_world import Machine
 
 DEVICES = [gpu(name) for name in "abcdef"]
@@ -167,6 +169,16 @@ async def test_only_the_model_whose_engine_restarts_is_planned_again(monkeypatch
         history.clock.advance(seconds=4)
         settled.append(standing.plan(*history.states(), history.clock()).status.settled)
     assert (planned, settled) == ([(["kept"], 1)] * 3, [False, False, True, True])
+
+
+def test_a_booking_of_an_engines_second_gpu_retires_it_though_that_gpus_owner_is_silent():
+    first, second, big = *DEVICES[:2], model("big", gib=20, gpus=2)
+    actual = actual_state([first, DeviceStatus(second, state="unreachable")], [engine(big, first, second)], [big])
+    held = {key: replace(cached, held=True) for key, cached in actual.caches["node"].items()}
+    actual, standing = replace(actual, silent_s={second.id: 1}, caches={"node": held}), StandingPlan()
+    assert not standing.plan(target_state(big), actual, NOW).steps
+    bare = booking(big, second, state="scheduled", model=NO_MODEL, bare=BareTerms(1, timedelta(0), timedelta(0)))
+    assert [*map(str, standing.plan(target_state(big, bookings=[bare]), actual, NOW).steps)] == ["drain big@a"]
 
 
 def test_changes_that_are_late_or_follow_unknown_ones_are_refused():

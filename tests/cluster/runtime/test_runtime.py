@@ -1,6 +1,8 @@
 import asyncio
 import threading
 from contextlib import contextmanager
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import wakepy
@@ -121,13 +123,15 @@ def test_two_sets_never_share_a_gpu(tmp_path):
     assert [entry.status.spec.id for entry in registry.records()] == ["z@c"]
 
 
-async def test_a_device_is_lost_only_when_its_readings_keep_failing(paths, monkeypatch):
+@pytest.mark.parametrize(("every_s", "readings"), [(1, 5), (1 / 16, 14)])
+async def test_a_device_is_lost_only_when_its_readings_keep_failing(paths, monkeypatch, every_s, readings):
     async def fails(local):
         raise DeviceLost("It does not answer.")
 
     owner = RuntimeOwner(A, paths, None)
     monkeypatch.setattr(LocalDevice, "read", fails)
-    assert [(await owner.report()).state for _ in range(5)] == ["ready"] * 4 + ["lost"]
+    monkeypatch.setattr("cluster.runtime.owner.time", SimpleNamespace(monotonic=count(0, every_s).__next__))
+    assert [(await owner.report()).state for _ in range(readings)] == ["ready"] * (readings - 1) + ["lost"]
 
 
 async def test_clearing_a_quarantine_does_not_clear_one_that_began_meanwhile(paths, monkeypatch):
