@@ -18,7 +18,7 @@ import uvloop
 
 from cluster.common.paths import Paths
 from loadtest.bodies import HI
-from loadtest.harness import Slotbook, Target, slotbook, wait_until
+from loadtest.harness import USAGE_RECORDED_WITHIN_S, Slotbook, Target, slotbook, wait_until
 from loadtest.latency import INSTANT, PACED, REQUESTS_PER_TURN, STREAMS, TOKENS_PER_STREAM, one_token_ms
 from loadtest.load_client import LoadClient
 from loadtest.scale import recording_us
@@ -28,10 +28,8 @@ from serve_app.gateway.node_share import NodeShare
 
 _PATHS = {"one gateway": False, "two gateways": True}
 _SCALING = ("µs at the engine's gateway", "gain of 2 gateways", "of 4", "of 4 with one engine")
-_SETTLE_S = 6
-"""CPU time is read this long after the last answer, by when its usage has been shipped and recorded."""
 _RUNS_A_SHIPMENT = 1000
-_PARTS = {"ray::ServeReplica": "first", "ray::GatewayProcess": "sibling"}
+_GATEWAYS = {"ray::ServeReplica": "first", "ray::GatewayProcess": "sibling"}
 
 
 class Bench:
@@ -91,12 +89,12 @@ class Bench:
     async def costs_us(self, work: Callable[[bool], Awaitable[int]], turns: int) -> dict[str, dict[str, float]]:
         """Returns, for each path, the CPU time for a unit of the work, less what is used when idle."""
         spent, units = defaultdict[str, Counter[str]](Counter), Counter[str]()
-        await asyncio.sleep(_SETTLE_S)
+        await asyncio.sleep(USAGE_RECORDED_WITHIN_S)
         for _ in range(turns):
             for name, crosses in {**_PATHS, "idle": None}.items():
                 before = self._clocks_us()
                 units[name] += 0 if crosses is None else await work(crosses)
-                await asyncio.sleep(_SETTLE_S)
+                await asyncio.sleep(USAGE_RECORDED_WITHIN_S)
                 spent[name] += self._clocks_us() - before
         idle = spent.pop("idle")
         return {
@@ -116,7 +114,7 @@ class Bench:
         for process in self._server.process.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 title = "".join(process.cmdline())
-                yield from ((process, part) for start, part in _PARTS.items() if title.startswith(start))
+                yield from ((process, part) for start, part in _GATEWAYS.items() if title.startswith(start))
 
 
 def report(latencies: dict[str, list[float]], costs: dict[str, dict[str, dict[str, float]]]) -> None:

@@ -22,6 +22,8 @@ from cluster.common.ports import PortClaims
 CREDIT = 1000
 """Each benchmark tenant starts with this much prepaid credit."""
 PRICES = {"input_mtok": "0.10", "output_mtok": "0.20", "seat_tok_s_hour": "0.01"}
+USAGE_RECORDED_WITHIN_S = 6
+"""This long after an answer, its usage has been shipped and recorded."""
 
 _READY_WITHIN_S = 600
 _CLAIMS = PortClaims()

@@ -13,7 +13,7 @@ from dataclasses import replace
 import uvloop
 
 from loadtest import bodies
-from loadtest.harness import Simulated, Target
+from loadtest.harness import USAGE_RECORDED_WITHIN_S, Simulated, Target
 from loadtest.latency import INSTANT, TARGETS, cpu_s, latencies_ms, side_by_side
 from loadtest.load_client import LoadClient
 from loadtest.scoring import StreamResult, percentile
@@ -24,8 +24,6 @@ AGENT = replace(INSTANT, name="agent", context=32_768)
 EMBEDDER = replace(INSTANT, name="embedder", task="embed")
 TOKENS_PER_STREAM, STEP_MS = 100, 100
 _RAMP_S, _IDLE_S = 2, 18
-_SETTLE_S = 6
-"""CPU time is read this long after the last answer, by when its usage has been shipped and recorded."""
 
 
 def report_latencies(targets: Mapping[str, Mapping[str, Target]], turns: int) -> None:
@@ -54,7 +52,7 @@ async def open_streams(target: Target, streams: int, engines: Collection[int]) -
     async with LoadClient(target) as sender:
         began_s, before_s = time.monotonic(), used_s()
         results = await asyncio.gather(*map(stream, range(streams)))
-        await asyncio.sleep(_SETTLE_S)
+        await asyncio.sleep(USAGE_RECORDED_WITHIN_S)
         took_s, after_s = time.monotonic() - began_s, used_s()
         await asyncio.sleep(_IDLE_S)
         spent_s = after_s - before_s - (used_s() - after_s) * took_s / _IDLE_S
